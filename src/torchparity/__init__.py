@@ -1,0 +1,23 @@
+"""Find where a PyTorch device, kernel or compiler departs from CPU eager.
+
+The names here are the public API. Importing them doesn't import torch, apart from `Target` and `Script`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchparity.api import check
+    from torchparity.errors import TorchparityError
+    from torchparity.results import Counts, Finding, ReferenceFault, Results
+    from torchparity.targets.base import Script, Target
+
+__all__ = ["Counts", "Finding", "ReferenceFault", "Results", "Script", "Target", "TorchparityError", "check"]
+
+_HOMES = {"check": "api", "TorchparityError": "errors", "Script": "targets.base", "Target": "targets.base"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'torchparity' has no attribute {name!r}")
+    return getattr(import_module(f"torchparity.{_HOMES.get(name, 'results')}"), name)

@@ -1,0 +1,70 @@
+"""A Call from the real arguments of an operator."""
+
+from typing import Any
+
+import torch
+
+from torchparity.calls import elements, torch_internals
+from torchparity.calls.build import build_tensors
+from torchparity.calls.call import Call
+from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.signature import DEVICE, Parameter, Symbol, signature
+from torchparity.calls.tensor_spec import TensorSpec
+
+# Devices take these as CPU tensors, because their values decide shapes.
+_HOST_ARGUMENTS = frozenset({"batch_sizes", "tensor_indices_or_sections", "scalars"})
+
+
+class NotPlainData(Exception):
+    """An argument that a Call cannot hold, such as a sparse tensor."""
+
+
+def capture_tensor(tensor: torch.Tensor) -> TensorSpec:
+    """The values and shape of `tensor`, laid out contiguously."""
+    dtype = elements.dtype_name(tensor.dtype)
+    if tensor.layout != torch.strided or tensor.is_nested or dtype not in DTYPES or tensor.device.type != "cpu":
+        raise NotPlainData(f"a {tensor.layout} {dtype} tensor on {tensor.device}")
+    if torch_internals.is_zero_tensor(tensor):
+        return TensorSpec.of([0], dtype, tuple(tensor.shape))
+    return TensorSpec(tuple(tensor.shape), dtype, elements.to_bytes(tensor.detach()) or elements.encode([1], dtype))
+
+
+def capture(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    parameters = signature(op).parameters
+    given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
+    call = Call.of(op, **{p.name: _plain(p, given[p.name]) for p in parameters if p.name in given})
+    for slot, tensor in call.tensors():
+        name = call.parameter(slot).name
+        if name in _HOST_ARGUMENTS or (name == "lengths" and "pack" in op):
+            call = call.replace(slot, tensor._replace(host=True))
+    if "device" in call.signature.position and not call.tensors():
+        return call.set(device=DEVICE)  # a factory would otherwise run on the CPU
+    return call
+
+
+def _plain(parameter: Parameter, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return capture_tensor(value)
+    if isinstance(value, list | tuple):
+        return tuple(_plain(parameter, item) for item in value)
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        name = str(value).removeprefix("torch.")
+        if not (name in DTYPES or name == "strided" or isinstance(value, torch.memory_format)):
+            raise NotPlainData(name)
+        return Symbol(name)
+    if isinstance(value, torch.device):
+        return DEVICE
+    if isinstance(value, torch.Generator) or (parameter.name == "pin_memory" and parameter.optional):
+        return None
+    if value is None or type(value) in (bool, int, float, complex, str):
+        return value
+    raise NotPlainData(type(value).__name__)
+
+
+def with_plain_layouts(call: Call) -> Call:
+    """The same logical values, each tensor contiguous and alone in its storage."""
+    changes = {
+        slot: capture_tensor(tensor)._replace(host=spec.host)
+        for (slot, spec), tensor in zip(call.tensors(), build_tensors(call))
+    }
+    return call.replace_all(changes)

@@ -1,0 +1,88 @@
+"""Tensor elements as bytes.
+
+Bytes hash and compare exactly, where Python numbers confuse 0.0 with -0.0 and 1 with True, and NaN equals nothing.
+"""
+
+import ctypes
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from torchparity.calls.dtypes import DTYPES
+
+Number = bool | int | float | complex
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+@lru_cache(maxsize=None)
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    """The elements of a CPU tensor in row-major order."""
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    if not tensor.is_contiguous():
+        tensor = tensor.contiguous()
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def from_bytes(data: bytes, dtype: str) -> torch.Tensor:
+    """A new one-dimensional tensor, aligned and resizable like any other."""
+    element = torch_dtype(dtype)
+    tensor = torch.empty(len(data) // element.itemsize, dtype=element)
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
+
+
+def encode(values: Iterable[Number], dtype: str) -> bytes:
+    """Pack numbers as `dtype`. Integers are clamped to its range."""
+    facts = DTYPES[dtype]
+    if facts.kind in ("int", "bool"):
+        whole = [_whole(value, facts.lowest, facts.highest) for value in values]
+        return to_bytes(torch.tensor(whole, dtype=torch_dtype(dtype)))
+    if facts.kind == "complex":
+        wide = torch.tensor([complex(value) for value in values], dtype=torch.complex128)
+    else:
+        wide = torch.tensor([float(value.real) for value in values], dtype=torch.float64)
+    return to_bytes(wide.to(torch_dtype(dtype)))
+
+
+def _whole(value: Number, lowest: float, highest: float) -> int:
+    real = value.real
+    return 0 if real != real else int(min(max(real, lowest), highest))
+
+
+@lru_cache(maxsize=512)
+def decode(data: bytes, dtype: str) -> tuple[Any, ...]:
+    return tuple(from_bytes(data, dtype).tolist())
+
+
+@lru_cache(maxsize=2048)
+def convert(data: bytes, source: str, dtype: str) -> bytes:
+    """Like values in another dtype, chosen to keep a call valid and telling rather than to equal a cast."""
+    values = decode(data, source)
+    old, new = DTYPES[source], DTYPES[dtype]
+    if new.kind == "bool":
+        return encode([value.real > 0 for value in values], dtype)
+    if new.kind == "int" and old.kind != "int":
+        # Away from zero: truncation would put a zero in most divisors.
+        values = tuple(_away_from_zero(value.real) for value in values)
+    if new.kind == "int" and new.lowest == 0:
+        values = tuple(abs(value) for value in values)
+    if new.kind == "complex" and old.kind != "complex":
+        following = values[1:] + values[:1]
+        values = tuple(complex(real, imag / 2 if math.isfinite(imag) else 1) for real, imag in zip(values, following))
+    return encode(values, dtype)
+
+
+def _away_from_zero(value: float) -> float:
+    return math.copysign(math.ceil(abs(value)), value) if math.isfinite(value) else value

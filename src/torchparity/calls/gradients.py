@@ -1,0 +1,29 @@
+"""The gradients of a call's inputs, computed the same way on every target and in every script."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchparity.calls.call import Call
+from torchparity.calls.dtypes import is_inexact
+
+# Autograd refuses these, or they are state and not inputs.
+_CONSTANTS = frozenset({"running_mean", "running_var", "attn_mask", "target", "pos_weight", "noise", "random_samples"})
+
+
+def differentiable(call: Call) -> list[bool]:
+    """For each of `call.tensors()`, whether it gets a gradient."""
+    constants = _CONSTANTS | {"weight"} if "target" in call.signature.position else _CONSTANTS
+    return [
+        is_inexact(spec.dtype) and not call.parameter(slot).written and call.parameter(slot).name not in constants
+        for slot, spec in call.tensors()
+    ]
+
+
+# Scripts carry the source of this function, so it is short and needs only torch.
+def gradients(result: Any, inputs: Sequence[Any]) -> Any:
+    outputs = [y for y in (result if isinstance(result, tuple | list) else [result]) if y is not None and y.grad_fn]
+    weighted = [y * (torch.arange(y.numel()) % 7 / 4 + 0.5).view(y.shape).to(y) for y in outputs]
+    losses = [(torch.view_as_real(y) if y.is_complex() else y).sum() for y in weighted]
+    return torch.autograd.grad(losses, inputs, materialize_grads=True)

@@ -1,0 +1,123 @@
+"""What an argument is for, stated once by its name and not once per operator."""
+
+import enum
+import math
+from typing import Any
+
+from torchparity.calls.call import Call, Slot
+from torchparity.calls.signature import Parameter
+from torchparity.calls.tensor_spec import TensorSpec
+
+
+class Role(enum.Enum):
+    DATA = enum.auto()
+    # Positions in another argument.
+    INDEX = enum.auto()
+    MASK = enum.auto()
+    # Offsets, lengths, pivots, step counts: kernels trust these, so their values stay as they were traced.
+    STRUCTURE = enum.auto()
+    OUT = enum.auto()
+
+
+_INDICES = frozenset({"index", "indices", "target"})
+_MASKS = frozenset({"mask", "condition", "attn_mask", "indices"})
+_STRUCTURE = frozenset(
+    """
+    offsets lengths input_lengths target_lengths targets batch_sizes pivots LU_pivots sorter repeats offset2bag
+    bag_size maximum_indices tensor_indices_or_sections zero_point growth_tracker info workspace is_target
+    """.split()
+)
+_FLOAT_STRUCTURE = frozenset({"state_steps", "found_inf", "random_samples", "is_target"})
+
+DIMS = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "dimension", "axis", "start_dim", "end_dim", "axis0", "axis1"})
+# Lists that repeat the shape of a tensor, or give that of the result.
+SIZES = frozenset({"size", "shape", "sizes", "normalized_shape", "input_sizes", "input_size", "self_sizes"})
+# Values that mark an index as special.
+SPECIAL_INDICES = frozenset({"padding_idx", "ignore_index"})
+# The time that an operator takes grows with these values.
+COUNTS = frozenset({"n", "steps", "end", "start", "step"})
+# The order of a norm: a choice of formula more than an operand.
+ORDERS = frozenset({"p", "ord"})
+
+
+def role(call: Call, slot: Slot, tensor: TensorSpec) -> Role:
+    parameter = call.parameter(slot)
+    name = parameter.name
+    if parameter.is_out:
+        return Role.OUT
+    if name in _MASKS and tensor.dtype in ("bool", "uint8") and (name != "indices" or slot[1] >= 0):
+        return Role.MASK
+    if name in _FLOAT_STRUCTURE or (tensor.kind == "int" and name in _STRUCTURE):
+        return Role.STRUCTURE
+    if tensor.kind == "int" and name in _INDICES and _indexes_something(call, name):
+        return Role.STRUCTURE if index_bound(call, slot) is None else Role.INDEX
+    return Role.DATA
+
+
+def _indexes_something(call: Call, name: str) -> bool:
+    if name != "target":
+        return True
+    # A loss takes class numbers, or values to compare with.
+    return any(word in call.op for word in ("nll_loss", "cross_entropy_loss", "multi_margin", "multilabel_margin"))
+
+
+def with_role(call: Call, *wanted: Role) -> list[tuple[Slot, TensorSpec]]:
+    return [(slot, tensor) for slot, tensor in call.tensors() if role(call, slot, tensor) in wanted]
+
+
+def subject(call: Call) -> TensorSpec | None:
+    """The tensor that a `dim` or an index refers to."""
+    for name in ("self", "input"):
+        if type(value := call.get(name)) is TensorSpec:
+            return value
+    return next((tensor for _, tensor in call.tensors()), None)
+
+
+def size_along(tensor: TensorSpec, dim: int) -> int | None:
+    shape = tensor.shape or (1,)
+    return shape[dim] if -len(shape) <= dim < len(shape) else None
+
+
+def index_bound(call: Call, slot: Slot) -> int | None:
+    """The first value that is too large for the index tensor at `slot`, where the call shows it."""
+    name, indexed = call.parameter(slot).name, call.get("self")
+    if type(rows := call.get("num_weights")) is int:
+        return rows
+    if type(indexed) is not TensorSpec:
+        table = call.get("weight")
+        return table.shape[0] if type(table) is TensorSpec and table.rank and name == "indices" else None
+    if slot[1] >= 0:
+        return size_along(indexed, sum(map(_dims_consumed, call.args[slot[0]][: slot[1]])))
+    if name == "target":
+        return size_along(indexed, min(1, max(indexed.rank - 1, 0)))
+    if "backward" in call.op:
+        return None
+    if "output_size" in call.signature.position:
+        return math.prod(call.get("output_size"))
+    dim = call.get("dim")
+    return size_along(indexed, dim) if type(dim) is int else indexed.numel
+
+
+def _dims_consumed(index: Any) -> int:
+    return index.rank if type(index) is TensorSpec and index.dtype in ("bool", "uint8") else 1
+
+
+def is_size_list(parameter: Parameter, value: Any) -> bool:
+    return parameter.name in SIZES and parameter.type == "List[int]" and value is not None
+
+
+def has_unchecked_preconditions(call: Call) -> bool:
+    """Backward kernels trust that their arguments came from a forward call."""
+    return "backward" in call.signature.family and not call.signature.pointwise
+
+
+def dtypes_of(call: Call) -> set[str]:
+    """The dtypes that the call computes with, as opposed to those of its indices and masks."""
+    found = {tensor.dtype for _, tensor in with_role(call, Role.DATA)}
+    return found or {value.name for _, parameter, value in call.named() if parameter.type == "ScalarType" and value}
+
+
+def has_bad_index(call: Call) -> bool:
+    """Whether any index is negative or past its bound."""
+    indices = with_role(call, Role.INDEX)
+    return any(not 0 <= value < (index_bound(call, slot) or 0) for slot, tensor in indices for value in tensor.values)

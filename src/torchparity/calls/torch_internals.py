@@ -1,0 +1,123 @@
+"""Every private torch API that the checker uses, each behind a name."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Operator: TypeAlias = "OpOverload[..., Any]"
+
+
+def find_packet(namespace: str, base: str) -> Any:
+    """All overloads of one name."""
+    return getattr(getattr(torch.ops, namespace), base)
+
+
+def find_operator(name: str) -> Operator:
+    """The overload called, for instance, `aten.max.dim`."""
+    namespace, base, overload = name.split(".")
+    operator: Operator = getattr(find_packet(namespace, base), overload)
+    return operator
+
+
+def schema_of(operator: Operator) -> Any:
+    return operator._schema
+
+
+def aten_schemas() -> dict[str, Any]:
+    """Every ATen schema by overload name, TorchScript's Python-scalar overloads included."""
+    return {
+        f"aten.{schema.name.removeprefix('aten::')}.{schema.overload_name or 'default'}": schema
+        for schema in torch._C._jit_get_all_schemas()
+        if schema.name.startswith("aten::")
+    }
+
+
+def is_dispatched(operator: Operator) -> bool:
+    """False for overloads that only TorchScript's interpreter knows."""
+    return bool(torch._C._dispatch_has_kernel(operator.name()))
+
+
+def is_composite(operator: Operator) -> bool:
+    return is_dispatched(operator) and operator.has_kernel_for_dispatch_key(
+        torch._C.DispatchKey.CompositeImplicitAutograd
+    )
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def negative_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Autograd's "efficient zeros", which have no storage."""
+    return bool(tensor._is_zerotensor())
+
+
+def private_backend_name() -> str:
+    return str(torch._C._get_privateuse1_backend_name())
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table
+
+
+def new_fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+def errors_for_missing_data() -> tuple[type[Exception], ...]:
+    """What a fake tensor raises when it cannot know the answer."""
+    from torch._subclasses import fake_tensor
+
+    return (
+        fake_tensor.DataDependentOutputException,
+        fake_tensor.DynamicOutputShapeException,
+        fake_tensor.UnsupportedOperatorException,
+    )
+
+
+def load_lazy_modules() -> None:
+    """Import what torch's Python kernels import on their first call, which costs a second in each new process."""
+    import importlib
+
+    for name in ("torch._dynamo", "torch.fx.experimental.symbolic_shapes"):
+        importlib.import_module(name)
+
+
+class Interceptor(TorchDispatchMode):
+    """Shows each operator call to `listener` before it runs."""
+
+    def __init__(self, listener: Callable[[Operator, tuple[Any, ...], dict[str, Any]], None]) -> None:
+        super().__init__()
+        self.listener = listener
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise the first call imports all of Dynamo
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.listener(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+def opinfo_entries() -> list[Any]:
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return list(op_db)
+
+
+def foreach_entries() -> list[Any]:
+    from torch.testing._internal import common_methods_invocations as tables
+
+    kinds = ("unary", "binary", "pointwise", "reduce", "other")
+    return [entry for kind in kinds for entry in getattr(tables, f"foreach_{kind}_op_db", ())]

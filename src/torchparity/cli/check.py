@@ -1,0 +1,57 @@
+"""`torchparity check`."""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from torchparity.api import require_something_checked
+from torchparity.reports.progress import ProgressDisplay
+from torchparity.reports.terminal import print_summary
+from torchparity.run import Interrupted, make_settings, run_check
+
+
+@click.command("check")
+@click.argument("target")
+@click.option("--op", "patterns", multiple=True, metavar="PATTERN", help="An overload, a name, a glob or a comma list.")
+@click.option("--dtype", "dtypes", multiple=True, metavar="NAME", help="Only cases that compute with this dtype.")
+@click.option("--effort", default="normal", metavar="quick|normal|deep", show_default=True, help="How many cases.")
+@click.option("--seed", default=0, show_default=True, help="Chooses the combinations of variations.")
+@click.option("--jobs", type=int, metavar="N", help="Operators checked at once.  [default: one a core, at most 16]")
+@click.option("--timeout", default=30.0, metavar="SECONDS", show_default=True, help="A slower case is a hang.")
+@click.option("--import", "imports", multiple=True, metavar="MODULE_OR_FILE", help="Import it before the target.")
+@click.option("--out", type=Path, default="torchparity-out", metavar="DIR", show_default=True, help="For the results.")
+@click.option("--strict", is_flag=True, help="Exit 1 on warnings too.")
+@click.option("--exit-zero", is_flag=True, help="Exit 0 despite findings.")
+@click.option("--large", is_flag=True, help="Add tensors of more than 2^31 elements. Needs about 16 GB.")
+def check_command(
+    target: str,
+    patterns: tuple[str, ...],
+    dtypes: tuple[str, ...],
+    effort: str,
+    seed: int,
+    jobs: int | None,
+    timeout: float,
+    imports: tuple[str, ...],
+    out: Path,
+    strict: bool,
+    exit_zero: bool,
+    large: bool,
+) -> None:
+    """Run operators on TARGET under awkward inputs, and compare with CPU eager.
+
+    TARGET is a torch device (mps, cuda:1), meta, fake, decomp, an installed target, or FILE.py:FUNCTION.
+
+    Exits 0 if there is no error, 1 if there is, and 2 if the run could not finish or checked nothing.
+    """
+    settings = make_settings(target, dtypes, effort, seed, timeout, imports, large)
+    try:
+        with closing(ProgressDisplay()) as progress:
+            results = run_check(settings, patterns, jobs, out, progress)
+    except Interrupted as interruption:
+        print_summary(interruption.results, out)
+        raise
+    require_something_checked(results)
+    print_summary(results, out)
+    sys.exit(int(bool(results.errors or (strict and results.warnings)) and not exit_zero))

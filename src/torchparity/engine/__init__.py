@@ -1,0 +1,1 @@
+"""Planning cases, running them in disposable processes, and turning failures into findings."""

@@ -1,0 +1,163 @@
+"""From one failing case to a small example that fails in a fresh process."""
+
+import time
+from typing import NamedTuple
+
+from torchparity.calls.call import Call
+from torchparity.engine import sequences
+from torchparity.engine.sandbox import Sandbox
+from torchparity.engine.shrinker import Attempt, Shrinker, Shrunk, Trial
+from torchparity.engine.simplifications import trimmed
+from torchparity.judge.judge import CPU_AT_FAULT, Judge, judge_reference
+from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
+from torchparity.judge.verdict import Difference, Verdict, skipped
+
+_REPEATS = 8
+_REPEATS_FOR_A_RACE = 200
+_MOST_TRIES = 1500
+# While shrinking, anything this slow is taken for the same hang. The result is confirmed with the real timeout.
+_SHORT_TIMEOUT = 0.5
+
+
+class Example(NamedTuple):
+    shrunk: Shrunk
+    # Calls that must come first.
+    prelude: tuple[Call, ...] = ()
+    # (failures, runs) if it doesn't always fail.
+    frequency: tuple[int, int] | None = None
+    # Whether it fails only if fresh memory holds something other than zeros.
+    needs_dirty_memory: bool = False
+
+
+class Confirmer:
+    def __init__(self, target: Sandbox, reference: Sandbox, judge: Judge) -> None:
+        self._target, self._reference, self._judge = target, reference, judge
+
+    def shrink(self, failure: Trial, attempt: Attempt | None = None, most_tries: int = _MOST_TRIES) -> Shrunk:
+        """In whatever worker is at hand, so the result still has to be confirmed."""
+        hangs = failure.actual.outcome is Outcome.HUNG
+        timeout = self._target.timeout
+        self._target.timeout = min(timeout, _SHORT_TIMEOUT) if hangs else timeout
+        try:
+            return Shrinker(failure, attempt or self._attempt, self._reference, most_tries, 30 if hangs else 120).run()
+        finally:
+            self._target.timeout = timeout
+
+    def confirm(self, failure: Trial, shrunk: Shrunk, history: list[Call]) -> Example | Verdict:
+        """An example, or the verdict that replaces the failure."""
+        if doubt := self._doubt_the_cpu(shrunk.trial):
+            return doubt
+        trials = self._afresh(shrunk.trial, _REPEATS)
+        if all(trial.fails_like(shrunk.trial) for trial in trials):
+            return self._example(shrunk._replace(trial=trials[0]))
+        if doubt := self._doubt_the_cpu(failure):
+            return doubt
+        trials = self._afresh(failure, _REPEATS_FOR_A_RACE if failure.call.numel < 20_000 else _REPEATS)
+        failures = [trial.fails_like(failure) for trial in trials]
+        if all(failures):  # shrinking was misled by what its worker had run before
+            return self._example(self.shrink(trials[0], self._after([]), most_tries=300))
+        if any(failures) and failures[1:] != [not failures[0]] * (len(failures) - 1):
+            return self._intermittent(trials[failures.index(True)])
+        if failures[0]:
+            return self._example(self.shrink(trials[0], self._after([]), most_tries=300))
+        return self._sequence(failure, [failure.call] if failures[1] else history)
+
+    def _judged(self, call: Call, expected: Observation, actual: Observation) -> Trial:
+        return Trial(call, expected, actual, self._judge(call, expected, actual))
+
+    def _attempt(self, call: Call, expected: Observation, conditions: Conditions = USUAL) -> Trial:
+        if verdict := judge_reference(expected):
+            return Trial(call, expected, expected, verdict)
+        return self._judged(call, expected, self._target.observe([call], conditions)[0])
+
+    def _afresh(self, model: Trial, repeats: int) -> list[Trial]:
+        """The call again and again, starting in a new worker. Deaths are dear, so a few of them end it."""
+        self._target.refresh()
+        deaths = 1 if model.actual.outcome is Outcome.HUNG else 3
+        answers: list[Observation] = []
+        while len(answers) < repeats and sum(answer.fatal for answer in answers) < deaths:
+            answers += self._target.run_until_lost("observe", [model.call] * (repeats - len(answers)), USUAL)
+        judged = {repr(answer): answer for answer in answers} if model.call.numel < 2**16 else {}
+        trials = {key: self._judged(model.call, model.expected, answer) for key, answer in judged.items()}
+        return [trials[repr(a)] if trials else self._judged(model.call, model.expected, a) for a in answers]
+
+    def _doubt_the_cpu(self, trial: Trial) -> Verdict | None:
+        """A call that corrupts the CPU's heap, or is just slow, may seem to be the target's fault."""
+        self._reference.refresh()
+        start = time.monotonic()
+        answers = self._reference.observe([trial.call])
+        if trial.actual.outcome is Outcome.HUNG and time.monotonic() - start > self._target.timeout / 4:
+            return skipped("it is too slow for --timeout on the CPU too")
+        if trial.actual.outcome is Outcome.DIED:
+            for garbage in (USUAL.garbage, 0xC3, 0):
+                answers += self._reference.run_until_lost("observe", [trial.call] * 40, Conditions(garbage))
+        if fault := next(filter(None, map(judge_reference, answers)), None):
+            return fault
+        if not trial.actual.fatal and not self._judged(trial.call, answers[0], trial.actual).fails_like(trial):
+            return skipped(CPU_AT_FAULT, Difference("value", "", "it gives another answer in a new process"))
+        return None
+
+    def _example(self, shrunk: Shrunk) -> Example:
+        trial = shrunk.trial
+        if trial.difference.kind not in ("value", "crash", "raises"):
+            return Example(shrunk)
+        if trial.actual.fatal:
+            return Example(
+                shrunk, needs_dirty_memory=not self._attempt(trial.call, trial.expected, Conditions(0)).actual.fatal
+            )
+        (other,) = self._target.observe([trial.call], Conditions(garbage=0xC3))
+        is_random = "nondeterministic_seeded" in trial.call.signature.tags
+        return Example(shrunk, needs_dirty_memory=repr(other) != repr(trial.actual) and not is_random)
+
+    def _intermittent(self, failure: Trial) -> Example:
+        def attempt(call: Call, expected: Observation) -> Trial:
+            first = self._attempt(call, expected)
+            if first.verdict.difference or first.actual is expected:
+                return first
+            answers = self._target.run_until_lost("observe", [call] * (_REPEATS_FOR_A_RACE // 4), USUAL)
+            trials = (self._judged(call, expected, answer) for answer in answers if answer != first.actual)
+            return next((trial for trial in trials if trial.verdict.difference), first)
+
+        shrunk = self.shrink(failure, attempt, most_tries=400)
+        failures = [trial.fails_like(shrunk.trial) for trial in self._afresh(shrunk.trial, _REPEATS_FOR_A_RACE)]
+        return Example(shrunk, frequency=(max(sum(failures), 1), len(failures) + (not any(failures))))
+
+    def _after(self, prelude: list[Call], original: Call | None = None) -> Attempt:
+        """Attempts in a new worker, after the prelude has been changed along with the `original` call."""
+
+        def attempt(call: Call, expected: Observation) -> Trial:
+            if verdict := judge_reference(expected):
+                return Trial(call, expected, expected, verdict)
+            calls = [*(sequences.follow(earlier, original or call, call) for earlier in prelude), call]
+            self._target.refresh()
+            answers = self._target.run_until_lost("observe", calls, USUAL)
+            if len(answers) < len(calls):
+                return Trial(call, expected, answers[-1], skipped("an earlier call was fatal"))
+            return self._judged(call, expected, answers[-1])
+
+        return attempt
+
+    def _sequence(self, failure: Trial, history: list[Call]) -> Example | Verdict:
+        def fails_after(prelude: list[Call], trial: Trial = failure) -> bool:
+            return self._after(prelude)(trial.call, trial.expected).fails_like(failure)
+
+        if not history or not fails_after(history):
+            return skipped("it failed once, and not again in a new process")
+        prelude = sequences.shortest_prelude(history, fails_after)
+        self._reference.refresh()
+        on_cpu = self._reference.run_until_lost("observe", [*prelude, failure.call] * 20, USUAL)
+        if on_cpu[-1].fatal or len(prelude) > 4 and failure.actual.fatal:
+            return skipped(CPU_AT_FAULT, Difference("crash", "", "it dies after other calls have corrupted its memory"))
+        for number in range(len(prelude) if len(prelude) <= 4 else 0):
+            while closer := next(
+                (
+                    c
+                    for c in sequences.alike(prelude[number], failure.call)
+                    if fails_after([*prelude[:number], c, *prelude[number + 1 :]])
+                ),
+                None,
+            ):
+                prelude[number] = closer
+        shrunk = self.shrink(failure, self._after(prelude, failure.call), most_tries=300)
+        followed = (sequences.follow(earlier, failure.call, shrunk.trial.call) for earlier in prelude)
+        return Example(shrunk, tuple(map(trimmed, followed)))

@@ -1,0 +1,95 @@
+"""Calls that follow from another: a backward call from its forward, an `out=` call from its functional form."""
+
+from functools import cache
+from typing import Any
+
+from torchparity.calls import roles, torch_internals
+from torchparity.calls.call import Call, Slot
+from torchparity.calls.signature import signature
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.engine.sandbox import Sandbox
+from torchparity.judge.observation import Conditions, Observation, Snapshot
+from torchparity.sources.siblings import adapt, stem
+
+# Elements after every tensor, to show a write past its end.
+SPARE = 4
+
+
+@cache
+def functional_form(op: str) -> str | None:
+    """The overload that returns what `op` writes to its `out=` arguments."""
+    if not signature(op).outs:
+        return None
+    namespace, base, _ = op.split(".")
+    needed = {(p.name, p.type) for p in signature(op).parameters if not p.is_out}
+    matches = []
+    for overload in torch_internals.find_packet(namespace, base).overloads():
+        other = signature(name := f"{namespace}.{base}.{overload}")
+        extra = [p for p in other.parameters if (p.name, p.type) not in needed]
+        fits = len(other.parameters) - len(extra) == len(needed) and all(p.has_default or p.optional for p in extra)
+        if fits and not other.outs and not other.is_scalar:
+            matches.append((len(extra), name))
+    return min(matches)[1] if matches else None
+
+
+def root_of(call: Call) -> Call:
+    """The call to vary in order to get a valid variant of `call`."""
+    functional = functional_form(call.op)
+    return call.origin or (functional and adapt(call, functional)) or call
+
+
+def derive(op: str, roots: list[Call], reference: Sandbox) -> list[Call | None]:
+    """The call of `op` that each root leads to, or None if it leads to none."""
+    wanted = stem(op)
+    forwards = [root for root in roots if root.op != op and stem(root.op) != wanted]
+    traced = iter(reference.run("backward", forwards, wanted))
+    calls: list[Call | None] = []
+    for root in roots:
+        if root.op == op or stem(root.op) == wanted:
+            calls.append(root)
+        else:
+            found = next(traced)
+            calls.append(found[0] if isinstance(found, list) and found else None)
+    if functional := functional_form(op):
+        calls = [call if call is None or call.op == functional else adapt(call, functional) for call in calls]
+        results = iter(reference.observe([call for call in calls if call], Conditions(with_data=False)))
+        calls = [call and _with_outputs(op, call, next(results)) for call in calls]
+    return [call and with_guards(call if call.op == op else adapt(call, op)) for call in calls]
+
+
+def with_guards(call: Call | None) -> Call | None:
+    if call is None:
+        return None
+    bare = {slot: tensor._replace(spare=SPARE) for slot, tensor in call.tensors() if not tensor.spare}
+    return call.replace_all(bare) if bare else call
+
+
+def _with_outputs(op: str, functional: Call, observation: Observation) -> Call | None:
+    """A call that the CPU refuses keeps empty outputs: the target must still not die of it."""
+    call = None if observation.fatal else adapt(functional, op)
+    if call is None or not observation.returned:
+        return call
+    outs = [_output_for(result) for result in observation.results]
+    positions = call.signature.outs
+    changes: dict[Slot, Any] = {}
+    if len(positions) == 1 and call.parameter((positions[0], -1)).type.startswith("List"):
+        changes[positions[0], -1] = tuple(outs)
+    elif len(positions) == len(outs):
+        changes = {(position, -1): out for position, out in zip(positions, outs)}
+    return call.replace_all(changes)
+
+
+@cache
+def _stale(dtype: str) -> bytes:
+    """What an output holds beforehand: unlike zeros, it shows when it isn't overwritten."""
+    return TensorSpec.of([55], dtype).data
+
+
+def _output_for(result: Any) -> TensorSpec:
+    dtype, shape = (result.dtype, result.shape) if isinstance(result, Snapshot) else ("float32", (0,))
+    return TensorSpec(shape, dtype, _stale(dtype), spare=SPARE)
+
+
+def is_sealed(call: Call) -> bool:
+    """A backward call without its forward: only its dtypes and layouts can be varied safely."""
+    return roles.has_unchecked_preconditions(call) and call.origin is None

@@ -1,0 +1,114 @@
+"""Checking one operator: run its cases on the target, judge them, and investigate what fails."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from torchparity.calls.call import Call
+from torchparity.engine.confirmation import Confirmer
+from torchparity.engine.grouping import Grouper, Profile
+from torchparity.engine.limits import Limits
+from torchparity.engine.planner import Case
+from torchparity.engine.sandbox import Sandbox
+from torchparity.engine.shrinker import Trial
+from torchparity.judge.judge import Judge, judge_reference
+from torchparity.judge.observation import USUAL, Snapshot
+from torchparity.judge.verdict import Status, Verdict, skipped
+from torchparity.reports.finding import describe_call, write_finding
+from torchparity.results import Counts, OperatorResult, ReferenceFault
+
+
+class OperatorCheck:
+    def __init__(self, op: str, seeds: list[Call], target: Sandbox, reference: Sandbox, limits: Limits) -> None:
+        self._op, self._target, self._limits = op, target, limits
+        self._judge = Judge(target.facts, reference, seeds)
+        self.grouper = Grouper(op, Confirmer(target, reference, self._judge))
+        self._counts = Counts()
+        self._faults: dict[tuple[str, str], tuple[str, Call]] = {}
+        self._fault_counts: Counter[tuple[str, str]] = Counter()
+
+    def run(self, batches: Iterable[list[Case]]) -> OperatorResult:
+        for cases in batches:
+            while cases := self._still_to_run(cases):
+                cases = self._run_in_one_worker(cases)
+        findings = [write_finding(group, self._target.facts, self._target.timeout) for group in self.grouper.groups]
+        faults = [
+            ReferenceFault(self._op, sort[0], summary, describe_call(call), self._fault_counts[sort])
+            for sort, (summary, call) in self._faults.items()
+        ]
+        return OperatorResult(self._op, self._counts, findings, faults)
+
+    def _still_to_run(self, cases: list[Case]) -> list[Case]:
+        remaining = []
+        for case in cases:
+            if verdict := judge_reference(case.expected) or self._ruled_out(case):
+                self._count(case, verdict)
+            else:
+                remaining.append(case)
+        return remaining
+
+    def _ruled_out(self, case: Case) -> Verdict | None:
+        call, expected = case
+        if call.grad and not self._target.facts.has_gradients:
+            return Verdict(Status.UNSUPPORTED, "the target has no gradients")
+        if self._limits.missing_dtypes:
+            results = [item for item in expected.results if isinstance(item, Snapshot)]
+            involved = {item.dtype for item in results} | {tensor.dtype for _, tensor in call.tensors()}
+            involved |= {value.name for _, parameter, value in call.named() if parameter.type == "ScalarType" and value}
+            if missing := involved & self._limits.missing_dtypes:
+                return Verdict(Status.UNSUPPORTED, f"the target has no {min(missing)}")
+        if any(trigger.covers(*Profile.of(*case)) for trigger in self._limits.broken_copies):
+            return skipped("copying such a tensor is broken")
+        if kind := self.grouper.would_be_fatal(call, expected):
+            return skipped(f"it matches a {kind} that was already found")
+        return None
+
+    def _run_in_one_worker(self, cases: list[Case]) -> list[Case]:
+        """Returns the cases that are left because the worker was lost."""
+        history = self._target.history
+        start = len(history)
+        answers = self._target.run_until_lost("observe", [case.call for case in cases], USUAL)
+        failures = []
+        for number, (case, actual) in enumerate(zip(cases, answers)):
+            verdict = self._judge(case.call, case.expected, actual)
+            if verdict.status is Status.FAILED:
+                failures.append((Trial(case.call, case.expected, actual, verdict), start + number))
+            else:
+                self._count(case, verdict)
+        # The plainest failure shrinks fastest, and its trigger explains the most others.
+        for failure, position in sorted(failures, key=lambda entry: _complexity(entry[0])):
+            self._count(Case(failure.call, failure.expected), self.grouper.add(failure, history[:position]))
+        return cases[len(answers) :]
+
+    def _count(self, case: Case, verdict: Verdict) -> None:
+        counts = self._counts
+        counts.cases += 1
+        setattr(counts, verdict.status, getattr(counts, verdict.status) + 1)
+        if verdict.reason:
+            counts.not_checked[_short(verdict)] += 1
+        elif case.expected.returned and all(tensor.numel for _, tensor in case.call.tensors()[:1]):
+            counts.compared += 1
+        if fault := verdict.reference_fault:
+            sort = fault.kind, fault.actual[:8]
+            self._fault_counts[sort] += 1
+            if sort not in self._faults or case.call.numel < self._faults[sort][1].numel:
+                self._faults[sort] = fault.actual, case.call
+
+
+def _short(verdict: Verdict) -> str:
+    """A target's own words vary from case to case, so they are not counted one by one."""
+    if verdict.status is Status.SKIPPED or verdict.reason.startswith("the "):
+        return verdict.reason
+    if verdict.reason.startswith("cannot take"):
+        return "the target cannot hold such arguments"
+    return (
+        "the target has no gradients" if verdict.reason.startswith("gradients") else "the target does not implement it"
+    )
+
+
+def _complexity(failure: Trial) -> tuple[Any, ...]:
+    return (
+        failure.difference.severity != "error",
+        len(Profile.of(failure.call, failure.expected).traits),
+        failure.call.numel,
+    )

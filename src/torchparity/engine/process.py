@@ -1,0 +1,93 @@
+"""Operating-system details of disposable processes."""
+
+import ctypes
+import os
+import resource
+import signal
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
+
+
+@cache
+def _libc() -> Any:
+    return ctypes.CDLL(None)
+
+
+def become_disposable() -> None:
+    """Leave no core file, and don't outlive the parent even if that is killed outright."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        _libc().prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def _tune_malloc(parameter: int, value: int) -> None:
+    with suppress(AttributeError):  # only glibc has it
+        _libc().mallopt(parameter, value)
+
+
+def keep_freed_memory() -> None:
+    """Page faults on fresh memory would otherwise cost more than the operators do."""
+    _tune_malloc(_M_TRIM_THRESHOLD, 64 << 20)
+    _tune_malloc(_M_MMAP_THRESHOLD, 16 << 20)
+
+
+def fill_fresh_memory(byte: int) -> None:
+    """Make uninitialised memory hold `byte`, so that reading it shows every time. 0 turns this off."""
+    _tune_malloc(_M_PERTURB, byte and byte ^ 0xFF)
+
+
+def limit_memory(extra: int) -> None:
+    """Let allocations fail once the process has grown by `extra` bytes. Linux only."""
+    with suppress(OSError, ValueError):
+        used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_DATA, (used + extra, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+
+
+def thread_count() -> int:
+    try:
+        return len(os.listdir("/proc/self/task"))
+    except OSError:
+        return sys.maxsize  # unknown, so not safe to fork
+
+
+def channel_pair() -> tuple[Connection, int]:
+    """Our end of a channel, and the descriptor of the other."""
+    ours, theirs = socket.socketpair()
+    return Connection(ours.detach()), theirs.detach()
+
+
+def scratch_file() -> int:
+    """A nameless file that is written only at its end, so that another process can empty it."""
+    descriptor, name = tempfile.mkstemp(prefix="torchparity-")
+    appending = os.open(name, os.O_RDWR | os.O_APPEND)
+    os.close(descriptor)
+    os.unlink(name)
+    return appending
+
+
+def tail(descriptor: int, lines: int = 6) -> str:
+    size = os.fstat(descriptor).st_size
+    text = os.pread(descriptor, 2000, max(size - 2000, 0)).decode(errors="replace")
+    return "\n".join(text.strip().splitlines()[-lines:])
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    with suppress(ValueError):
+        return f"killed by {signal.Signals(-code).name}"
+    return f"killed by signal {-code}"
+
+
+def python_command(module: str, *descriptors: int) -> list[str]:
+    """-P keeps files in the working directory from shadowing the standard library."""
+    return [sys.executable, "-P", "-m", module, *map(str, descriptors)]

@@ -1,0 +1,72 @@
+"""Failures that need earlier calls in the same process, such as those of a stale cache."""
+
+from collections.abc import Callable
+
+from torchparity.calls.call import Call
+from torchparity.calls.tensor_spec import TensorSpec
+
+_MOST_TRIES = 120
+
+
+def shortest_prelude(history: list[Call], still_fails: Callable[[list[Call]], bool]) -> list[Call]:
+    """Drop ever smaller runs of calls, for as long as the failure stays."""
+    tries, size = 0, max(len(history) // 2, 1)
+    while tries < _MOST_TRIES:
+        start, dropped = 0, False
+        while start < len(history) and len(history) > 1 and tries < _MOST_TRIES:
+            tries += 1
+            if still_fails(shorter := history[:start] + history[start + size :]) if len(history) > size else False:
+                history, dropped = shorter, True
+            else:
+                start += size
+        if size == 1 and not dropped:
+            break
+        size = max(min(size, len(history)) // 2, 1)
+    return history
+
+
+def alike(earlier: Call, call: Call) -> list[Call]:
+    """Versions of `earlier` that each take one more argument, or part of one, from `call`."""
+    if earlier.op != call.op:
+        return []
+    mine, theirs = dict(earlier.tensors()), dict(call.tensors())
+    versions = [earlier.replace((position, -1), value) for position, value in enumerate(call.args)]
+    for slot in mine.keys() & theirs.keys():
+        versions += [
+            earlier.replace(slot, theirs[slot].with_dtype(mine[slot].dtype)),
+            earlier.replace(slot, theirs[slot].with_layout_of(mine[slot])),
+        ]
+    return [version for version in sorted(versions, key=repr) if _distance(version, call) < _distance(earlier, call)]
+
+
+def _distance(first: Call, second: Call) -> int:
+    total = 0
+    for mine, theirs in zip(first.args, second.args):
+        both_tensors = type(mine) is TensorSpec and type(theirs) is TensorSpec
+        total += sum(a != b for a, b in zip(mine, theirs)) if both_tensors else 20 * (mine != theirs)
+    return total
+
+
+def follow(earlier: Call, old: Call, new: Call) -> Call:
+    """`earlier` changed as `old` was into `new`, wherever it was the same as `old`."""
+    if earlier.op != old.op:
+        return earlier
+    return earlier._replace(args=tuple(map(_follow, earlier.args, old.args, new.args)))
+
+
+def _follow(mine: object, old: object, new: object) -> object:
+    if mine == old:
+        return new
+    if type(mine) is tuple and type(old) is tuple and type(new) is tuple and len(mine) == len(old) == len(new):
+        return tuple(map(_follow, mine, old, new))
+    if not (type(mine) is TensorSpec and type(old) is TensorSpec and type(new) is TensorSpec):
+        return mine
+    followed = mine.with_shape(new.shape) if mine.shape == old.shape != new.shape else mine
+    if mine.dtype == old.dtype:
+        followed = followed.with_dtype(new.dtype)
+    if mine.with_dtype(old.dtype).data == old.data or mine.data == old.with_dtype(mine.dtype).data:
+        followed = followed.with_data(new.with_dtype(followed.dtype).data)
+    if mine.strides == old.strides and mine.shape == old.shape:
+        followed = followed._replace(strides=new.strides)
+    shared = {name: getattr(new, name) for name in ("offset", "spare") if getattr(mine, name) == getattr(old, name)}
+    return followed._replace(**shared)

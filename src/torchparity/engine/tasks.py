@@ -1,0 +1,30 @@
+"""The units of work that an executor hands to lanes. Plain data, without torch."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchparity.engine.limits import Limits
+from torchparity.results import OperatorResult
+from torchparity.sources.catalogue import Catalogue
+
+# A task costs two new workers, so a sweep puts several operators in each.
+_FEWEST_TASKS, _MOST_OPERATORS = 32, 16
+
+
+class Ready(NamedTuple):
+    torch: str
+    limits: Limits
+    preflight: OperatorResult | None
+
+
+class Task(NamedTuple):
+    # Each operator's seeds, as JSON.
+    seeds: dict[str, bytes]
+    limits: Limits
+
+
+def split_into_tasks(ops: list[str], catalogue: Catalogue, limits: Limits) -> Iterator[Task]:
+    """The split depends only on the operators, never on how many lanes there are."""
+    size = min(max(len(ops) // _FEWEST_TASKS, 1), _MOST_OPERATORS)
+    for start in range(0, len(ops), size):
+        yield Task({op: catalogue.seeds(op) for op in ops[start : start + size]}, limits)

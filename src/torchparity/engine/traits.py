@@ -1,0 +1,154 @@
+"""What is special about a call. The traits that a failure can't do without are its trigger."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torchparity.calls import roles
+from torchparity.calls.call import Call
+from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.roles import Role
+from torchparity.calls.tensor_spec import TensorSpec, contiguous_strides
+from torchparity.judge.observation import Observation
+from torchparity.variations.arguments import CHOICES
+
+# Each trait's name, and a phrase that says where the call has it.
+Traits = dict[str, str]
+
+# Nearly every call has these, so they explain a finding but don't tell it from another.
+COMMONPLACE = frozenset({"negative values", "fractions", "zeros", "ties", "spare storage"})
+# Shrinking may bring these about. It may not bring about any other, which could be another fault's trigger.
+BY_PRODUCTS = COMMONPLACE | {"size 1", "free stride", "different shapes", "duplicate indices", "special index"}
+SMALL = 8
+
+
+def traits_of(call: Call, expected: Observation) -> Traits:
+    found: Traits = {}
+    for name, phrase in (*_of_tensors(call, expected), *_of_combinations(call), *_of_arguments(call)):
+        found.setdefault(name, phrase)
+    return found
+
+
+def _of_tensors(call: Call, expected: Observation) -> Iterator[tuple[str, str]]:
+    tensors = call.tensors()
+    for number, (slot, tensor) in enumerate(tensors):
+        label, role = call.label(slot), roles.role(call, slot, tensor)
+        yield from _of_layout(label, tensor)
+        if role is Role.OUT:
+            after = expected.inputs[number] if expected.returned else None
+            if after and after.shape != tensor.shape:
+                yield "resized out", f"{label}= of another shape"
+            continue
+        if tensor.rank == 0:
+            yield "0-d", f"a 0-d {label}"
+        if tensor.numel == 0:
+            yield "empty", f"an empty {label}"
+        if 1 in tensor.shape:
+            yield "size 1", "a dimension of size 1"
+        if role is Role.DATA:
+            yield from _of_values(label, tensor.values[:512], DTYPES[tensor.dtype].tiny)
+            if tensor.drift and tensor.numel >= 20:
+                yield "large values", f"large values in {label}"
+        elif role is Role.INDEX:
+            yield from _of_indices(call, label, tensor, roles.index_bound(call, slot) or 0)
+        if role in (Role.INDEX, Role.STRUCTURE, Role.MASK) and tensor.dtype not in ("int64", "bool", "float32"):
+            yield "index dtype", f"{tensor.dtype} {label}"
+    for rank in range(2, max((tensor.rank for _, tensor in tensors), default=0) + 1):
+        yield f"rank {rank}", f"{rank} or more dimensions"
+    if call.numel > SMALL:
+        yield "long", f"about {call.numel} elements or more"
+
+
+def _of_layout(label: str, tensor: TensorSpec) -> Iterator[tuple[str, str]]:
+    usual = contiguous_strides(tensor.shape)
+    if tensor.strides and all(a == b for a, b, size in zip(tensor.strides, usual, tensor.shape) if size > 1):
+        yield "free stride", f"an unusual stride in {label} where the size is 0 or 1"
+    elif tensor.strides:
+        yield "non-contiguous", f"a non-contiguous {label}"
+        walked = [stride for stride, size in zip(tensor.strides, tensor.shape) if stride and size > 1]
+        if tensor.is_expanded:
+            yield "expanded", f"an expanded {label}"
+        elif walked != sorted(walked, reverse=True):
+            is_channels_last = tensor.rank in (4, 5) and tensor.strides[1] == 1
+            yield "permuted", f"a channels-last {label}" if is_channels_last else f"a transposed {label}"
+    if tensor.offset:
+        yield "storage offset", f"a storage offset in {label}"
+    if tensor.spare:
+        yield "spare storage", f"storage that goes on after {label}"
+    if tensor.conj:
+        yield "conjugate bit", f"the conjugate bit on {label}"
+    if tensor.neg:
+        yield "negative bit", f"the negative bit on {label}"
+    if tensor.storage:
+        yield "shared storage", "two arguments that share storage"
+
+
+def _of_values(label: str, values: tuple[Any, ...], tiny: float) -> Iterator[tuple[str, str]]:
+    reals = [part for value in values for part in ((value.real, value.imag) if type(value) is complex else (value,))]
+    sizes = [abs(real) for real in reals if math.isfinite(real)]
+    present = {
+        "NaN": any(real != real for real in reals),
+        "infinity": math.inf in reals or -math.inf in reals,
+        "large values": max(sizes, default=0) >= 20,
+        "subnormals": any(0 < size < tiny for size in sizes),
+        "tiny values": any(0 < size < 1e-3 for size in sizes),
+        "negative zero": any(real == 0 and math.copysign(1, real) < 0 for real in reals),
+        "zeros": 0 in values,
+        "negative values": any(real < 0 for real in reals),
+        "fractions": any(size % 1 for size in sizes),
+        "ties": len(set(values)) < len(values),
+    }
+    yield from ((name, f"{name} in {label}") for name, found in present.items() if found)
+
+
+def _of_indices(call: Call, label: str, tensor: TensorSpec, bound: int) -> Iterator[tuple[str, str]]:
+    values = tensor.values
+    special = [name for name in sorted(roles.SPECIAL_INDICES) if call.get(name) in values]
+    for name in special:
+        yield "special index", f"{name} to occur in {label}"
+    ordinary = [value for value in values if not any(value == call.get(name) for name in special)]
+    if any(not -bound <= value < bound for value in ordinary):
+        yield "index out of range", f"{label} out of range"
+    elif any(value < 0 for value in ordinary):
+        yield "negative index", f"a negative {label}"
+    if not tensor.drift and len(set(values)) < tensor.numel:
+        yield "duplicate indices", f"duplicates in {label}"
+
+
+def _of_combinations(call: Call) -> Iterator[tuple[str, str]]:
+    data = roles.with_role(call, Role.DATA, Role.OUT)
+    if len({tensor.dtype for _, tensor in data}) > 1:
+        slot, odd = next((slot, tensor) for slot, tensor in data if tensor.dtype != data[0][1].dtype)
+        yield (
+            "mixed dtypes",
+            f"mixed dtypes ({data[0][1].dtype} {call.label(data[0][0])}, {odd.dtype} {call.label(slot)})",
+        )
+    if len({tensor.shape for _, tensor in roles.with_role(call, Role.DATA, Role.MASK) if tensor.rank}) > 1:
+        yield "different shapes", "arguments of different shapes"
+    if call.grad:
+        yield "gradients", "gradients"
+
+
+def _of_arguments(call: Call) -> Iterator[tuple[str, str]]:
+    for _, parameter, value in call.named():
+        name = parameter.name
+        items = value if type(value) is tuple else (value,)
+        if parameter.is_default(value) or value is None or parameter.is_out or parameter.type == "Device":
+            continue
+        if parameter.type == "bool" and value is False and not parameter.has_default:
+            yield f"{name}=False", f"{name}=False"
+        elif parameter.type in ("bool", "str", "MemoryFormat") or (name, parameter.type) in CHOICES:
+            shown = getattr(value, "name", None) or repr(value)
+            yield f"{name}={shown}", f"{name}={shown}"
+        elif parameter.has_default or parameter.optional:
+            yield f"{name} given", f"a given {name}"
+        if parameter.type in ("int", "List[int]") and any(item < 0 for item in items):
+            yield f"negative {name}", f"a negative {name}"
+        if parameter.type == "List[bool]" and not all(value):
+            yield f"partial {name}", f"{name}={list(value)}"
+        numbers = tuple(item for item in items if type(item) in (bool, int, float, complex))
+        if numbers and (parameter.type in ("number", "float", "Tensor", "List[number]") or call.signature.is_scalar):
+            if name not in ("eps", "epsilon", "atol", "rtol"):
+                yield from _of_values(name, numbers, 0)
+            if parameter.type != "bool" and type(numbers[0]) in (bool, complex):
+                yield f"{type(numbers[0]).__name__} scalar", f"a {type(numbers[0]).__name__} {name}"

@@ -1,0 +1,122 @@
+"""The process in which operators run. It needs only torch and the standard library.
+
+Each answer is appended to a file as soon as it is known. So when the worker dies, the count of answers says which case
+killed it, and until then nobody has to be woken.
+"""
+
+import os
+import pickle
+import sys
+import warnings
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import torch
+
+from torchparity.calls.call import Call
+from torchparity.calls.signature import signature
+from torchparity.engine import process
+from torchparity.errors import TorchparityError
+from torchparity.judge.observation import Conditions, Observation, Outcome
+from torchparity.judge.observe import observe
+from torchparity.sources.backward import backward_calls
+from torchparity.sources.siblings import stem
+from torchparity.targets.base import Target
+from torchparity.targets.loading import TargetFacts, load_target
+
+LENGTH_SIZE = 8
+Loaded = tuple[Target, TargetFacts] | TorchparityError
+
+
+@dataclass(frozen=True)
+class Recipe:
+    target: str
+    imports: tuple[str, ...] = ()
+    # Bytes that the worker may grow by.
+    memory: int | None = None
+
+
+def load(recipe: Recipe) -> Loaded:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    try:
+        return load_target(recipe.target, recipe.imports)
+    except TorchparityError as error:
+        return TorchparityError(str(error))
+
+
+def _observe(target: Target, call: Call, conditions: Conditions) -> Observation:
+    observation = observe(target, call, conditions)
+    if not observation.returned and target.device not in ("cpu", "meta") and not _is_alive(target):
+        # After a device-side assert every later call fails too. The case is a refusal, and the worker is spent.
+        raise _Spent(observation._replace(outcome=Outcome.RAISED))
+    return observation
+
+
+def _is_alive(target: Target) -> bool:
+    try:
+        target.place(torch.ones(1)).cpu()
+    except Exception:
+        return False
+    return True
+
+
+class _Spent(Exception):
+    """Carries the worker's last answer."""
+
+
+def _backward(target: Target, forward: Call, wanted: str) -> list[Call]:
+    return backward_calls(forward, lambda op: stem(op) == wanted)[:1]
+
+
+def _supports(target: Target, op: str, _: None) -> bool:
+    try:
+        return bool(target.supports(signature(op).operator))
+    except NotImplementedError:
+        return False
+
+
+_JOBS: dict[str, Any] = {"observe": _observe, "backward": _backward, "supports": _supports}
+
+
+def _answer(answers: int, answer: Any) -> None:
+    record = pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
+    pending = memoryview(len(record).to_bytes(LENGTH_SIZE, "little") + record)
+    while pending:
+        pending = pending[os.write(answers, pending) :]
+
+
+def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: int) -> NoReturn:
+    """Say which target this is, then do jobs. After each, send whether the worker can take another."""
+    process.become_disposable()
+    process.keep_freed_memory()
+    loaded = loaded or load(recipe)
+    if isinstance(loaded, TorchparityError):
+        channel.send(loaded)
+        os._exit(0)
+    target, facts = loaded
+    channel.send(facts)
+    if recipe.memory:
+        process.limit_memory(recipe.memory)
+    while True:
+        try:
+            job, items, option = channel.recv()
+        except (EOFError, OSError):
+            os._exit(0)
+        conditions = option if isinstance(option, Conditions) else Conditions()
+        torch.set_default_dtype(torch.float64 if conditions.wide else torch.float32)
+        process.fill_fresh_memory(conditions.garbage)
+        try:
+            for item in items:
+                _answer(answers, _JOBS[job](target, item, option))
+        except _Spent as spent:
+            _answer(answers, spent.args[0])
+            channel.send(False)
+            os._exit(0)
+        channel.send(True)
+
+
+if __name__ == "__main__":
+    _channel = Connection(int(sys.argv[1]))
+    serve(_channel.recv(), None, _channel, int(sys.argv[2]))

@@ -1,0 +1,95 @@
+"""What happened when a call ran, as plain data."""
+
+import enum
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from torchparity.calls import elements
+from torchparity.calls.call import Call
+from torchparity.calls.tensor_spec import Shape
+
+# Of a tensor with more elements than this, only a sample is compared.
+SAMPLED_ABOVE = 2**22
+
+
+class Outcome(enum.StrEnum):
+    RETURNED = enum.auto()
+    RAISED = enum.auto()
+    UNSUPPORTED = enum.auto()
+    DIED = enum.auto()
+    HUNG = enum.auto()
+
+
+class Snapshot(NamedTuple):
+    dtype: str
+    shape: Shape
+    # 0 where a stride doesn't matter, and -1 where it really is 0.
+    strides: Shape
+    # None on a target without data.
+    data: bytes | None
+    # The first input that shares its storage (or, counting on, the first result), and its offset there.
+    alias: tuple[int, int] | None
+    # On the CPU, although the target is another device.
+    left_behind: bool
+
+    def flat(self) -> torch.Tensor:
+        """The elements as int64, float64 or complex128, which all operators of the judge support."""
+        tensor = elements.from_bytes(self.data or b"", "uint8" if self.dtype == "bool" else self.dtype)
+        if self.dtype == "bool":
+            return (tensor != 0).long()
+        return widen(tensor)
+
+    def tensor(self) -> torch.Tensor:
+        return self.flat().view(self.shape)
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(
+        torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else torch.int64
+    )
+
+
+class Observation(NamedTuple):
+    outcome: Outcome
+    # The error, or how the process ended.
+    message: str = ""
+    # The Python types of the result, such as "(Tensor, int)".
+    structure: str = ""
+    # The result's items in order: a Snapshot, a number or None.
+    results: tuple[Any, ...] = ()
+    # For each input tensor a Snapshot, or None if it is read-only and unchanged.
+    inputs: tuple[Snapshot | None, ...] = ()
+    # (input, position in its storage) of a changed element outside every view.
+    stray: tuple[int, int] | None = None
+    drew_random: bool = False
+    # The end of a dead worker's output.
+    log: str = ""
+
+    @property
+    def returned(self) -> bool:
+        return self.outcome is Outcome.RETURNED
+
+    @property
+    def fatal(self) -> bool:
+        return self.outcome in (Outcome.DIED, Outcome.HUNG)
+
+
+class Conditions(NamedTuple):
+    """What a run may vary besides the call."""
+
+    # What fresh memory holds, where the C library can be told; 0 leaves it as it is.
+    garbage: int = 0x5A
+    random_seed: int = 0
+    # Make float64 the default dtype.
+    wide: bool = False
+    with_data: bool = True
+
+
+USUAL = Conditions()
+
+
+class Runner(Protocol):
+    """Runs calls in another process."""
+
+    def observe(self, calls: list[Call], conditions: Conditions = USUAL) -> list[Observation]: ...

@@ -1,0 +1,198 @@
+"""Run one call on a target and record all that it did. Runs inside a worker."""
+
+import ctypes
+import re
+from typing import Any
+
+import torch
+
+from torchparity.calls import build, elements, torch_internals
+from torchparity.calls.call import Call
+from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.gradients import differentiable, gradients
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.judge.observation import SAMPLED_ABOVE, Conditions, Observation, Outcome, Snapshot
+from torchparity.targets.base import Target
+
+# Kernels that lack a dtype or a feature say so in these ways, not always with NotImplementedError.
+_NOT_IMPLEMENTED = re.compile(
+    r"not implemented for '|is not currently (implemented|supported) (for|on) the \w+ (device|backend)"
+    r"|cannot be called on meta tensors"
+)
+
+
+def sample_positions(numel: int) -> torch.Tensor:
+    """Both ends, the places where narrow indices overflow, and an even spread."""
+    centres = [centre for centre in (0, 2**16, 2**24, 2**31, 2**32, numel) if centre <= numel]
+    windows = [torch.arange(max(centre - 512, 0), min(centre + 512, numel)) for centre in centres]
+    return torch.cat([*windows, torch.arange(0, numel, numel // 65521 | 1)])
+
+
+def _contents(tensor: torch.Tensor) -> bytes:
+    if not tensor.is_cpu:
+        tensor = _fetch(tensor)
+    if tensor.numel() > SAMPLED_ABOVE:
+        tensor = tensor[torch.unravel_index(sample_positions(tensor.numel()), tensor.shape)]
+    return elements.to_bytes(tensor)
+
+
+def _fetch(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy the storage and apply the layout on the CPU, so that no strided copy of the target's is trusted."""
+    tensor = tensor.detach()
+    spec = TensorSpec(tuple(tensor.shape), "", b"", tensor.stride(), conj=tensor.is_conj(), neg=tensor.is_neg())
+    stored = tensor.conj() if spec.conj else tensor
+    stored = torch_internals.negative_view(stored) if spec.neg else stored
+    return build.view_of(stored.as_strided((spec.extent,), (1,)).cpu(), spec)
+
+
+def _raw_bytes(storage: torch.Tensor) -> bytes:
+    if not storage.is_cpu or storage.numel() > SAMPLED_ABOVE:
+        return _contents(storage)
+    return ctypes.string_at(storage.data_ptr(), min(storage.nbytes, storage.untyped_storage().nbytes()))
+
+
+class _Case:
+    """The tensors of one call on the target, with what they held before it."""
+
+    def __init__(self, target: Target, call: Call, with_data: bool) -> None:
+        self.target, self.call = target, call
+        self.with_data = with_data and target.has_data
+        self.slots = call.tensors()
+        self.specs = [spec for _, spec in self.slots]
+        self.groups = build.storage_groups(self.specs)
+        self.storages: list[torch.Tensor] = []
+        self.before: list[bytes] = []
+        self.tensors: list[Any] = [None] * len(self.specs)
+        for group in self.groups:
+            specs = tuple(self.specs[position] for position in group)
+            if specs[0].storage_size > SAMPLED_ABOVE:
+                storage = build.new_storage(specs)
+                self.before.append(_raw_bytes(storage))
+            else:
+                self.before.append(build.storage_bytes(specs))
+                storage = elements.from_bytes(self.before[-1], specs[0].dtype)
+            self.storages.append(storage)
+        self.owners: dict[int, int] = {}
+
+    def place(self) -> None:
+        for number, group in enumerate(self.groups):
+            if not self.specs[group[0]].host:
+                self.storages[number] = self.target.place(self.storages[number])
+            self.owners[torch_internals.storage_identity(self.storages[number])] = group[0]
+            for position in group:
+                self.tensors[position] = build.view_of(self.storages[number], self.specs[position])
+
+    def run(self) -> Any:
+        call = self.call
+        if call.grad:
+            self.tensors = [t.detach().requires_grad_(needs) for t, needs in zip(self.tensors, differentiable(call))]
+        args, kwargs = build.build_arguments(call, self.tensors, torch.device(self.target.device))
+        result = self.target.run(call.signature.operator, args, kwargs)
+        if not call.grad:
+            return result
+        items = result if isinstance(result, tuple | list) else [result]
+        if not any(getattr(item, "grad_fn", None) for item in items):
+            raise NotImplementedError("the result has no gradient")
+        return result, gradients(result, [tensor for tensor in self.tensors if tensor.requires_grad])
+
+    def snapshot(self, tensor: torch.Tensor, number: int) -> Snapshot:
+        shape = tuple(tensor.shape)
+        empty = 0 in shape
+        owner = self.owners.setdefault(torch_internals.storage_identity(tensor), number)
+        return Snapshot(
+            elements.dtype_name(tensor.dtype),
+            shape,
+            tuple([0 if empty or size == 1 else stride or -1 for size, stride in zip(shape, tensor.stride())]),
+            _contents(tensor) if self.with_data and not tensor.is_meta else None,
+            None if empty or (owner == number >= len(self.specs)) else (owner, int(tensor.storage_offset())),
+            self.target.device != "cpu" and tensor.is_cpu,
+        )
+
+    def flatten(self, value: Any, results: list[Any]) -> str:
+        """Append the items of a result, and return its structure."""
+        if isinstance(value, tuple | list):
+            return f"({', '.join([self.flatten(item, results) for item in value])})"
+        if not isinstance(value, torch.Tensor):
+            results.append(value if value is None or type(value) in (bool, int, float, complex) else repr(value))
+            return type(value).__name__
+        if value.layout is not torch.strided or value.is_nested or elements.dtype_name(value.dtype) not in DTYPES:
+            results.append(None)
+            return f"{value.layout} {value.dtype} tensor"
+        if torch_internals.is_zero_tensor(value):
+            value = value.clone()
+        results.append(self.snapshot(value, len(self.specs) + len(results)))
+        return "Tensor"
+
+    def inputs_afterwards(self) -> tuple[tuple[Snapshot | None, ...], tuple[int, int] | None]:
+        inputs: list[Snapshot | None] = [None] * len(self.specs)
+        stray = None
+        for group, storage, before in zip(self.groups, self.storages, self.before):
+            after = _raw_bytes(storage) if self.with_data else before
+            for position in group:
+                (slot, spec), tensor = self.slots[position], self.tensors[position]
+                may_have_changed = self.call.parameter(slot).written or _was_moved(spec, tensor)
+                if may_have_changed or (after != before and _differs_within(spec, before, after)):
+                    inputs[position] = self.snapshot(tensor, position)
+            if after != before and stray is None and storage.numel() <= SAMPLED_ABOVE:
+                stray = self._stray(group, before, after)
+        return tuple(inputs), stray
+
+    def _stray(self, group: list[int], before: bytes, after: bytes) -> tuple[int, int] | None:
+        first = self.specs[group[0]]
+        size = DTYPES[first.dtype].size
+        if any(_was_moved(self.specs[position], self.tensors[position]) for position in group):
+            return None  # a resized tensor may take over the elements beside it
+        if len(group) == 1 and first.strides is None:
+            start, end = first.offset * size, (first.offset + first.numel) * size
+            if before[:start] == after[:start] and before[end:] == after[end:]:
+                return None
+        changed = elements.from_bytes(before[: len(after)], "uint8") != elements.from_bytes(after, "uint8")
+        changed = changed.view(-1, size).any(1)
+        for position in group:
+            spec = self.specs[position]
+            changed.as_strided(spec.stored_shape, spec.stride, spec.offset).fill_(False)
+        return (group[0], int(changed.nonzero()[0])) if changed.any() else None
+
+
+def _differs_within(spec: TensorSpec, before: bytes, after: bytes) -> bool:
+    if len(before) != len(after) or spec.storage_size > SAMPLED_ABOVE:
+        return True
+    old, new = (build.view_of(elements.from_bytes(content, spec.dtype), spec) for content in (before, after))
+    return elements.to_bytes(old) != elements.to_bytes(new)
+
+
+def _was_moved(spec: TensorSpec, tensor: torch.Tensor) -> bool:
+    if tensor.shape != spec.shape or tensor.storage_offset() != spec.offset:
+        return True
+    strides = tensor.stride()
+    return strides != spec.stride and any(a != b for a, b, size in zip(strides, spec.stride, spec.shape) if size > 1)
+
+
+def observe(target: Target, call: Call, conditions: Conditions) -> Observation:
+    random = "nondeterministic_seeded" in call.signature.tags
+    if random:
+        torch.default_generator.manual_seed(conditions.random_seed)
+        state = elements.to_bytes(torch.get_rng_state())
+    try:
+        case = _Case(target, call, conditions.with_data)
+    except Exception as error:
+        return Observation(Outcome.UNSUPPORTED, f"cannot build the arguments: {_describe(error)}")
+    with target.context():
+        try:
+            case.place()
+        except Exception as error:
+            return Observation(Outcome.UNSUPPORTED, f"cannot take the arguments: {_describe(error)}")
+        try:
+            results: list[Any] = []
+            structure = case.flatten(case.run(), results)
+            inputs, stray = case.inputs_afterwards()
+        except Exception as error:
+            message = _describe(error)
+            unsupported = isinstance(error, NotImplementedError) or _NOT_IMPLEMENTED.search(message)
+            return Observation(Outcome.UNSUPPORTED if unsupported else Outcome.RAISED, message)
+    drew_random = random and state != elements.to_bytes(torch.get_rng_state())
+    return Observation(Outcome.RETURNED, "", structure, tuple(results), inputs, stray, drew_random)
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:400]}"

@@ -1,0 +1,100 @@
+"""One side refused the call and the other ran it."""
+
+import re
+
+from torchparity.calls import roles
+from torchparity.calls.call import Call
+from torchparity.calls.roles import Role
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.judge.comparison import Comparison
+from torchparity.judge.observation import Observation, Runner, Snapshot
+from torchparity.judge.second_opinions import SecondOpinions
+from torchparity.judge.verdict import PASSED, Difference, Status, Verdict, failed, skipped
+from torchparity.judge.wording import describe_outcome
+
+_ABOUT_AN_INDEX = re.compile(r"index|indices|out of (range|bounds)|target", re.IGNORECASE)
+_ABOUT_A_TYPE = re.compile(r"dtype|scalar type|must be (long|int)|expected .*(long|int)", re.IGNORECASE)
+
+
+def gist(message: str) -> str:
+    """An error without the sizes and dtypes in it, which change as a call shrinks."""
+    first = message.partition("\n")[0]
+    dtypes = r"(torch\.|c10::)?\b(u?int\d*|b?float\d*|complex\w*|bool|half|double|long|short|byte|(un)?signed|char)\b"
+    return re.sub(r"[^a-z]+", " ", re.sub(dtypes, "", re.sub(r"[\[(][^\])]*[\])]", "", first.lower())))[:60]
+
+
+def _with_other_values(call: Call) -> list[Call]:
+    """The same shapes and dtypes, holding values that most checks let through."""
+    patterns: tuple[list[int], ...] = ([0], [1], [0, 1], [2])
+    calls = [call.map_tensors(lambda tensor, p=pattern: tensor.with_values(p)) for pattern in patterns]  # type: ignore[misc]
+    for roles_changed, pattern in (((Role.INDEX, Role.MASK), [0]), ((Role.DATA,), [1]), ((Role.MASK,), [1])):
+        calls.append(call.replace_all({s: t.with_values(pattern) for s, t in roles.with_role(call, *roles_changed)}))
+    return [*calls, call.map_tensors(lambda tensor: tensor.with_values([0])._replace(drift=tensor.kind != "bool"))]
+
+
+def _outline(observation: Observation) -> object:
+    if not observation.returned:
+        return observation.outcome, gist(observation.message)
+    return [item.shape if isinstance(item, Snapshot) else item for item in observation.results]
+
+
+def depends_on_values(call: Call, expected: Observation, reference: Runner) -> bool:
+    """Whether other values change the CPU's error or shapes, which a target without data cannot know."""
+    if "LinAlgError" in expected.message:
+        return True
+    others = reference.observe(_with_other_values(call))
+    if expected.returned:
+        return any(other.returned and _outline(other) != _outline(expected) for other in others)
+    return any(_outline(other) != _outline(expected) for other in others)
+
+
+def _grown(tensor: TensorSpec, size: int) -> TensorSpec:
+    return tensor.with_shape(tuple(length or size for length in tensor.shape))
+
+
+def _is_only_unchecked(call: Call, reference: Runner) -> bool:
+    """Whether the CPU returned before its checks because a tensor is empty, and refuses the same call otherwise."""
+    empty = [(slot, t) for slot, t in call.tensors() if not t.numel and not call.parameter(slot).is_out]
+    if not empty:
+        return False
+    sizes = {1, 2, *(size for _, tensor in call.tensors() for size in tensor.shape if 0 < size < 128)}
+    twins = [call.replace_all({slot: _grown(tensor, size) for slot, tensor in empty}) for size in sorted(sizes)]
+    twins = [twin.replace_all({s: t.with_values([0]) for s, t in roles.with_role(twin, Role.INDEX)}) for twin in twins]
+    for position, parameter, value in call.named():
+        if roles.is_size_list(parameter, value) and 0 in value:
+            return False
+    return not any(observation.returned for observation in reference.observe(twins))
+
+
+def _cpu_agrees_elsewhere(comparison: Comparison, returns: bool) -> Verdict | None:
+    opinions = SecondOpinions(comparison)
+    if not opinions.is_repeatable():
+        return skipped("the CPU is at fault", Difference("value", "", "its outcome depends on uninitialised memory"))
+    if any(observation.returned == returns for _, observation in opinions.outcomes()) and returns:
+        return skipped("only the target takes this layout")
+    return None
+
+
+def judge_refusal(comparison: Comparison, has_data: bool) -> Verdict:
+    """The target raised where the CPU returned."""
+    call, actual = comparison.call, comparison.actual
+    if _is_only_unchecked(call, comparison.reference):
+        return PASSED
+    needs_data = call.signature.tags & {"dynamic_output_shape", "data_dependent_output"}
+    if not has_data and needs_data and depends_on_values(call, comparison.expected, comparison.reference):
+        return Verdict(Status.UNSUPPORTED, "the result's shape depends on values")
+    expected = describe_outcome(comparison.expected)
+    difference = Difference("raises", expected, describe_outcome(actual), cause=gist(actual.message))
+    return _cpu_agrees_elsewhere(comparison, returns=False) or failed(difference)
+
+
+def judge_acceptance(comparison: Comparison, has_data: bool) -> Verdict:
+    """The target returned where the CPU raised."""
+    call, expected = comparison.call, comparison.expected
+    if not has_data and depends_on_values(call, expected, comparison.reference):
+        return skipped("the CPU's error depends on values")
+    bad_index = roles.has_bad_index(call) and _ABOUT_AN_INDEX.search(expected.message)
+    severity = "error" if bad_index and not _ABOUT_A_TYPE.search(expected.message) and has_data else "warning"
+    sides = describe_outcome(expected), describe_outcome(comparison.actual)
+    difference = Difference("accepts", *sides, severity, cause=gist(expected.message))
+    return _cpu_agrees_elsewhere(comparison, returns=True) or failed(difference)

@@ -1,0 +1,109 @@
+"""What a run found. Plain data, without torch."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One way in which the target departs from CPU eager, shrunk to a small example."""
+
+    #: The same for the same operator, kind and trigger, whatever the seed.
+    id: str
+    op: str
+    #: crash, hang, value, shape, dtype, type, stride, alias, mutation, raises or accepts.
+    kind: str
+    #: error or warning.
+    severity: str
+    summary: str
+    #: The script's path, relative to the output folder.
+    repro: str
+    #: The example, what the CPU and the target did with it, and what it takes to fail.
+    call: str
+    expected: str
+    actual: str
+    trigger: str
+    #: The trigger as data: the traits that a call needs, and the dtypes that fail (all of them if empty).
+    traits: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    #: How many of the run's cases failed this way.
+    cases: int = 1
+    #: For a failure that comes and goes, such as "3 of 200 runs".
+    frequency: str | None = None
+    #: The end of the output of a worker that crashed or hung.
+    stderr: str = ""
+    known: bool = False
+    #: The text of the script.
+    script: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class ReferenceFault:
+    """Something that CPU eager itself did wrong. It is never charged to the target."""
+
+    op: str
+    kind: str
+    summary: str
+    call: str
+    cases: int = 1
+
+
+@dataclass
+class Counts:
+    """The cases of one operator."""
+
+    cases: int = 0
+    passed: int = 0
+    failed: int = 0
+    unsupported: int = 0
+    skipped: int = 0
+    #: Valid, non-empty cases whose results were compared.
+    compared: int = 0
+    #: Why cases were unsupported or skipped, and how many for each reason.
+    not_checked: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class OperatorResult:
+    op: str
+    counts: Counts = field(default_factory=Counts)
+    findings: list[Finding] = field(default_factory=list)
+    reference_faults: list[ReferenceFault] = field(default_factory=list)
+
+
+_GRAVITY = ("crash", "hang", "mutation", "value", "shape", "type", "alias", "dtype", "raises", "accepts", "stride")
+
+
+def rank(finding: Finding) -> tuple[Any, ...]:
+    """Errors first; then the gravest kinds; then those that the fewest special conditions trigger."""
+    return finding.severity != "error", _GRAVITY.index(finding.kind), len(finding.traits), finding.op, finding.id
+
+
+@dataclass
+class Results:
+    """The outcome of `check`."""
+
+    target: str
+    torch: str
+    seed: int
+    effort: str
+    seconds: float = 0.0
+    #: False if the run was interrupted.
+    complete: bool = False
+    ops: dict[str, Counts] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    reference_faults: list[ReferenceFault] = field(default_factory=list)
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+    @property
+    def checked_anything(self) -> bool:
+        """False if the target ran no valid case, so that the lack of findings means nothing."""
+        return any(counts.compared or counts.failed for counts in self.ops.values())

@@ -1,0 +1,1 @@
+"""Valid starting calls ("seeds") for every operator."""

@@ -1,0 +1,35 @@
+"""The calls that autograd makes for a forward call."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from torchparity.calls.build import build_arguments, build_tensors
+from torchparity.calls.call import Call
+from torchparity.calls.capture import NotPlainData, capture
+from torchparity.calls.gradients import differentiable, gradients
+from torchparity.calls.torch_internals import Interceptor, Operator
+
+
+def backward_calls(forward: Call, wanted: Callable[[str], bool]) -> list[Call]:
+    """Empty if the CPU refuses `forward`, or it has no gradient."""
+    calls = []
+
+    def keep(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if wanted(str(operator)):
+            with suppress(NotPlainData):
+                calls.append(capture(str(operator), args, kwargs)._replace(origin=forward))
+
+    with suppress(Exception), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        tensors = [
+            t.detach().requires_grad_(needs) for t, needs in zip(build_tensors(forward), differentiable(forward))
+        ]
+        args, kwargs = build_arguments(forward, tensors, torch.device("cpu"))
+        result = forward.signature.operator(*args, **kwargs)
+        with Interceptor(keep):
+            gradients(result, [tensor for tensor in tensors if tensor.requires_grad])
+        return calls
+    return []

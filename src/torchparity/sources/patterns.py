@@ -1,0 +1,71 @@
+"""From what a user types after `--op` to overload names."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torchparity.errors import TorchparityError, unknown
+from torchparity.sources.catalogue import Catalogue
+
+_PREFIXES = ("torch.ops.", "torch.", "Tensor.")
+# A composite operator reaches these on its way, but they are not what its name stands for.
+_INCIDENTAL = ("empty", "zeros", "ones", "full", "fill", "clone", "copy", "_to_copy", "new_", "_unsafe_view", "_local")
+
+
+def select_ops(catalogue: Catalogue, patterns: Iterable[str]) -> list[str]:
+    """The overloads that any pattern matches, or all of them if there is no pattern."""
+    patterns = list(patterns)
+    if not patterns:
+        return sorted(catalogue.ops)
+    parts = [part.strip() for pattern in patterns for part in pattern.split(",") if part.strip()]
+    if not parts:
+        raise TorchparityError("--op is empty. Give a name such as 'index_add', or leave it out to check everything.")
+    return sorted({op for part in parts for op in _match(catalogue, part) or _fail(catalogue, part)})
+
+
+def _normalise(pattern: str) -> str:
+    pattern = pattern.replace("::", ".")
+    for prefix in _PREFIXES:
+        pattern = pattern.removeprefix(prefix)
+    return "nn.functional." + pattern[2:] if pattern.startswith("F.") else pattern
+
+
+def _match(catalogue: Catalogue, pattern: str) -> set[str]:
+    name = _normalise(pattern)
+    if any(character in name for character in "*?["):
+        found = {op for op in catalogue.ops if any(fnmatchcase(form, name) for form in _spellings(op))}
+        public = [entry for entry in catalogue.names if "." in entry and fnmatchcase(entry, name)]
+        return found.union(*(_forms(catalogue, entry) for entry in public))
+    for exact in (name, f"aten.{name}"):
+        if exact in catalogue.ops:
+            return {exact}
+    if name.startswith("aten.") or (name.endswith("_") and not name.endswith("__")):
+        base = name.removeprefix("aten.")
+        return {op for op, facts in catalogue.ops.items() if base in (facts["family"], op.split(".")[1])}
+    return _forms(catalogue, name)
+
+
+def _spellings(op: str) -> tuple[str, ...]:
+    _, base, overload = op.split(".")
+    return op, f"{base}.{overload}", base, f"aten.{base}"
+
+
+def _forms(catalogue: Catalogue, name: str) -> set[str]:
+    """A name's functional, in-place and out= overloads, with the kernels behind it and their backward."""
+    ops = catalogue.ops
+    stem = name.removeprefix("nn.functional.").replace(".", "_")
+    own = {op for op, facts in ops.items() if facts["family"] == stem}
+    reached = catalogue.names.get(name) or catalogue.names.get(f"nn.functional.{name}", [])
+    behind = [op for op in reached if stem in op or "backward" in op]
+    if all(ops[op]["composite"] for op in behind if "backward" not in op):
+        behind += [op for op in reached if not ops[op]["view"] and not ops[op]["family"].startswith(_INCIDENTAL)]
+    families = {ops[op]["family"] for op in behind if stem in op or "backward" in op}
+    return own | set(behind) | {op for op, facts in ops.items() if facts["family"] in families}
+
+
+def _fail(catalogue: Catalogue, pattern: str) -> set[str]:
+    name = _normalise(pattern)
+    for op, reason in catalogue.unreached.items():
+        if name in _spellings(op):
+            raise TorchparityError(f"{op} cannot be checked: {reason}.")
+    choices = [*catalogue.ops, *catalogue.names, *(facts["family"] for facts in catalogue.ops.values())]
+    raise unknown("operator", name, choices, "`torchparity list ops` shows them all.")

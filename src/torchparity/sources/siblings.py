@@ -1,0 +1,103 @@
+"""Seeds for the overloads that no trace reaches, worked out from the schemas."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torchparity.calls.call import Call
+from torchparity.calls.signature import DEVICE, Parameter, family_of, signature
+from torchparity.calls.tensor_spec import TensorSpec
+
+_MISSING = object()
+_SCALARS: dict[str, tuple[Any, ...]] = {
+    "int": (3, -7, 2),
+    "float": (1.5, -0.25, 2.5),
+    "bool": (True, False, True),
+    "complex": (1.5 - 2j, -0.5 + 1j, 2j),
+    "number": (2.5, 3, -1.5),
+}
+_GUESSES = (
+    (0.75, -2.5, 1.25, 3.5, -0.375, 2.25, 4.75, -1.625, 0.125, -3.25, 5.5, 1.875),
+    (1.5, 0.625, -2.75, 0.25, 3.125, -1.125, 2.625, 4.25, -0.875, 1.375, -4.5, 3.75),
+)
+
+
+def stem(op: str) -> str:
+    """The name that an operator shares with those that take the same arguments."""
+    name = family_of(op)
+    name = f"bitwise_{name.strip('_')}" if name in ("__and__", "__or__") else name
+    for prefix in ("_unsafe_", "unsafe_", "special_"):
+        name = name.removeprefix(prefix)
+    for suffix in ("_functional", "_impl", "_copy"):
+        name = name.removesuffix(suffix) if name not in ("index_copy", "_to_copy") else name
+    return name.strip("_")
+
+
+def adapt(call: Call, op: str) -> Call | None:
+    """`call`'s arguments given to the overload `op`, by name. Outputs are placeholders until they are fitted."""
+    given = {parameter.name: (parameter, value) for _, parameter, value in call.named() if not parameter.is_out}
+    parameters = signature(op).parameters
+    like = next((tensor for _, tensor in call.tensors()), TensorSpec.of([1], "float32"))
+    args = []
+    for position, parameter in enumerate(parameters):
+        if parameter.is_out:
+            placeholder = TensorSpec.of([1], like.dtype, (0,))
+            args.append((placeholder,) if parameter.type.startswith("List") else placeholder)
+            continue
+        source = given.get(parameter.name)
+        if source is None and position < len(call.args) and not parameter.has_default:
+            renamed = call.signature.parameters[position]
+            source = None if renamed.name in signature(op).position else given.get(renamed.name)
+        value = _MISSING if source is None else _coerce(source[1], source[0], parameter, like)
+        if value is _MISSING and not (parameter.has_default or parameter.optional):
+            return None
+        args.append(parameter.default if value is _MISSING else value)
+    adapted = Call(op, tuple(args), origin=call.origin)
+    return adapted.set(device=DEVICE) if "device" in adapted.signature.position and not adapted.tensors() else adapted
+
+
+def _coerce(value: Any, old: Parameter, new: Parameter, like: TensorSpec) -> Any:
+    if value is None:
+        return None if new.optional else _MISSING
+    if old.type == new.type:
+        return value
+    number = value.values[0] if type(value) is TensorSpec and value.numel else value
+    if isinstance(number, bool | int | float | complex):
+        if new.type == "Tensor":
+            return TensorSpec.of([number], "int64" if old.type == "int" else like.dtype, ())
+        if new.type == "number" or type(number).__name__ == new.type:
+            return number
+        if new.type == "List[int]" and old.type == "int":
+            return (number,)
+    if new.type == "int" and old.type == "List[int]" and len(value) == 1:
+        return value[0]
+    return _MISSING
+
+
+def from_donors(op: str, donors: Mapping[str, list[Call]]) -> list[Call]:
+    """Seeds for `op` from the traced overload that is most like it."""
+    wanted = {(p.name, p.type) for p in signature(op).parameters if not p.is_out}
+
+    def distance(donor: str) -> tuple[int, bool, str]:
+        offered = {(p.name, p.type) for p in signature(donor).parameters if not p.is_out}
+        return len(wanted ^ offered), family_of(donor) != family_of(op), donor
+
+    for donor in sorted(donors, key=distance):
+        if adapted := [call for seed in donors[donor] if (call := adapt(seed, op))]:
+            return adapted
+    return []
+
+
+def guessed(op: str) -> Iterator[Call]:
+    """Seeds for an operator that needs only tensors of one shape and numbers."""
+    for attempt, shape in enumerate(((3, 4), (5,), (2, 3, 4))):
+        named: dict[str, Any] = {}
+        for position, parameter in enumerate(signature(op).parameters):
+            if parameter.has_default:
+                continue
+            if parameter.type == "Tensor" and not parameter.is_out:
+                named[parameter.name] = TensorSpec.of(_GUESSES[position % 2], "float32", shape)
+            elif parameter.type in ("number", "float") or (signature(op).is_scalar and parameter.type in _SCALARS):
+                named[parameter.name] = _SCALARS[parameter.type][(attempt + position) % 3]
+            else:
+                return
+        yield Call.of(op, **named)

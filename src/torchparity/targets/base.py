@@ -1,0 +1,60 @@
+"""The target protocol."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchparity.calls.torch_internals import Operator
+
+
+@dataclass(frozen=True)
+class Script:
+    """How a repro script reaches a target, as Python source. In it, `op` is the operator."""
+
+    # Statements, such as imports.
+    setup: tuple[str, ...] = ()
+    # What to call in place of `op`, with the same arguments.
+    function: str = "op"
+    # A function that moves a CPU tensor to the target, where `device=` doesn't do it.
+    place: str | None = None
+    # A context manager to run in.
+    context: str | None = None
+
+
+class Target:
+    """Something that runs PyTorch's operators. The defaults describe CPU eager; override what differs.
+
+    An instance is made in a disposable process, without arguments. Raise NotImplementedError from any method to say
+    that a case is unsupported.
+    """
+
+    #: Where the target's tensors live.
+    device: str = "cpu"
+    #: False if it computes only shapes, dtypes and strides.
+    has_data: bool = True
+    #: Whether autograd works through `run`.
+    has_gradients: bool = True
+    #: True if it promises the CPU's strides, which makes a difference an error instead of a warning.
+    exact_strides: bool = False
+
+    def supports(self, op: Operator) -> bool:
+        """False saves planning the operator's cases."""
+        return True
+
+    def context(self) -> AbstractContextManager[Any]:
+        """Entered around each case, from `place` to the last look at its results."""
+        return nullcontext()
+
+    def place(self, storage: torch.Tensor) -> torch.Tensor:
+        """Move a one-dimensional CPU tensor to the target. The case's arguments will be views of the result."""
+        return storage
+
+    def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return what the operator would, after any queued work has finished."""
+        return op(*args, **kwargs)
+
+    def script(self) -> Script | None:
+        """How scripts reach the target. With None they import this class and call its methods."""
+        return None

@@ -1,0 +1,51 @@
+"""Any torch device."""
+
+from typing import Any
+
+import torch
+
+from torchparity.calls import torch_internals
+from torchparity.calls.torch_internals import Operator
+from torchparity.errors import TorchparityError
+from torchparity.targets.base import Script, Target
+
+_NO_TF32 = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False"
+
+
+class Device(Target):
+    def __init__(self, name: str) -> None:
+        self.device = name
+        device = torch.device(name)
+        self._module = getattr(torch, device.type, None)
+        if not getattr(self._module, "is_available", lambda: True)():
+            raise TorchparityError(
+                f"The device {name!r} is not available to torch {torch.__version__} on this machine."
+            )
+        count = getattr(self._module, "device_count", lambda: None)()
+        if count and (device.index or 0) >= count:
+            raise TorchparityError(f"There is no {name}: the last such device is {device.type}:{count - 1}.")
+        try:
+            if device.index is not None and hasattr(self._module, "set_device"):
+                self._module.set_device(device.index)  # type: ignore[union-attr]
+            torch.empty(1, device=device)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            hint = "If a package provides it, name that with --import."
+            raise TorchparityError(f"The device {name!r} is not available: {cause} {hint}") from error
+        # TF32 rounds float32 inputs to 10 bits, by design.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+    def supports(self, op: Operator) -> bool:
+        return torch_internals.is_dispatched(op)
+
+    def place(self, storage: torch.Tensor) -> torch.Tensor:
+        return storage.to(self.device)
+
+    def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if synchronize := getattr(self._module, "synchronize", None):
+            synchronize()  # so that a fault lands on the case that caused it
+        return result
+
+    def script(self) -> Script:
+        return Script(setup=(_NO_TF32,) if self.device.startswith("cuda") else ())

@@ -1,0 +1,85 @@
+"""From a target's name to the target, and to the facts about it that other processes need."""
+
+import inspect
+import pkgutil
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from torchparity.calls import torch_internals
+from torchparity.errors import TorchparityError, unknown
+from torchparity.targets.base import Script, Target
+from torchparity.targets.device import Device
+from torchparity.targets.function import Function
+from torchparity.targets.importing import import_source, import_user_code, is_file
+from torchparity.targets.names import BUILT_IN, DEVICES, installed_targets
+
+
+@dataclass(frozen=True)
+class TargetFacts:
+    name: str
+    device: str
+    has_data: bool
+    has_gradients: bool
+    exact_strides: bool
+    script: Script
+
+    @property
+    def is_accelerator(self) -> bool:
+        return torch.device(self.device).type not in ("cpu", "meta")
+
+
+def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, TargetFacts]:
+    setup = tuple(line for module in imports for line in import_source(module, import_user_code(module)))
+    target, own_setup = _resolve(name)
+    script = target.script() or Script(
+        (*own_setup, "target = target()"),
+        function="lambda *args, **kwargs: target.run(op, args, kwargs)",
+        place="target.place",
+        context="target.context()",
+    )
+    script = replace(script, setup=tuple(dict.fromkeys(setup + script.setup)))
+    return target, TargetFacts(name, target.device, target.has_data, target.has_gradients, target.exact_strides, script)
+
+
+def _resolve(name: str) -> tuple[Target, tuple[str, ...]]:
+    if name in BUILT_IN:
+        return pkgutil.resolve_name(BUILT_IN[name][0])(), ()
+    module, colon, attribute = name.rpartition(":")
+    if colon and not attribute.isdigit():
+        return _from_user_code(module, attribute)
+    if is_file(name):
+        raise TorchparityError(f"Name the function in the file too, as in {name}:run.")
+    installed = installed_targets()
+    if name in installed:
+        return _from_user_code(installed[name].module, installed[name].attr or "")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        private = {torch_internals.private_backend_name()} - {"privateuseone"}
+        hint = "For a device that a package registers, add --import PACKAGE."
+        raise unknown("target", name, [*BUILT_IN, *DEVICES, *installed, *private], hint) from None
+    return _resolve(device.type) if device.type in BUILT_IN else (Device(name), ())
+
+
+def _from_user_code(source: str, attribute: str) -> tuple[Target, tuple[str, ...]]:
+    module = import_user_code(source)
+    found: Any = getattr(module, attribute, None) if attribute.isidentifier() else None
+    if not callable(found):
+        raise unknown(
+            f"function of {source}:", attribute, [key for key, item in vars(module).items() if callable(item)]
+        )
+    setup = import_source(source, module, attribute)
+    if isinstance(found, type) and issubclass(found, Target):
+        try:
+            return found(), setup
+        except Exception as error:
+            raise TorchparityError(f"{source}:{attribute}() raised {type(error).__name__}: {error}") from error
+    try:
+        inspect.signature(found).bind("op", "args", "kwargs")
+    except TypeError:
+        raise TorchparityError(f"{source}:{attribute} must take three arguments: (op, args, kwargs).") from None
+    except ValueError:
+        pass  # a built-in function doesn't say what it takes
+    return Function(found, setup), setup

@@ -1,0 +1,18 @@
+"""The names that targets go by. Imports no torch."""
+
+from importlib.metadata import EntryPoint, entry_points
+
+ENTRY_POINT_GROUP = "torchparity.targets"
+
+# Name: where its class is, and what it checks.
+BUILT_IN = {
+    "cpu": ("torchparity.targets.cpu:Cpu", "CPU eager against itself"),
+    "meta": ("torchparity.targets.meta:Meta", "the meta device's shapes, dtypes and refusals"),
+    "fake": ("torchparity.targets.fake:Fake", "fake CPU tensors, strides included"),
+    "decomp": ("torchparity.targets.decomp:Decomp", "torch's registered decompositions"),
+}
+DEVICES = ("cuda", "mps", "xpu")
+
+
+def installed_targets() -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}

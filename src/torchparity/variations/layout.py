@@ -1,0 +1,123 @@
+"""The layout axis. It applies to outputs as well as inputs."""
+
+from collections.abc import Iterator
+from random import Random
+
+from torchparity.calls import roles
+from torchparity.calls.call import Call
+from torchparity.calls.dtypes import is_inexact
+from torchparity.calls.roles import Role
+from torchparity.calls.tensor_spec import TensorSpec, dense_strides
+from torchparity.variations.dtype import retype
+from torchparity.variations.registry import Axis, each_and_all, shuffled, variation
+
+
+def _restride(tensor: TensorSpec, order: list[int], step: int = 1, gap: int = 0) -> TensorSpec | None:
+    changed = tensor.with_strides(dense_strides(tensor.shape, order, step, gap))
+    return None if changed == tensor else changed
+
+
+def stepped_tensor(tensor: TensorSpec) -> TensorSpec:
+    return _restride(tensor, list(range(tensor.rank)), step=2) or tensor
+
+
+@variation(Axis.LAYOUT, draws=12)
+def transposed(call: Call, rng: Random) -> Iterator[Call]:
+    """Dense, so it passes for contiguous with kernels that only check for gaps."""
+
+    def change(tensor: TensorSpec) -> TensorSpec | None:
+        order = list(range(tensor.rank))
+        swapped = order[:-2] + order[-2:][::-1]
+        return _restride(
+            tensor, rng.choice((swapped, order[::-1], shuffled(order, rng))) if tensor.rank > 2 else swapped
+        )
+
+    return each_and_all(call, call.tensors(), rng, change)
+
+
+@variation(Axis.LAYOUT, draws=12)
+def stepped(call: Call, rng: Random) -> Iterator[Call]:
+    """Like `x[..., ::2]`: no dimension has stride 1."""
+    return each_and_all(call, call.tensors(), rng, lambda tensor: stepped_tensor(tensor) if tensor.rank else None)
+
+
+@variation(Axis.LAYOUT)
+def sliced(call: Call, rng: Random) -> Iterator[Call]:
+    """Like `x[:, :n]`: rows are contiguous, but further apart than they are long."""
+    return each_and_all(
+        call, call.tensors(), rng, lambda tensor: _restride(tensor, list(range(tensor.rank)), gap=rng.choice((1, 3)))
+    )
+
+
+@variation(Axis.LAYOUT, draws=12)
+def storage_offset(call: Call, rng: Random) -> Iterator[Call]:
+    """Kernels that start from the storage's base pointer read the wrong elements. Odd offsets are misaligned too."""
+    return each_and_all(call, call.tensors(), rng, lambda tensor: tensor.with_offset(rng.choice((1, 3, 3, 16))))
+
+
+@variation(Axis.LAYOUT)
+def expanded(call: Call, rng: Random) -> Iterator[Call]:
+    """With stride 0 the storage is smaller than the tensor."""
+
+    def change(tensor: TensorSpec) -> TensorSpec | None:
+        long = [dim for dim, size in enumerate(tensor.shape) if size > 1]
+        if not long:
+            return None
+        chosen = long if rng.random() < 0.25 else [rng.choice(long)]
+        stored = tuple(1 if dim in chosen else size for dim, size in enumerate(tensor.shape))
+        strides = dense_strides(stored, range(tensor.rank))
+        return tensor.with_strides(tuple(0 if dim in chosen else stride for dim, stride in enumerate(strides)))
+
+    # Expanding changes the values that are seen, which a backward operator may rely on.
+    unchecked = roles.has_unchecked_preconditions(call)
+    tensors = [
+        (slot, tensor)
+        for slot, tensor in call.tensors()
+        if ("grad" in call.parameter(slot).name if unchecked else roles.role(call, slot, tensor) is not Role.STRUCTURE)
+    ]
+    return each_and_all(call, tensors, rng, change)
+
+
+@variation(Axis.LAYOUT, draws=6)
+def channels_last(call: Call, rng: Random) -> Iterator[Call]:
+    """The memory format that many kernels have a second implementation for."""
+    return each_and_all(
+        call, call.tensors(), rng, lambda t: _restride(t, [0, *range(2, t.rank), 1]) if t.rank in (4, 5) else None
+    )
+
+
+@variation(Axis.LAYOUT)
+def conjugate_bit(call: Call, rng: Random) -> Iterator[Call]:
+    """`x.conj()` only sets a flag, which a kernel that reads memory must honour."""
+    if not any(tensor.kind == "complex" for _, tensor in call.tensors()):
+        call = retype(call, "complex64")
+    return each_and_all(call, call.tensors(), rng, lambda t: t._replace(conj=True) if t.kind == "complex" else None)
+
+
+@variation(Axis.LAYOUT, draws=6)
+def negative_bit(call: Call, rng: Random) -> Iterator[Call]:
+    """`x.conj().imag` is negated by a flag too."""
+
+    def change(tensor: TensorSpec) -> TensorSpec | None:
+        if tensor.neg or not is_inexact(tensor.dtype):
+            return None
+        # Stored negated, so that the values stay in the operator's domain.
+        negated = tensor.with_values([-value for value in tensor.values] or [1])
+        return negated._replace(neg=True, drift=-tensor.drift)
+
+    return each_and_all(call, call.tensors(), rng, change)
+
+
+@variation(Axis.LAYOUT)
+def shared_storage(call: Call, rng: Random) -> Iterator[Call]:
+    """Two arguments are the same tensor, or neighbours in one storage, or overlap."""
+    tensors = [(slot, tensor) for slot, tensor in roles.with_role(call, Role.DATA, Role.OUT) if not tensor.host]
+    pairs = [(a, b) for n, a in enumerate(tensors[:6]) for b in tensors[n + 1 : 6] if a[1].dtype == b[1].dtype]
+    ways = ("beside",) if roles.has_unchecked_preconditions(call) else ("same", "beside", "overlapping")
+    for ((slot, first), (other, second)), way in shuffled(((pair, way) for pair in pairs for way in ways), rng):
+        first = first._replace(storage=1)
+        if way == "same" and first.shape == second.shape:
+            yield call.replace_all({slot: first, other: first})
+        elif way != "same" and first.numel > 1:
+            offset = first.offset + (first.extent if way == "beside" else 1)
+            yield call.replace_all({slot: first, other: second._replace(storage=1, offset=offset)})
