@@ -20,8 +20,8 @@ _CACHED = 2048
 
 
 @lru_cache(maxsize=None)
-def guard_bytes(dtype: str) -> bytes:
-    return elements.encode([GUARD], dtype)
+def guard_bytes(dtype: str, guard: int = GUARD) -> bytes:
+    return elements.encode([guard], dtype)
 
 
 def stored_values(spec: TensorSpec) -> torch.Tensor:
@@ -35,13 +35,13 @@ def stored_values(spec: TensorSpec) -> torch.Tensor:
     return pattern.repeat(rounds)[:count]
 
 
-def new_storage(specs: Sequence[TensorSpec]) -> torch.Tensor:
+def new_storage(specs: Sequence[TensorSpec], guard: int = GUARD) -> torch.Tensor:
     """The flat CPU tensor that all of `specs` are views of."""
     dtype = specs[0].dtype
     size = max(spec.storage_size for spec in specs)
     if len(specs) == 1 and specs[0].strides is None and size == specs[0].numel:
         return stored_values(specs[0]).clone() if size < _CACHED else stored_values(specs[0])
-    storage = elements.from_bytes(guard_bytes(dtype), dtype).repeat(size)
+    storage = elements.from_bytes(guard_bytes(dtype, guard), dtype).repeat(size)
     for spec in specs:
         shape = spec.stored_shape
         storage.as_strided(shape, spec.stride, spec.offset).copy_(stored_values(spec).view(shape))

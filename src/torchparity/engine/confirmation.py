@@ -8,15 +8,16 @@ from torchparity.engine import sequences
 from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.shrinker import Attempt, Shrinker, Shrunk, Trial
 from torchparity.engine.simplifications import trimmed
-from torchparity.judge.judge import CPU_AT_FAULT, Judge, judge_reference
+from torchparity.judge.judge import Judge, judge_reference
 from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
-from torchparity.judge.verdict import Difference, Verdict, skipped
+from torchparity.judge.verdict import CPU_AT_FAULT, Difference, Verdict, skipped
 
 _REPEATS = 8
 _REPEATS_FOR_A_RACE = 200
 _MOST_TRIES = 1500
 # While shrinking, anything this slow is taken for the same hang. The result is confirmed with the real timeout.
 _SHORT_TIMEOUT = 0.5
+_NOT_AGAIN = skipped("it failed once, and not again in a new process")
 
 
 class Example(NamedTuple):
@@ -68,7 +69,7 @@ class Confirmer:
     def _attempt(self, call: Call, expected: Observation, conditions: Conditions = USUAL) -> Trial:
         if verdict := judge_reference(expected):
             return Trial(call, expected, expected, verdict)
-        return self._judged(call, expected, self._target.observe([call], conditions)[0])
+        return self._judged(call, expected, self._target.run_until_lost("observe", [call], conditions)[0])
 
     def _afresh(self, model: Trial, repeats: int) -> list[Trial]:
         """The call again and again, starting in a new worker. Deaths are dear, so a few of them end it."""
@@ -109,7 +110,7 @@ class Confirmer:
         is_random = "nondeterministic_seeded" in trial.call.signature.tags
         return Example(shrunk, needs_dirty_memory=repr(other) != repr(trial.actual) and not is_random)
 
-    def _intermittent(self, failure: Trial) -> Example:
+    def _intermittent(self, failure: Trial) -> Example | Verdict:
         def attempt(call: Call, expected: Observation) -> Trial:
             first = self._attempt(call, expected)
             if first.verdict.difference or first.actual is expected:
@@ -118,9 +119,16 @@ class Confirmer:
             trials = (self._judged(call, expected, answer) for answer in answers if answer != first.actual)
             return next((trial for trial in trials if trial.verdict.difference), first)
 
-        shrunk = self.shrink(failure, attempt, most_tries=400)
+        def is_steady_on_cpu(trial: Trial) -> bool:
+            answers = self._reference.run_until_lost("observe", [trial.call] * _REPEATS_FOR_A_RACE, USUAL)
+            others = (answer for answer in answers if answer != trial.expected)
+            return not any(self._judged(trial.call, trial.expected, other).verdict.difference for other in others)
+
+        shrunk = self.shrink(failure, attempt, most_tries=400) if is_steady_on_cpu(failure) else None
+        if shrunk is None or not is_steady_on_cpu(shrunk.trial):
+            return skipped(CPU_AT_FAULT, Difference("value", "", "it gives different answers to the same call"))
         failures = [trial.fails_like(shrunk.trial) for trial in self._afresh(shrunk.trial, _REPEATS_FOR_A_RACE)]
-        return Example(shrunk, frequency=(max(sum(failures), 1), len(failures) + (not any(failures))))
+        return Example(shrunk, frequency=(sum(failures), len(failures))) if any(failures) else _NOT_AGAIN
 
     def _after(self, prelude: list[Call], original: Call | None = None) -> Attempt:
         """Attempts in a new worker, after the prelude has been changed along with the `original` call."""
@@ -142,7 +150,7 @@ class Confirmer:
             return self._after(prelude)(trial.call, trial.expected).fails_like(failure)
 
         if not history or not fails_after(history):
-            return skipped("it failed once, and not again in a new process")
+            return _NOT_AGAIN
         prelude = sequences.shortest_prelude(history, fails_after)
         self._reference.refresh()
         on_cpu = self._reference.run_until_lost("observe", [*prelude, failure.call] * 20, USUAL)

@@ -1,5 +1,6 @@
 """Calls that follow from another: a backward call from its forward, an `out=` call from its functional form."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.engine.sandbox import Sandbox
 from torchparity.judge.observation import Conditions, Observation, Snapshot
 from torchparity.sources.siblings import adapt, stem
+from torchparity.variations.preconditions import meets_preconditions
 
 # Elements after every tensor, to show a write past its end.
 SPARE = 4
@@ -41,11 +43,11 @@ def root_of(call: Call) -> Call:
 def derive(op: str, roots: list[Call], reference: Sandbox) -> list[Call | None]:
     """The call of `op` that each root leads to, or None if it leads to none."""
     wanted = stem(op)
-    forwards = [root for root in roots if root.op != op and stem(root.op) != wanted]
-    traced = iter(reference.run("backward", forwards, wanted))
+    sound = [root if meets_preconditions(root) else None for root in roots]
+    traced = iter(reference.run("backward", [root for root in sound if root and stem(root.op) != wanted], wanted))
     calls: list[Call | None] = []
-    for root in roots:
-        if root.op == op or stem(root.op) == wanted:
+    for root in sound:
+        if root is None or stem(root.op) == wanted:
             calls.append(root)
         else:
             found = next(traced)
@@ -87,7 +89,8 @@ def _stale(dtype: str) -> bytes:
 
 def _output_for(result: Any) -> TensorSpec:
     dtype, shape = (result.dtype, result.shape) if isinstance(result, Snapshot) else ("float32", (0,))
-    return TensorSpec(shape, dtype, _stale(dtype), spare=SPARE)
+    # Room for a kernel that takes the output for a wider dtype, so that it is caught and doesn't corrupt the heap.
+    return TensorSpec(shape, dtype, _stale(dtype), spare=min(SPARE + math.prod(shape), 1024))
 
 
 def is_sealed(call: Call) -> bool:

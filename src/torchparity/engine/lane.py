@@ -29,7 +29,7 @@ from torchparity.settings import Effort, Settings
 
 def _reference_memory(settings: Settings) -> int:
     """A variation can ask for an enormous result. The CPU then fails to allocate it, and the case is skipped."""
-    return 12 << 30 if settings.large else 900 << 20 if settings.effort is Effort.DEEP else 200 << 20
+    return 12 << 30 if settings.large else 900 << 20 if settings.effort is Effort.DEEP else 96 << 20
 
 
 class Lane:
@@ -39,7 +39,8 @@ class Lane:
         self._settings = settings
         timeout = settings.timeout * (20 if settings.large else 1)
         # The reference goes without the user's imports, which may replace CPU kernels.
-        self._reference = Sandbox(Recipe("cpu", memory=_reference_memory(settings)), max(timeout / 3, 2))
+        patience = max(timeout / (3 if settings.effort is Effort.DEEP else 10), 3)
+        self._reference = Sandbox(Recipe("cpu", memory=_reference_memory(settings)), patience)
         self._target = Sandbox(Recipe(settings.target, settings.imports), timeout, remember=True)
 
     def prepare(self) -> Ready:

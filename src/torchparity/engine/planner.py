@@ -6,6 +6,7 @@ kind of value, with layouts riding along, so that one case covers several pairs.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,10 +18,11 @@ from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES, FLOATS
 from torchparity.engine.derivation import derive, is_sealed, root_of
 from torchparity.engine.sandbox import Sandbox
-from torchparity.judge.observation import Observation, Outcome
+from torchparity.judge.observation import Observation, Outcome, Snapshot
 from torchparity.settings import Effort, Settings
 from torchparity.variations import VARIATIONS, Axis, Variation
 from torchparity.variations.dtype import retype
+from torchparity.variations.preconditions import meets_preconditions
 from torchparity.variations.registry import shuffled
 
 _BY_NAME = {variation.name: variation for variation in VARIATIONS}
@@ -146,7 +148,9 @@ class Planner:
         for variation in self._variations:
             if variation.axis in _STRUCTURAL and not variation.alone and self._pools[variation.name]:
                 bases = [self._rng.choice(self._pools[name]) for name in structures * 2 if name != variation.name]
-                bases = shuffled((base for base in bases if base.root.numel <= 13_000), self._rng)
+                # Two long dimensions multiply.
+                most = 1024 if variation.axis is Axis.SHAPE else 13_000
+                bases = shuffled((base for base in bases if base.root.numel <= most), self._rng)
                 wanted = max(variation.draws // 2, 12) if variation.axis is not Axis.SHAPE else variation.draws // 2
                 yield self._request(variation, bases, self._count(wanted))
         # Refused calls are in no pool, but a missing bounds check may need a second axis too.
@@ -229,6 +233,8 @@ class Planner:
                 continue
             for variation in draft.finish:
                 call = self._apply([variation], call)
+            if not meets_preconditions(call) or _is_quadratic(call, draft.root):
+                continue
             chosen = self._settings.dtypes
             if (key := call.key()) not in self._seen and (not chosen or roles.dtypes_of(call).intersection(chosen)):
                 self._seen.add(key)
@@ -245,6 +251,8 @@ class Planner:
         if request.wanted <= 0:
             return False
         if expected.returned:
+            if draft.root.numel > 64 and _result_size(expected) > _allowance(draft.root):
+                return False
             request.wanted -= 1
             if request.pooled and expected.stray is None:
                 self._pools[request.name].append(draft)
@@ -255,6 +263,25 @@ class Planner:
         request.wanted -= request.any_will_do
         request.refusals -= 1
         return request.refusals >= 0
+
+
+def _allowance(root: Call) -> int:
+    return max(2**17, 4 * root.numel)
+
+
+def _result_size(expected: Observation) -> int:
+    return max((math.prod(item.shape) for item in expected.results if type(item) is Snapshot), default=0)
+
+
+def _is_quadratic(call: Call, root: Call) -> bool:
+    """Whether a long dimension is multiplied by another, in an argument or by indexing long rows many times."""
+    size, subject = call.numel, roles.subject(call)
+    if size < 1000 or subject is None:
+        return False
+    rows = ((index.numel, roles.index_bound(call, slot)) for slot, index in roles.with_role(call, roles.Role.INDEX))
+    touched = [count * subject.numel // bound for count, bound in rows if bound]
+    one_per_element = "gather" in call.op or "scatter" in call.op or "loss" in call.op or "num_weights" in call.signature.position
+    return size > _allowance(root) or (not one_per_element and max(touched, default=0) > 4 * _allowance(root))
 
 
 def _in_batches(drawn: list[tuple[_Request, _Draft]]) -> Iterator[list[tuple[_Request, _Draft]]]:

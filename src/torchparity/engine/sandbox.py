@@ -37,7 +37,11 @@ class Sandbox:
         """One answer for each item. That of an item which killed the worker is an Observation that says so."""
         answers: list[Any] = []
         while len(answers) < len(items):
-            answers += self.run_until_lost(job, items[len(answers) :], option)
+            is_first = not self._used
+            batch = self.run_until_lost(job, items[len(answers) :], option)
+            died = isinstance(batch[-1], Observation) and batch[-1].outcome is Outcome.DIED
+            # An earlier call may have corrupted the heap, so a death counts only in a worker that ran nothing else.
+            answers += batch[:-1] if died and not (is_first and len(batch) == 1) else batch
         return answers
 
     def run_until_lost(self, job: str, items: list[Any], option: Any = None) -> list[Any]:

@@ -13,6 +13,7 @@ from torchparity.engine.traits import BY_PRODUCTS, Traits, traits_of
 from torchparity.judge.observation import Observation
 from torchparity.judge.verdict import Difference, Status, Verdict
 from torchparity.variations.dtype import retype
+from torchparity.variations.preconditions import meets_preconditions
 
 
 class Trial(NamedTuple):
@@ -112,9 +113,9 @@ class Shrinker:
         key = call.key()
         if key in self._known or key in self._left_behind:
             return self._known.get(key)
-        if self._tries <= 0 or self._failures <= 0:
+        if self._tries <= 0 or self._failures <= 0 or not meets_preconditions(call):
             return None
-        self._tries -= 1
+        self._tries -= 1 + min(call.numel // 16_000, 20)
         (expected,) = self._reference.observe([call])
         trial = None
         # A valid call can't shrink to an invalid one, unless all that matters is that the target dies.

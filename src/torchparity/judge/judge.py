@@ -15,11 +15,10 @@ from torchparity.judge.observation import Observation, Outcome, Runner, Snapshot
 from torchparity.judge.second_opinions import SecondOpinions
 from torchparity.judge.unspecified import Unspecified, entries_for, has_one_gradient
 from torchparity.judge.values import ValueJudge
-from torchparity.judge.verdict import PASSED, Difference, Place, Status, Verdict, failed, skipped
+from torchparity.judge.verdict import CPU_AT_FAULT, PASSED, Difference, Place, Status, Verdict, failed, skipped
 from torchparity.judge.wording import describe_outcome, describe_type
 from torchparity.targets.loading import TargetFacts
 
-CPU_AT_FAULT = "the CPU is at fault"
 
 
 def judge_reference(expected: Observation) -> Verdict | None:
@@ -69,20 +68,16 @@ class Judge:
         opinions = SecondOpinions(comparison)
         warning = None
         for difference in self._differences(comparison, entries, opinions):
-            if difference.kind in ("type", "shape") or difference.place is None:
-                if excuse := self._excuse(comparison, opinions):
-                    return excuse
             if difference.severity == "error":
-                return failed(difference)
+                return self._excuse(comparison, opinions, difference) or failed(difference)
             warning = warning or difference
         return failed(warning) if warning else Verdict(Status.PASSED, reference_fault=comparison.reference_fault)
 
-    def _excuse(self, comparison: Comparison, opinions: SecondOpinions) -> Verdict | None:
-        if not opinions.is_repeatable():
-            return skipped(CPU_AT_FAULT, Difference("value", "", "its outcome depends on uninitialised memory"))
-        if not self._target.has_data and refusals.depends_on_values(
-            comparison.call, comparison.expected, self._reference
-        ):
+    def _excuse(self, comparison: Comparison, opinions: SecondOpinions, difference: Difference) -> Verdict | None:
+        if fault := opinions.fault():
+            return skipped(CPU_AT_FAULT, fault)
+        may_need_data = not self._target.has_data and difference.kind in ("type", "shape")
+        if may_need_data and refusals.depends_on_values(comparison.call, comparison.expected, self._reference):
             return skipped("the result's shape depends on values")
         return None
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from torchparity.calls import elements
+from torchparity.calls.build import GUARD
 from torchparity.calls.call import Call
 from torchparity.calls.tensor_spec import Shape
 
@@ -80,6 +81,8 @@ class Conditions(NamedTuple):
 
     # What fresh memory holds, where the C library can be told; 0 leaves it as it is.
     garbage: int = 0x5A
+    # What the unused elements of the inputs' storages hold.
+    guard: int = GUARD
     random_seed: int = 0
     # Make float64 the default dtype.
     wide: bool = False

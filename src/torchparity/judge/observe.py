@@ -54,9 +54,9 @@ def _raw_bytes(storage: torch.Tensor) -> bytes:
 class _Case:
     """The tensors of one call on the target, with what they held before it."""
 
-    def __init__(self, target: Target, call: Call, with_data: bool) -> None:
+    def __init__(self, target: Target, call: Call, conditions: Conditions) -> None:
         self.target, self.call = target, call
-        self.with_data = with_data and target.has_data
+        self.with_data = conditions.with_data and target.has_data
         self.slots = call.tensors()
         self.specs = [spec for _, spec in self.slots]
         self.groups = build.storage_groups(self.specs)
@@ -65,8 +65,8 @@ class _Case:
         self.tensors: list[Any] = [None] * len(self.specs)
         for group in self.groups:
             specs = tuple(self.specs[position] for position in group)
-            if specs[0].storage_size > SAMPLED_ABOVE:
-                storage = build.new_storage(specs)
+            if specs[0].storage_size > SAMPLED_ABOVE or conditions.guard != build.GUARD:
+                storage = build.new_storage(specs, conditions.guard)
                 self.before.append(_raw_bytes(storage))
             else:
                 self.before.append(build.storage_bytes(specs))
@@ -174,7 +174,7 @@ def observe(target: Target, call: Call, conditions: Conditions) -> Observation:
         torch.default_generator.manual_seed(conditions.random_seed)
         state = elements.to_bytes(torch.get_rng_state())
     try:
-        case = _Case(target, call, conditions.with_data)
+        case = _Case(target, call, conditions)
     except Exception as error:
         return Observation(Outcome.UNSUPPORTED, f"cannot build the arguments: {_describe(error)}")
     with target.context():

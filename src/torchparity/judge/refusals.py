@@ -9,7 +9,7 @@ from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Comparison
 from torchparity.judge.observation import Observation, Runner, Snapshot
 from torchparity.judge.second_opinions import SecondOpinions
-from torchparity.judge.verdict import PASSED, Difference, Status, Verdict, failed, skipped
+from torchparity.judge.verdict import CPU_AT_FAULT, PASSED, Difference, Status, Verdict, failed, skipped
 from torchparity.judge.wording import describe_outcome
 
 _ABOUT_AN_INDEX = re.compile(r"index|indices|out of (range|bounds)|target", re.IGNORECASE)
@@ -68,8 +68,8 @@ def _is_only_unchecked(call: Call, reference: Runner) -> bool:
 
 def _cpu_agrees_elsewhere(comparison: Comparison, returns: bool) -> Verdict | None:
     opinions = SecondOpinions(comparison)
-    if not opinions.is_repeatable():
-        return skipped("the CPU is at fault", Difference("value", "", "its outcome depends on uninitialised memory"))
+    if fault := opinions.fault():
+        return skipped(CPU_AT_FAULT, fault)
     if any(observation.returned == returns for _, observation in opinions.outcomes()) and returns:
         return skipped("only the target takes this layout")
     return None

@@ -12,8 +12,8 @@ from torchparity.calls.capture import capture_tensor, with_plain_layouts
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import dense_strides
 from torchparity.judge.comparison import Comparison, same, snapshot_at
-from torchparity.judge.observation import Conditions, Observation
-from torchparity.judge.verdict import Place
+from torchparity.judge.observation import Conditions, Observation, Snapshot
+from torchparity.judge.verdict import Difference, Place
 
 _OTHER_GARBAGE = (0xC3, 0xFF)
 # A multiple of every vector width, so that no element is left to a scalar tail.
@@ -31,9 +31,25 @@ class SecondOpinions:
 
     @cached_property
     def _with_other_garbage(self) -> list[Observation]:
-        return [
-            self._comparison.reference.observe([self._call], Conditions(garbage=byte))[0] for byte in _OTHER_GARBAGE
-        ]
+        observe = self._comparison.reference.observe
+        return [observe([self._call], Conditions(garbage=byte))[0] for byte in _OTHER_GARBAGE]
+
+    @cached_property
+    def _with_other_guards(self) -> Observation:
+        if reads_storage(self._call):
+            return self._comparison.expected
+        return self._comparison.reference.observe([self._call], Conditions(guard=0))[0]
+
+    def fault(self) -> Difference | None:
+        """Whether the CPU's answer as a whole depends on memory that is no part of the call."""
+        expected = self._comparison.expected
+        if any(_outline(other) != _outline(expected) for other in self._with_other_garbage):
+            return Difference("value", "", "its outcome depends on uninitialised memory")
+        steady = all(_contents(other) == _contents(expected) for other in self._with_other_garbage)
+        other = self._with_other_guards
+        if _outline(other) != _outline(expected) or (steady and _contents(other) != _contents(expected)):
+            return Difference("value", "", "it reads outside a tensor")
+        return None
 
     def undefined(self, place: Place, expected: torch.Tensor) -> torch.Tensor:
         """The elements that the CPU leaves uninitialised, or takes from memory that it doesn't own."""
@@ -86,13 +102,13 @@ class SecondOpinions:
     def outcomes(self) -> list[tuple[str, Observation]]:
         return self._in_other_layouts
 
-    def is_repeatable(self) -> bool:
-        """Whether the CPU's outcome and shapes survive a change in what fresh memory holds."""
-        return all(_outline(other) == _outline(self._comparison.expected) for other in self._with_other_garbage)
-
 
 def _outline(observation: Observation) -> tuple[object, ...]:
-    return observation.outcome, [getattr(item, "shape", item) for item in observation.results]
+    return observation.outcome, [getattr(item, "shape", repr(item)) for item in observation.results]
+
+
+def _contents(observation: Observation) -> list[bytes | None]:
+    return [item.data for item in (*observation.results, *observation.inputs) if isinstance(item, Snapshot)]
 
 
 def _is_out(call: Call, slot: tuple[int, int]) -> bool:

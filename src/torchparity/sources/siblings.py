@@ -1,6 +1,7 @@
 """Seeds for the overloads that no trace reaches, worked out from the schemas."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from torchparity.calls.call import Call
@@ -21,6 +22,7 @@ _GUESSES = (
 )
 
 
+@cache
 def stem(op: str) -> str:
     """The name that an operator shares with those that take the same arguments."""
     name = family_of(op)

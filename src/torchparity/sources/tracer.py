@@ -159,16 +159,13 @@ def _with_siblings(seeds: dict[str, list[Call]]) -> None:
     # Functional forms go first, so that their in-place and out= forms can take after them.
     for op in sorted(others, key=lambda op: any(parameter.written for parameter in signature(op).parameters)):
         stem = siblings.stem(op)
-        donors = {name: calls for name, calls in seeds.items() if _stem(name) == stem and not signature(name).is_scalar}
+        donors = {name: calls for name, calls in seeds.items() if siblings.stem(name) == stem and not signature(name).is_scalar}
         is_public = not op.split(".")[1].startswith("_") and "backward" not in op
         calls = siblings.from_donors(op, donors)
         if not calls and (is_public or signature(op).pointwise):
             calls = list(siblings.guessed(op))
         if calls:
             seeds[op] = calls
-
-
-_stem = cache(siblings.stem)
 
 
 def _describe(op: str) -> dict[str, Any]:

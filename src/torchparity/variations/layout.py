@@ -66,7 +66,9 @@ def expanded(call: Call, rng: Random) -> Iterator[Call]:
         chosen = long if rng.random() < 0.25 else [rng.choice(long)]
         stored = tuple(1 if dim in chosen else size for dim, size in enumerate(tensor.shape))
         strides = dense_strides(stored, range(tensor.rank))
-        return tensor.with_strides(tuple(0 if dim in chosen else stride for dim, stride in enumerate(strides)))
+        shrunk = tensor.with_strides(tuple(0 if dim in chosen else stride for dim, stride in enumerate(strides)))
+        # A kernel that ignores strides then meets guard elements, and not the heap.
+        return shrunk._replace(spare=tensor.spare + min(tensor.numel, 4096))
 
     # Expanding changes the values that are seen, which a backward operator may rely on.
     unchecked = roles.has_unchecked_preconditions(call)

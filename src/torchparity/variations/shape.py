@@ -44,7 +44,7 @@ def _resize(call: Call, rng: Random, sizes: Sequence[int], most_elements: int = 
         for group in _likeliest_first(call, shapes, rng):
             size = rng.choice(sizes)
             # The other dimensions give way, so that a long one stays affordable.
-            for limit in (math.inf, 3, 2, 1):
+            for limit in (math.inf if size < 1000 else 8, 3, 2, 1):
                 rest = {slot: tuple(int(min(length, limit)) for length in shape) for slot, shape in shapes.items()}
                 if _largest(changed := resized(rest, group, size)) <= most_elements:
                     yield reshape(call, changed, rng)

@@ -45,8 +45,9 @@ def sprinkle(tensor: TensorSpec, pieces: Sequence[bytes], rng: Random, shares: S
         return tensor.with_data(b"".join(rng.choices(pieces, k=count)))
     data = bytearray((tensor.data * (count * size // len(tensor.data) + 1))[: count * size])
     first = rng.choice((0, (tensor.numel - 1) % count, rng.randrange(count)))
-    for position in (first, *rng.choices(range(count), k=int(count * share))):
-        data[position * size : (position + 1) * size] = rng.choice(pieces)
+    positions = (first, *rng.choices(range(count), k=int(count * share)))
+    for position, piece in zip(positions, rng.choices(pieces, k=len(positions))):
+        data[position * size : (position + 1) * size] = piece
     return tensor.with_data(bytes(data))
 
 

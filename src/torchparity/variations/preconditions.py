@@ -1,0 +1,105 @@
+"""What some kernels trust their callers to have checked.
+
+The CPU runs a call that breaks one of these without complaint, on memory that it doesn't own. Such a call has no
+meaning, so none is planned.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+from torchparity.calls import roles
+from torchparity.calls.call import Call
+from torchparity.calls.signature import signature
+from torchparity.calls.tensor_spec import TensorSpec
+
+_PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
+_GATES = {"lstm": 4, "mkldnn_rnn": 4, "gru": 3, "rnn": 1}
+
+
+def _one_value_per_channel(call: Call) -> bool:
+    subject = roles.subject(call)
+    given = [tensor for name in _PER_CHANNEL if (tensor := call.get(name))]
+    statistics = [call.get(name) for name in _PER_CHANNEL[2:]]
+    is_training = call.get("training", call.get("use_input_stats", "with_update" in call.op))
+    has_statistics = all(statistics) or (is_training and not any(statistics))
+    shaped = subject is not None and subject.rank >= 2 and all(t.shape == subject.shape[1:2] for t in given)
+    return bool(shaped and has_statistics)
+
+
+def _parallel_lists_match(call: Call) -> bool:
+    """An optimiser walks a parameter, its gradient and its state as flat arrays."""
+    steps = call.get("state_steps", ())
+    lists = [value for _, p, value in call.named() if p.type == "List[Tensor]" and value and value is not steps]
+    if len({len(value) for value in (*lists, *filter(None, [steps]))}) > 1 or any(step.numel != 1 for step in steps):
+        return False
+    return all(
+        len({(tensor.shape, tensor.stride, tensor.dtype) for tensor in row}) == 1 and row[0].extent == row[0].numel
+        for row in zip(*lists)
+    ) and all(tensor.numel == 1 for slot, tensor in call.tensors() if slot[1] < 0)
+
+
+def _recurrent_weights_fit(call: Call) -> bool:
+    source, state = call.get("input", call.get("data")), call.get("hx", call.get("hx_"))
+    states = state if type(state) is tuple else (state,)
+    weights = call.get("params") or [call.get(f"weight{n}") for n in range(4 if call.get("has_biases") else 2)]
+    if not source.rank or not states or not states[0].rank or len({s.shape for s in (*states, call.get("cx_")) if s}) > 1:
+        return False
+    hidden, directions = states[0].shape[-1], 1 + bool(call.get("params") and call.get("bidirectional"))
+    rows = hidden * next(gates for name, gates in _GATES.items() if name in call.op)
+    layers = call.get("num_layers") if call.get("params") else 1
+    widths = [source.shape[-1]] * directions + [hidden * directions] * (directions * (layers - 1))
+    biases = [(rows,)] * (2 * call.get("has_biases"))
+    shapes = [shape for width in widths for shape in ((rows, width), (rows, hidden), *biases)]
+    fits = [weight.shape for weight in weights] == shapes and hidden == call.get("hidden_size", hidden)
+    if sizes := call.get("batch_sizes") if call.get("data") else None:
+        return fits and sum(sizes.values) == source.shape[0] and states[0].shape[:-1] == (len(widths), sizes.values[0]) and sizes.numel == len(sizes.values)
+    batch = source.shape[0 if call.get("batch_first") and call.get("params") else 1] if source.rank == 3 else None
+    return fits and states[0].shape[:-1] == ((len(widths), batch) if call.get("params") else (batch,))
+
+
+def _one_norm_per_slice(call: Call) -> bool:
+    direction, norm, dim = call.get("v"), call.get("g"), call.get("dim")
+    return 0 <= dim < direction.rank and norm.shape == tuple(n if d == dim else 1 for d, n in enumerate(direction.shape))
+
+
+def _labels_are_classes(call: Call) -> bool:
+    scores, labels = call.get("log_probs"), call.get("targets")
+    return bool(scores.rank) and all(0 <= label < scores.shape[-1] for label in labels.values)
+
+
+def _one_pivot_per_step(call: Call) -> bool:
+    factors = next(t for name in ("LU_data", "LU", "LD") if type(t := call.get(name)) is TensorSpec)
+    pivots = call.get("LU_pivots", call.get("pivots"))
+    return factors.rank >= 2 and pivots.shape == (*factors.shape[:-2], min(factors.shape[-2:]))
+
+
+def _operands_are_aligned(call: Call) -> bool:
+    matrix = call.get("self")
+    return matrix.rank == 2 and matrix.shape[1] % 16 == 0 and not any(t.offset or t.strides for _, t in call.tensors())
+
+
+# By the names of the arguments that mark such a kernel.
+_PRECONDITIONS: dict[frozenset[str], Callable[[Call], bool]] = {
+    frozenset({"running_mean", "momentum"}): _one_value_per_channel,
+    frozenset({"training", "momentum"}): _one_value_per_channel,
+    frozenset({"grads", "maximize"}): _parallel_lists_match,
+    frozenset({"has_biases", "num_layers", "train", "hx"}): _recurrent_weights_fit,
+    frozenset({"has_biases", "num_layers", "train", "hx_"}): _recurrent_weights_fit,
+    frozenset({"v", "g"}): _one_norm_per_slice,
+    frozenset({"log_probs", "targets"}): _labels_are_classes,
+    frozenset({"LU_data", "LU_pivots"}): _one_pivot_per_step,
+    frozenset({"LU", "pivots"}): _one_pivot_per_step,
+    frozenset({"LD", "pivots"}): _one_pivot_per_step,
+    frozenset({"mat2", "scales"}): _operands_are_aligned,
+}
+
+
+@cache
+def _for_operator(op: str) -> list[Callable[[Call], bool]]:
+    return [holds for marks, holds in _PRECONDITIONS.items() if marks <= signature(op).position.keys()]
+
+
+def meets_preconditions(call: Call) -> bool:
+    if roles.has_unchecked_preconditions(call):
+        return call.origin is None or meets_preconditions(call.origin)
+    return all(holds(call) for holds in _for_operator(call.op))
