@@ -70,6 +70,7 @@ class OperatorResult:
     counts: Counts = field(default_factory=Counts)
     findings: list[Finding] = field(default_factory=list)
     reference_faults: list[ReferenceFault] = field(default_factory=list)
+    internal_error: str | None = None
 
 
 _GRAVITY = ("crash", "hang", "mutation", "value", "shape", "type", "alias", "dtype", "raises", "accepts", "stride")
@@ -94,6 +95,8 @@ class Results:
     ops: dict[str, Counts] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     reference_faults: list[ReferenceFault] = field(default_factory=list)
+    #: The operators on which torchparity itself failed, with the traceback. Their checks are not complete.
+    internal_errors: dict[str, str] = field(default_factory=dict)
 
     @property
     def errors(self) -> list[Finding]:

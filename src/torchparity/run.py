@@ -96,6 +96,8 @@ def _add(results: Results, result: OperatorResult, folder: OutputFolder | None) 
             results.findings.append(finding)
     results.ops[result.op] = result.counts
     results.reference_faults += result.reference_faults
+    if result.internal_error:
+        results.internal_errors[result.op] = result.internal_error
 
 
 def _finish(results: Results, seconds: float, folder: OutputFolder | None) -> None:

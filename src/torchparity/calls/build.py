@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ GUARD = 77
 _CACHED = 2048
 
 
-@lru_cache(maxsize=None)
+@cache
 def guard_bytes(dtype: str, guard: int = GUARD) -> bytes:
     return elements.encode([guard], dtype)
 
@@ -81,7 +81,7 @@ def view_of(storage: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
 def build_tensors(call: Call) -> list[torch.Tensor]:
     """The call's tensors on the CPU, in the order of `call.tensors()`."""
     specs = [spec for _, spec in call.tensors()]
-    built = {}
+    built: dict[int, torch.Tensor] = {}
     for group in storage_groups(specs):
         storage = new_storage([specs[position] for position in group])
         built |= {position: view_of(storage, specs[position]) for position in group}

@@ -6,7 +6,7 @@ Bytes hash and compare exactly, where Python numbers confuse 0.0 with -0.0 and 1
 import ctypes
 import math
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-@lru_cache(maxsize=None)
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -154,7 +154,7 @@ class Confirmer:
         prelude = sequences.shortest_prelude(history, fails_after)
         self._reference.refresh()
         on_cpu = self._reference.run_until_lost("observe", [*prelude, failure.call] * 20, USUAL)
-        if on_cpu[-1].fatal or len(prelude) > 4 and failure.actual.fatal:
+        if on_cpu[-1].fatal or (len(prelude) > 4 and failure.actual.fatal):
             return skipped(CPU_AT_FAULT, Difference("crash", "", "it dies after other calls have corrupted its memory"))
         for number in range(len(prelude) if len(prelude) <= 4 else 0):
             while closer := next(

@@ -62,6 +62,14 @@ class Grouper:
         self._op, self._confirmer = op, confirmer
         self._shrinks: Counter[tuple[str, str]] = Counter()
 
+    def findings(self) -> list[Group]:
+        """Without the warnings about values that a wrong value in the same circumstances explains."""
+        return [
+            group
+            for group in self.groups
+            if group.trigger[:2] != ("value", "warning") or not self._matching(("value", "error"), group.profile)
+        ]
+
     def would_be_fatal(self, call: Call, expected: Observation) -> str | None:
         """The kind of a crash or hang that is known well enough not to be provoked again."""
         for group in self.groups:

@@ -1,7 +1,9 @@
 """Checking one operator: run its cases on the target, judge them, and investigate what fails."""
 
+import traceback
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torchparity.calls.call import Call
@@ -11,11 +13,14 @@ from torchparity.engine.limits import Limits
 from torchparity.engine.planner import Case
 from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.shrinker import Trial
+from torchparity.errors import TorchparityError
 from torchparity.judge.judge import Judge, judge_reference
 from torchparity.judge.observation import USUAL, Snapshot
-from torchparity.judge.verdict import Status, Verdict, skipped
+from torchparity.judge.verdict import PASSED, Status, Verdict, skipped
 from torchparity.reports.finding import describe_call, write_finding
 from torchparity.results import Counts, OperatorResult, ReferenceFault
+
+_OUR_BUG = skipped("torchparity itself failed on it")
 
 
 class OperatorCheck:
@@ -24,19 +29,34 @@ class OperatorCheck:
         self._judge = Judge(target.facts, reference, seeds)
         self.grouper = Grouper(op, Confirmer(target, reference, self._judge))
         self._counts = Counts()
+        self._internal_error: str | None = None
         self._faults: dict[tuple[str, str], tuple[str, Call]] = {}
         self._fault_counts: Counter[tuple[str, str]] = Counter()
 
     def run(self, batches: Iterable[list[Case]]) -> OperatorResult:
-        for cases in batches:
-            while cases := self._still_to_run(cases):
-                cases = self._run_in_one_worker(cases)
-        findings = [write_finding(group, self._target.facts, self._target.timeout) for group in self.grouper.groups]
+        with self._surviving_our_bugs():
+            for cases in batches:
+                while cases := self._still_to_run(cases):
+                    cases = self._run_in_one_worker(cases)
+        findings = []
+        for group in self.grouper.findings():
+            with self._surviving_our_bugs():
+                findings.append(write_finding(group, self._target.facts, self._target.timeout))
         faults = [
             ReferenceFault(self._op, sort[0], summary, describe_call(call), self._fault_counts[sort])
             for sort, (summary, call) in self._faults.items()
         ]
-        return OperatorResult(self._op, self._counts, findings, faults)
+        return OperatorResult(self._op, self._counts, findings, faults, self._internal_error)
+
+    @contextmanager
+    def _surviving_our_bugs(self) -> Iterator[None]:
+        """A bug of ours on one case is reported, and must not cost the rest of a long run."""
+        try:
+            yield
+        except TorchparityError:
+            raise
+        except Exception:
+            self._internal_error = self._internal_error or traceback.format_exc()
 
     def _still_to_run(self, cases: list[Case]) -> list[Case]:
         remaining = []
@@ -70,14 +90,20 @@ class OperatorCheck:
         answers = self._target.run_until_lost("observe", [case.call for case in cases], USUAL)
         failures = []
         for number, (case, actual) in enumerate(zip(cases, answers)):
-            verdict = self._judge(case.call, case.expected, actual)
+            verdict = PASSED if actual == case.expected else _OUR_BUG
+            if verdict is _OUR_BUG:
+                with self._surviving_our_bugs():
+                    verdict = self._judge(case.call, case.expected, actual)
             if verdict.status is Status.FAILED:
                 failures.append((Trial(case.call, case.expected, actual, verdict), start + number))
             else:
                 self._count(case, verdict)
         # The plainest failure shrinks fastest, and its trigger explains the most others.
         for failure, position in sorted(failures, key=lambda entry: _complexity(entry[0])):
-            self._count(Case(failure.call, failure.expected), self.grouper.add(failure, history[:position]))
+            verdict = _OUR_BUG
+            with self._surviving_our_bugs():
+                verdict = self.grouper.add(failure, history[:position])
+            self._count(Case(failure.call, failure.expected), verdict)
         return cases[len(answers) :]
 
     def _count(self, case: Case, verdict: Verdict) -> None:

@@ -28,8 +28,17 @@ from torchparity.variations.registry import shuffled
 _BY_NAME = {variation.name: variation for variation in VARIATIONS}
 _STRUCTURAL = (Axis.SHAPE, Axis.ARGUMENTS, Axis.INDICES, Axis.OVERLOAD)
 # Variations that rarely make a call invalid, and the share of dressed cases that get one.
-_RIDERS_BEFORE = (("flags_and_modes", 0.3), ("other_dims", 0.2), ("duplicate_indices", 0.15))
-_RIDERS_AFTER = (("storage_offset", 0.2), ("mixed_precision", 0.04))
+_RIDERS_BEFORE = (("flags_and_modes", 0.3), ("other_dims", 0.2), ("duplicate_indices", 0.15), ("scalar_edges", 0.15))
+_RIDERS_AFTER = (("storage_offset", 0.15), ("conjugate_bit", 0.3), ("int32_indices", 0.15), ("mixed_precision", 0.04))
+# Refused calls are in no pool, but a missing check may need a second axis too. These meet each variation of the axes.
+_CROSSINGS = (
+    ("out_of_range", (Axis.SHAPE, Axis.ARGUMENTS, Axis.DTYPE)),
+    ("negative_indices", (Axis.SHAPE, Axis.ARGUMENTS, Axis.DTYPE)),
+    ("int32_indices", (Axis.SHAPE, Axis.INDICES)),
+    ("mixed_precision", (Axis.SHAPE, Axis.ARGUMENTS)),
+    ("scalar_edges", (Axis.DTYPE,)),
+    ("dtype_argument", (Axis.DTYPE,)),
+)
 _SCALE = {Effort.QUICK: 1 / 10, Effort.NORMAL: 1, Effort.DEEP: 4}
 _BATCH_CASES, _BATCH_ELEMENTS = 256, 2**20
 
@@ -153,15 +162,18 @@ class Planner:
                 bases = shuffled((base for base in bases if base.root.numel <= most), self._rng)
                 wanted = max(variation.draws // 2, 12) if variation.axis is not Axis.SHAPE else variation.draws // 2
                 yield self._request(variation, bases, self._count(wanted))
-        # Refused calls are in no pool, but a missing bounds check may need a second axis too.
-        for name in ("out_of_range", "negative_indices", "mixed_precision"):
-            bases = [self._rng.choice(pool) for pool in self._pools.values() if pool]
+        for name, axes in _CROSSINGS:
+            pools = [
+                pool for key, pool in self._pools.items() if pool and key in _BY_NAME and _BY_NAME[key].axis in axes
+            ]
+            bases = [base for base in map(self._rng.choice, pools) if base.root.numel <= 2048]
             if _BY_NAME[name] in self._variations:
-                small = shuffled((base for base in bases if base.root.numel <= 2048), self._rng)
-                yield self._request(_BY_NAME[name], small, self._count(16))
+                wanted = self._count(len(bases))
+                drafts = self._in_turn(_BY_NAME[name], shuffled(bases, self._rng))
+                yield _Request(name, drafts, wanted, wanted, any_will_do=True)
 
     def _dressed(self) -> Iterator[_Request]:
-        dtypes = [name for name in DTYPES if self._pools[name]] or [None]
+        dtypes: list[Any] = [name for name in DTYPES if self._pools[name]] or [None]
         values = [v for v in self._variations if v.axis is Axis.VALUES for _ in range(-(-v.draws // 4))]
         layouts = [v for v in self._variations if v.axis is Axis.LAYOUT]
         outfits = [*((None, value) for value in values), *((dtype, None) for dtype in dtypes)]
@@ -232,7 +244,8 @@ class Planner:
             if (call := draft.call or next(derived)) is None:
                 continue
             for variation in draft.finish:
-                call = self._apply([variation], call)
+                if variation.name != "conjugate_bit" or any(tensor.kind == "complex" for _, tensor in call.tensors()):
+                    call = self._apply([variation], call)
             if not meets_preconditions(call) or _is_quadratic(call, draft.root):
                 continue
             chosen = self._settings.dtypes
@@ -280,7 +293,9 @@ def _is_quadratic(call: Call, root: Call) -> bool:
         return False
     rows = ((index.numel, roles.index_bound(call, slot)) for slot, index in roles.with_role(call, roles.Role.INDEX))
     touched = [count * subject.numel // bound for count, bound in rows if bound]
-    one_per_element = "gather" in call.op or "scatter" in call.op or "loss" in call.op or "num_weights" in call.signature.position
+    one_per_element = (
+        "gather" in call.op or "scatter" in call.op or "loss" in call.op or "num_weights" in call.signature.position
+    )
     return size > _allowance(root) or (not one_per_element and max(touched, default=0) > 4 * _allowance(root))
 
 

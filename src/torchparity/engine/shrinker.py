@@ -1,5 +1,6 @@
 """Shrinking a failing call, and learning from the steps that made it pass what triggers it."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from torchparity.judge.observation import Observation
 from torchparity.judge.verdict import Difference, Status, Verdict
 from torchparity.variations.dtype import retype
 from torchparity.variations.preconditions import meets_preconditions
+
+_TRIES_FOR_EVIDENCE = 200
 
 
 class Trial(NamedTuple):
@@ -69,6 +72,11 @@ class Shrinker:
             for simplify in self._passes():
                 while self._take_a_step(simplify, lost):
                     improved = True
+        if self._tries <= 0:  # the last round was cut short, and with it the evidence
+            self._tries = _TRIES_FOR_EVIDENCE
+            for simplify in self._passes():
+                for candidate in itertools.islice(simplify(self._best.call), _TRIES_FOR_EVIDENCE // 8):
+                    self._note_if_passing(self._try(candidate), lost)
         for probe in self._through_root(steps.without_ones)(self._best.call):
             self._note_if_passing(self._try(probe, despite_traits=True), lost)
         for failure in self._known.values():
@@ -147,6 +155,8 @@ class Shrinker:
                 return
             for simpler in simplify(root):
                 if (derived := self._derive(call.op, simpler)) is not None:
+                    if "resized out" in self._traits:
+                        yield _with_flat_outs(_transplant(call, derived, keep_out_shapes=False))
                     yield _transplant(call, derived, keep_out_shapes="resized out" in self._traits)
 
         return candidates
@@ -162,6 +172,11 @@ class Shrinker:
                 yield _transplant(call, derived, keep_out_shapes=False)
             outs = roles.with_role(call, roles.Role.OUT)
             yield call.replace_all({slot: out.plain().with_shape((0,)) for slot, out in outs})
+
+
+def _with_flat_outs(call: Call) -> Call:
+    outs = roles.with_role(call, roles.Role.OUT)
+    return call.replace_all({slot: out.with_shape((out.numel,)) for slot, out in outs})
 
 
 def _transplant(old: Call, new: Call, keep_out_shapes: bool) -> Call:

@@ -200,7 +200,9 @@ def shapes(call: Call) -> Iterator[Call]:
     groups = sorted(groups_of(current), key=lambda group: (-_size_of(current, group), -len(group)))[:48]
     for group in groups:
         if _size_of(current, group) == 0:
-            yield reshape(call, resized(current, group, 1), None, _cropped)
+            grown = reshape(call, resized(current, group, 1), None, _cropped)
+            yield grown
+            yield grown.replace_all({slot: t.with_values([0]) for slot, t in roles.with_role(grown, Role.INDEX)})
     tries = [
         [(group, *window) for window in _windows(size)] for group in groups if (size := _size_of(current, group)) > 1
     ]

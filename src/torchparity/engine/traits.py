@@ -142,7 +142,7 @@ def _of_arguments(call: Call) -> Iterator[tuple[str, str]]:
             yield f"{name}={shown}", f"{name}={shown}"
         elif parameter.has_default or parameter.optional:
             yield f"{name} given", f"a given {name}"
-        if parameter.type in ("int", "List[int]") and any(item < 0 for item in items):
+        if parameter.type in ("int", "List[int]") and min(items, default=0) < 0 and not call.signature.is_scalar:
             yield f"negative {name}", f"a negative {name}"
         if parameter.type == "List[bool]" and not all(value):
             yield f"partial {name}", f"{name}={list(value)}"

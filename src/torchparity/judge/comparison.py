@@ -44,7 +44,7 @@ class Comparison:
         self.widens = True
         self.exact = False
         # Absolute error that an algorithm may add, beyond what the judge derives.
-        self.allowance: dict[Place, Any] = {}
+        self.allowance: dict[Place, float] = {}
         self.reference_fault: Difference | None = None
         self._free: dict[Place, torch.Tensor] = {}
 

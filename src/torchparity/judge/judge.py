@@ -20,7 +20,6 @@ from torchparity.judge.wording import describe_outcome, describe_type
 from torchparity.targets.loading import TargetFacts
 
 
-
 def judge_reference(expected: Observation) -> Verdict | None:
     """A verdict if the CPU's own answer rules the case out, so that it never reaches the target."""
     if expected.fatal:
@@ -46,7 +45,7 @@ class Judge:
         if actual.fatal:
             kind = "crash" if actual.outcome is Outcome.DIED else "hang"
             return failed(Difference(kind, describe_outcome(expected), actual.message))
-        if not expected.returned and not actual.returned or expected == actual:
+        if (not expected.returned and not actual.returned) or expected == actual:
             return PASSED
         if actual.outcome is Outcome.UNSUPPORTED:
             return Verdict(Status.UNSUPPORTED, actual.message)

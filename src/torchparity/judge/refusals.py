@@ -60,9 +60,8 @@ def _is_only_unchecked(call: Call, reference: Runner) -> bool:
     sizes = {1, 2, *(size for _, tensor in call.tensors() for size in tensor.shape if 0 < size < 128)}
     twins = [call.replace_all({slot: _grown(tensor, size) for slot, tensor in empty}) for size in sorted(sizes)]
     twins = [twin.replace_all({s: t.with_values([0]) for s, t in roles.with_role(twin, Role.INDEX)}) for twin in twins]
-    for position, parameter, value in call.named():
-        if roles.is_size_list(parameter, value) and 0 in value:
-            return False
+    if any(roles.is_size_list(parameter, value) and 0 in value for _, parameter, value in call.named()):
+        return False  # the twins contradict their own sizes
     return not any(observation.returned for observation in reference.observe(twins))
 
 

@@ -158,7 +158,7 @@ class Rounding:
         return self._comparison.reference.observe(calls, _WIDE)
 
     def _sensitivity(self, place: Place) -> torch.Tensor | None:
-        """About the size of the terms that make up each element: the change in it, per relative change in the inputs."""
+        """About the size of each element's terms: the change in it, per relative change in the inputs."""
         base = self._values(self._wide, place)
         if base is None:
             return None
@@ -209,10 +209,10 @@ class Rounding:
         accumulator = min(facts.eps, DTYPES["float32"].eps)
         terms = self._terms(expected.numel())
         magnitude = torch.maximum(sensitivity * math.sqrt(terms), size)
-        bound = 2 * facts.eps * sensitivity + accumulator * (2 * sensitivity + terms / 2 * magnitude)
+        bound: torch.Tensor = 2 * facts.eps * sensitivity + accumulator * (2 * sensitivity + terms / 2 * magnitude)
         if not self._pointwise:
             bound = bound + ULPS * accumulator * size.max()  # transforms and solvers spread error over all elements
-        return bound + 3 * self._cpu_error(place) + self._comparison.allowance.get(place, 0)
+        return bound + 3 * self._cpu_error(place) + self._comparison.allowance.get(place, 0.0)
 
     @cached_property
     def _absolute(self) -> Observation:

@@ -11,6 +11,7 @@ from torchparity.calls import roles
 from torchparity.calls.build import build_tensor
 from torchparity.calls.call import Call
 from torchparity.calls.signature import family_of
+from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Comparison
 from torchparity.judge.promises import duplicates, factorisations, numerics, randomness, ties
 from torchparity.judge.verdict import Difference
@@ -71,7 +72,7 @@ def _is_unsorted(call: Call) -> bool:
     sequence = next(
         value for name in ("sorted_sequence", "boundaries", "bins") if (value := call.get(name)) is not None
     )
-    if type(sequence) is not type(roles.subject(call)) or not sequence.rank or sequence.kind == "complex":
+    if type(sequence) is not TensorSpec or not sequence.rank or sequence.kind == "complex":
         return False
     values = build_tensor(sequence).double()
     if sorter := call.get("sorter"):
@@ -211,7 +212,8 @@ TABLE = (
     Unspecified(
         "which of 0.0 and -0.0 is the larger",
         "They compare equal, so either may be selected.",
-        "*max* *min* *sort topk kthvalue *median mode *clamp* clip *relu* hardtanh* *unique* *quantile *_reduce threshold",
+        "*max* *min* *sort topk kthvalue *median mode *clamp* clip *relu* hardtanh* *unique* *quantile "
+        "*_reduce threshold",
         _marks(any_zero_sign=True),
     ),
     Unspecified(

@@ -121,7 +121,7 @@ class ValueJudge:
     ) -> Any:
         """The elements that flushing subnormal inputs or results to zero would explain."""
         facts = DTYPES[want.dtype]
-        explained = (actual == 0) & (expected.abs() < facts.tiny)
+        explained = (actual == 0) & (expected.abs() < facts.tiny) & bool(facts.eps)
         if (flushed_call := _flush(self._comparison.call)) != self._comparison.call:
             snapshot = snapshot_at(self._comparison.reference.observe([flushed_call])[0], place)
             if snapshot and snapshot.shape == want.shape:

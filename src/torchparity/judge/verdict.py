@@ -31,8 +31,8 @@ class Difference(NamedTuple):
     # The first element that differs, counted in row-major order, and how far it may be from the CPU's.
     position: int | None = None
     tolerance: float = 0.0
-    # For a script, where comparing with the CPU's result would be wrong or not enough: an expression of what to look at,
-    # with `{}` for the place, and a condition on that, as `actual` and `expected`, which holds once the fault is gone.
+    # For a script, where comparing with the CPU's result would be wrong or not enough: what to look at, with `{}` for
+    # the place, and a condition on that, as `actual` and `expected`, which holds once the fault is gone.
     probe: str | None = None
     condition: str | None = None
     # A function that `probe` calls.

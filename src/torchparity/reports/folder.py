@@ -25,6 +25,7 @@ def to_document(results: Results) -> dict[str, Any]:
         "ops": {op: vars(counts) for op, counts in results.ops.items()},
         "findings": [{key: value for key, value in asdict(f).items() if key != "script"} for f in results.findings],
         "reference_faults": [asdict(fault) for fault in results.reference_faults],
+        "internal_errors": results.internal_errors,
     }
 
 
@@ -49,7 +50,7 @@ class OutputFolder:
     @staticmethod
     def _is_ours(content: bytes) -> bool:
         try:
-            return {"format", "target", "torch"} <= json.loads(content).keys()
+            return {"format", "target", "torch"}.issubset(json.loads(content).keys())
         except (ValueError, AttributeError):
             return content.lstrip(b"{ \n").startswith(b'"format"') or not content
 

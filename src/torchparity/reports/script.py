@@ -67,7 +67,7 @@ class _Body:
         for group in build.storage_groups(specs):
             members, first = [specs[position] for position in group], specs[group[0]]
             is_plain = len(group) == 1 and first.strides is None and first.storage_size == first.numel
-            if is_plain and not self._facts.script.place or is_plain and first.rank == 1:
+            if (is_plain and not self._facts.script.place) or (is_plain and first.rank == 1):
                 sources = [literals.lazy_bits(self._placed(lambda d: literals.dense_tensor(first, d), first), first)]  # noqa: B023
             else:
                 base = self._placed(lambda device: literals.storage(members, device), first)  # noqa: B023

@@ -105,6 +105,9 @@ class _Summary:
         lines += [f"{_count(number, 'case')}: {reason}" for reason, number in reasons.most_common(_MOST_REASONS)]
         for number, line in enumerate(lines):
             self._line(("Not checked  " if number == 0 else " " * 13, "bold"), line)
+        if failures := self._results.internal_errors:
+            where = f"{_count(len(failures), 'operator')}, such as {min(failures)}"
+            self._line(("Our own bug  ", "bold red"), f"torchparity failed on {where}; please report `internal_errors`")
         if faults := self._results.reference_faults:
             example = f"{faults[0].op}: {faults[0].summary}"
             self._line(("CPU's faults ", "bold"), f"{len(faults):,}, not charged to the target, such as {example}")

@@ -12,7 +12,8 @@ _EXCLUDED = {
     "it needs sparse, nested or quantised tensors": "*sparse* *nested* *_mkldnn to_dense* _to_dense *indices_copy "
     "indices _indices values* _values* c*_indices row_indices *coalesce* _nnz _dim[IV] dense_dim q_* qscheme "
     "int_repr dequantize quantize* _make_per_* sspaddmm smm hspmm",
-    "it belongs to one vendor's library": "*cudnn* *miopen* mps_* _mps_* *_mps fbgemm_* _cslt_* _cufft_* _triton_* _nnpack_*",
+    "it belongs to one vendor's library": "*cudnn* *miopen* mps_* _mps_* *_mps "
+    "fbgemm_* _cslt_* _cufft_* _triton_* _nnpack_*",
 }
 
 

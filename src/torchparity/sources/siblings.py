@@ -39,7 +39,7 @@ def adapt(call: Call, op: str) -> Call | None:
     given = {parameter.name: (parameter, value) for _, parameter, value in call.named() if not parameter.is_out}
     parameters = signature(op).parameters
     like = next((tensor for _, tensor in call.tensors()), TensorSpec.of([1], "float32"))
-    args = []
+    args: list[Any] = []
     for position, parameter in enumerate(parameters):
         if parameter.is_out:
             placeholder = TensorSpec.of([1], like.dtype, (0,))

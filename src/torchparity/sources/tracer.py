@@ -83,7 +83,7 @@ def _samples(entry: Any) -> Iterator[Any]:
     supported = entry.supported_dtypes("cpu")
     main = next((dtype for dtype in (torch.float32, torch.int64, torch.bool) if dtype in supported), None)
     for dtype, most in ((main, _SAMPLES_PER_ENTRY), (torch.complex64, 2 if main else _SAMPLES_PER_ENTRY)):
-        if dtype not in supported:
+        if dtype is None or dtype not in supported:
             continue
         samples: list[Any] = []
         with suppress(Exception):
@@ -159,7 +159,11 @@ def _with_siblings(seeds: dict[str, list[Call]]) -> None:
     # Functional forms go first, so that their in-place and out= forms can take after them.
     for op in sorted(others, key=lambda op: any(parameter.written for parameter in signature(op).parameters)):
         stem = siblings.stem(op)
-        donors = {name: calls for name, calls in seeds.items() if siblings.stem(name) == stem and not signature(name).is_scalar}
+        donors = {
+            name: calls
+            for name, calls in seeds.items()
+            if siblings.stem(name) == stem and not signature(name).is_scalar
+        }
         is_public = not op.split(".")[1].startswith("_") and "backward" not in op
         calls = siblings.from_donors(op, donors)
         if not calls and (is_public or signature(op).pointwise):

@@ -89,9 +89,17 @@ def every_other_pair(call: Call, rng: Random) -> Iterator[Call]:
     return _mixed(call, rng, _OTHER_PAIRS)
 
 
+@variation(Axis.DTYPE, draws=4, direct=True, invalid=True)
+def int32_indices(call: Call, rng: Random) -> Iterator[Call]:
+    """A kernel that takes every index for int64 reads two int32 values as one."""
+    indices = roles.with_role(call, Role.INDEX, Role.STRUCTURE)
+    if narrowed := {slot: t.with_dtype("int32") for slot, t in indices if t.dtype == "int64"}:
+        yield call.replace_all(narrowed)
+
+
 @variation(Axis.DTYPE, direct=True, invalid=True)
 def index_and_mask_dtypes(call: Call, rng: Random) -> Iterator[Call]:
-    """A kernel that takes every index for int64 reads two int32 values as one."""
+    """Most of these are refused, and must not be read as if they were int64 or bool."""
     tensors = roles.with_role(call, Role.INDEX, Role.MASK, Role.STRUCTURE)
     for dtype in ("int32", *shuffled(("uint8", "int16", "float32", "bool", "int64"), rng)):
         # A narrower integer could change an index, and so break what a backward operator relies on.

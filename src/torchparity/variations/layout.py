@@ -88,12 +88,20 @@ def channels_last(call: Call, rng: Random) -> Iterator[Call]:
     )
 
 
-@variation(Axis.LAYOUT)
+@variation(Axis.LAYOUT, draws=12)
 def conjugate_bit(call: Call, rng: Random) -> Iterator[Call]:
     """`x.conj()` only sets a flag, which a kernel that reads memory must honour."""
     if not any(tensor.kind == "complex" for _, tensor in call.tensors()):
         call = retype(call, "complex64")
-    return each_and_all(call, call.tensors(), rng, lambda t: t._replace(conj=True) if t.kind == "complex" else None)
+
+    def change(tensor: TensorSpec) -> TensorSpec | None:
+        if tensor.kind != "complex":
+            return None
+        if tensor.rank > 1 and tensor.strides is None and not tensor.storage and rng.random() < 0.4:
+            tensor = _restride(tensor, [*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2]) or tensor  # `x.mH`
+        return tensor._replace(conj=True)
+
+    return each_and_all(call, call.tensors(), rng, change)
 
 
 @variation(Axis.LAYOUT, draws=6)

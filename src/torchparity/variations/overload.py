@@ -12,7 +12,11 @@ from torchparity.variations.registry import Axis, each_and_all, shuffled, variat
 from torchparity.variations.reshaping import like_values
 
 # The only operators whose tensor arguments take a Python number.
-_TAKE_NUMBERS = frozenset("add sub mul div floor_divide true_divide subtract multiply divide".split())
+_TAKE_NUMBERS = frozenset(
+    """
+    add sub mul div floor_divide true_divide subtract multiply divide
+    """.split()
+)
 
 
 @variation(Axis.OVERLOAD, draws=6, direct=True)

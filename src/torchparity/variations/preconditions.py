@@ -42,7 +42,12 @@ def _recurrent_weights_fit(call: Call) -> bool:
     source, state = call.get("input", call.get("data")), call.get("hx", call.get("hx_"))
     states = state if type(state) is tuple else (state,)
     weights = call.get("params") or [call.get(f"weight{n}") for n in range(4 if call.get("has_biases") else 2)]
-    if not source.rank or not states or not states[0].rank or len({s.shape for s in (*states, call.get("cx_")) if s}) > 1:
+    if (
+        not source.rank
+        or not states
+        or not states[0].rank
+        or len({s.shape for s in (*states, call.get("cx_")) if s}) > 1
+    ):
         return False
     hidden, directions = states[0].shape[-1], 1 + bool(call.get("params") and call.get("bidirectional"))
     rows = hidden * next(gates for name, gates in _GATES.items() if name in call.op)
@@ -52,14 +57,21 @@ def _recurrent_weights_fit(call: Call) -> bool:
     shapes = [shape for width in widths for shape in ((rows, width), (rows, hidden), *biases)]
     fits = [weight.shape for weight in weights] == shapes and hidden == call.get("hidden_size", hidden)
     if sizes := call.get("batch_sizes") if call.get("data") else None:
-        return fits and sum(sizes.values) == source.shape[0] and states[0].shape[:-1] == (len(widths), sizes.values[0]) and sizes.numel == len(sizes.values)
+        return (
+            fits
+            and sum(sizes.values) == source.shape[0]
+            and states[0].shape[:-1] == (len(widths), sizes.values[0])
+            and sizes.numel == len(sizes.values)
+        )
     batch = source.shape[0 if call.get("batch_first") and call.get("params") else 1] if source.rank == 3 else None
     return fits and states[0].shape[:-1] == ((len(widths), batch) if call.get("params") else (batch,))
 
 
 def _one_norm_per_slice(call: Call) -> bool:
     direction, norm, dim = call.get("v"), call.get("g"), call.get("dim")
-    return 0 <= dim < direction.rank and norm.shape == tuple(n if d == dim else 1 for d, n in enumerate(direction.shape))
+    return 0 <= dim < direction.rank and norm.shape == tuple(
+        n if d == dim else 1 for d, n in enumerate(direction.shape)
+    )
 
 
 def _labels_are_classes(call: Call) -> bool:
@@ -70,7 +82,7 @@ def _labels_are_classes(call: Call) -> bool:
 def _one_pivot_per_step(call: Call) -> bool:
     factors = next(t for name in ("LU_data", "LU", "LD") if type(t := call.get(name)) is TensorSpec)
     pivots = call.get("LU_pivots", call.get("pivots"))
-    return factors.rank >= 2 and pivots.shape == (*factors.shape[:-2], min(factors.shape[-2:]))
+    return factors.rank >= 2 and bool(pivots.shape == (*factors.shape[:-2], min(factors.shape[-2:])))
 
 
 def _operands_are_aligned(call: Call) -> bool:

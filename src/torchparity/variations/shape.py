@@ -24,7 +24,7 @@ from torchparity.variations.reshaping import (
 
 
 def _likeliest_first(call: Call, shapes: Shapes, rng: Random) -> list[Group]:
-    """Large groups are valid more often than their parts, and the dimension that an operator works along matters most."""
+    """Large groups are valid more often than their parts, and the dimension worked along matters most."""
     first = next(iter(shapes), None)
     dims = call.get("dim", call.get("dims"))
     dims = (dims,) if type(dims) is int else dims or (-1,)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache
 from random import Random
 
 from torchparity.calls import elements, roles
@@ -26,7 +26,7 @@ def data_tensors(call: Call) -> list[tuple[Slot, TensorSpec]]:
     ]
 
 
-@lru_cache(maxsize=None)
+@cache
 def _encoded(specials: Specials, dtype: str) -> tuple[bytes, ...]:
     values = list(specials(DTYPES[dtype]))
     if DTYPES[dtype].kind == "complex":
@@ -173,6 +173,15 @@ def probabilities(dtype: DType) -> Sequence[Number]:
 def far_from_zero(dtype: DType) -> Sequence[Number]:
     """A variance taken from the mean of squares cancels."""
     return [1000 + n * 0.37 for n in range(-9, 10)] if dtype.eps else ()
+
+
+@variation(Axis.VALUES, draws=6)
+def nan_times_zero(call: Call, rng: Random) -> Iterator[Call]:
+    """With a scale of 0 some operators don't read the tensor at all, and others give NaN."""
+    scales = [position for position, parameter, _ in call.named() if parameter.type == "number"]
+    for position, (slot, tensor) in shuffled(((n, entry) for n in scales for entry in data_tensors(call)), rng):
+        if DTYPES[tensor.dtype].eps and call.parameter((position, -1)).name not in roles.COUNTS:
+            yield call.replace_all({(position, -1): 0, slot: tensor.with_values([math.nan])})
 
 
 @variation(Axis.VALUES, draws=4)

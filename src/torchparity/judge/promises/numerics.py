@@ -31,16 +31,15 @@ def free_out_of_range_casts(comparison: Comparison) -> None:
         snapshot = snapshot_at(comparison.expected, place)
         assert snapshot is not None
         facts = DTYPES[snapshot.dtype]
-        if (
-            not (facts.kind == "int" or facts.size == 1 and facts.eps)
-            or snapshot.dtype not in destinations
+        if not (facts.kind == "int" or (facts.size == 1 and facts.eps)) or (
+            snapshot.dtype not in destinations
             and comparison.call.tensors()
             and "fill" not in comparison.call.op
             and "full" not in comparison.call.op
         ):
             continue
         for shape, values in sources:
-            outside = ~((values > facts.lowest - (facts.kind == "int")) & (values < facts.highest))
+            outside = ~((values > float(facts.lowest - (facts.kind == "int"))) & (values < float(facts.highest)))
             elementwise = shape == snapshot.shape and comparison.moves_data() and not comparison.is_sampled
             elementwise = elementwise and "scatter" not in comparison.call.op and "put" not in comparison.call.op
             comparison.free_place(place, outside if elementwise else bool(outside.any()))

@@ -13,7 +13,7 @@ from torchparity.judge.verdict import Difference, Place
 _DRAWS = 12
 # Two samples of one distribution are this far apart, in units of sqrt(1/n + 1/m), less than once in 10^10.
 _KOLMOGOROV = 3.5
-_WHOLE = ("bernoulli", "randint", "random", "randperm", "multinomial", "geometric", "poisson", "binomial")
+_WHOLE = ("bernoulli", "randint", "random", "randperm", "multinomial", "geometric", "poisson")
 
 
 def _limits(comparison: Comparison) -> tuple[float, float]:
@@ -48,14 +48,17 @@ def _check(comparison: Comparison, place: Place, dtype: str, actual: torch.Tenso
     call, family = comparison.call, comparison.call.signature.family
     slack = 2 * DTYPES[dtype].eps
     low, high = _limits(comparison)
-    low, high = min(low - abs(low) * slack, float(draws.min())), max(high + abs(high) * slack, float(draws.max()))
+    if slack:  # a bound is rounded to the dtype
+        low, high = low - abs(low) * slack, high + abs(high) * slack
+    low, high = min(low, float(draws.min())), max(high, float(draws.max()))
     if draws.isnan().any():
         return None
     if not (inside := (actual >= low) & (actual <= high)).all():
         wrong = f"{float(actual[~inside][0]):g}"
         bounds = f"((actual >= float('{low}')) & (actual <= float('{high}'))).all()"
         return _flaw(place, f"numbers from {low:g} to {high:g}", wrong, bounds)
-    if family.startswith(_WHOLE) and (fractional := actual[actual.isfinite()] % 1).any():
+    is_whole = family.startswith(_WHOLE) and not (draws % 1).any()
+    if is_whole and (fractional := actual[actual.isfinite()] % 1).any():
         return _flaw(place, "whole numbers", f"a fraction of {float(fractional.max()):g}", "(actual % 1 == 0).all()")
     if (family == "randperm" and len(draws[0].unique()) == len(actual)) or call.get("replacement") is False:
         length = call.get("num_samples") or len(actual)
@@ -66,7 +69,8 @@ def _check(comparison: Comparison, place: Place, dtype: str, actual: torch.Tenso
         fits = (actual == 0) | torch.isclose(actual, kept, max(4 * slack, 1e-6), DTYPES[dtype].tiny) | ~kept.isfinite()
         if not (fits | (kept.abs() > DTYPES[dtype].highest / 2)).all():
             at = int((~fits).nonzero()[0])
-            possible = f"actual[{at}] == 0 or abs(actual[{at}] - {float(kept[at])}) <= {abs(float(kept[at])) * max(4 * slack, 1e-6)}"
+            scaled = float(kept[at])
+            possible = f"actual[{at}] == 0 or abs(actual[{at}] / {scaled or 1} - 1) <= {max(4 * slack, 1e-6)}"
             return _flaw(place, f"0 or {float(kept[at]):g}", f"{float(actual[at]):g}", possible)
     return _implausible(place, actual, draws) if "feature" not in family else None
 

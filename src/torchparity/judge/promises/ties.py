@@ -1,7 +1,5 @@
 """Equal elements: any of them may be the one whose index is returned."""
 
-from typing import Any
-
 import torch
 
 from torchparity.judge.comparison import Comparison, same
@@ -85,7 +83,9 @@ def indices_are_distinct_and_point_at_the_values(comparison: Comparison) -> Diff
     )
 
 
-def _same_selection(comparison: Comparison, source: torch.Tensor, expected: torch.Tensor, actual: torch.Tensor) -> Any:
+def _same_selection(
+    comparison: Comparison, source: torch.Tensor, expected: torch.Tensor, actual: torch.Tensor
+) -> Difference | None:
     """An unsorted top k may come in any order."""
     comparison.free_all()
     dim = _dim(comparison)

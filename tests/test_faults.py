@@ -1,0 +1,57 @@
+"""The whole command, on a backend with one planted fault in each of many operators."""
+
+import re
+import shutil
+
+import pytest
+from backends.faulty import FAULTS, KINDS
+from conftest import BACKENDS, script_statuses, torchparity
+
+pytestmark = pytest.mark.xdist_group("faults")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    shutil.copy(BACKENDS / "faulty.py", folder / "planted.py")
+    return torchparity(
+        "check", "planted.py:run", "--op", ",".join(FAULTS), cwd=folder, env={"PYTHONDONTWRITEBYTECODE": "1"}
+    )
+
+
+@pytest.mark.parametrize("op", FAULTS)
+def test_each_fault_is_one_or_two_findings(run, op):
+    kinds = [finding["kind"] for finding in run.findings if finding["op"] == op]
+    assert KINDS[op] in kinds
+    assert len(kinds) <= 2
+
+
+def test_results_keep_the_contract(run):
+    results = run.results
+    assert run.status == 1
+    assert (results["format"], results["target"], results["seed"]) == (1, "planted.py:run", 0)
+    assert results["ops"].keys() == FAULTS.keys()
+    for counts in results["ops"].values():
+        assert counts["cases"] == sum(counts[key] for key in ("passed", "failed", "unsupported", "skipped"))
+    for finding in run.findings:
+        assert {"id", "op", "kind", "severity", "known", "summary", "repro"} <= finding.keys()
+    assert len({finding["id"] for finding in run.findings}) == len(run.findings)
+
+
+def test_the_summary_fits_a_screen(run):
+    assert len([line for line in run.output.splitlines() if " operators, " not in line]) <= 48
+
+
+def test_scripts_are_short_and_stand_alone(run):
+    for finding in run.findings:
+        script = run.script(finding).read_text()
+        assert len(script.splitlines()) <= 25
+        assert not re.search(r"import torchparity|from torchparity", script)
+        assert "long" in finding["traits"] or not re.search(r"\.repeat\(\d|\.view\(\(|torch\.full", script), script
+
+
+def test_scripts_fail_until_the_fault_is_mended(run):
+    scripts = [str(run.script(finding)) for finding in run.findings]
+    assert [path for path, status in script_statuses(scripts).items() if status == 0] == []
+    (run.folder.parent / "planted.py").write_text("def run(op, args, kwargs):\n    return op(*args, **kwargs)\n")
+    assert [path for path, status in script_statuses(scripts).items() if status != 0] == []
