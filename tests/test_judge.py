@@ -1,17 +1,20 @@
 """Each legal difference beside the nearest illegal one."""
 
+import fnmatch
 import math
 import random
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from in_process import verdict
+from in_process import CATALOGUE, verdict
 
 from torchparity.calls.call import Call
 from torchparity.calls.signature import DEVICE, Symbol
 from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.judge.unspecified import TABLE
 
 
 def tensor(values, dtype="float32", shape=None):
@@ -186,3 +189,11 @@ def test_where_the_cpu_has_two_answers_either_passes_and_it_is_noted():
     if torch.nn.functional.gelu(stepped).isnan().any() == torch.nn.functional.gelu(stepped.contiguous()).isnan().any():
         pytest.skip("this build's gelu agrees with itself")
     assert outcome(call, lambda op, x: op(stepped)) == "passed"
+
+
+def test_every_open_result_is_in_the_manual_and_names_real_operators():
+    manual = (Path(__file__).parent.parent / "docs" / "judging.md").read_text()
+    families = {facts["family"] for facts in CATALOGUE.ops.values()}
+    for entry in TABLE:
+        assert f"| {entry.what} | {entry.why} |" in manual
+        assert not entry.families or any(fnmatch.filter(families, glob) for glob in entry.families.split())

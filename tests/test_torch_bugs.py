@@ -37,6 +37,6 @@ def test_targets_without_data_are_not_blamed_for_what_depends_on_values(check, t
     assert [
         f
         for f in run.findings
-        if "index out of range" in f["traits"] or f["op"] != "aten.gather.default" and f["severity"] == "error"
+        if "index out of range" in f["traits"] or (f["op"] != "aten.gather.default" and f["severity"] == "error")
     ] == []
     assert run.results["ops"]["aten.gather.default"]["not_checked"]["the CPU's error depends on values"] > 0

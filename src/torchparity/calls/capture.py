@@ -11,9 +11,6 @@ from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.signature import DEVICE, Parameter, Symbol, signature
 from torchparity.calls.tensor_spec import TensorSpec
 
-# Devices take these as CPU tensors, because their values decide shapes.
-_HOST_ARGUMENTS = frozenset({"batch_sizes", "tensor_indices_or_sections", "scalars"})
-
 
 class NotPlainData(Exception):
     """An argument that a Call cannot hold, such as a sparse tensor."""
@@ -32,14 +29,7 @@ def capture_tensor(tensor: torch.Tensor) -> TensorSpec:
 def capture(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     parameters = signature(op).parameters
     given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
-    call = Call.of(op, **{p.name: _plain(p, given[p.name]) for p in parameters if p.name in given})
-    for slot, tensor in call.tensors():
-        name = call.parameter(slot).name
-        if name in _HOST_ARGUMENTS or (name == "lengths" and "pack" in op):
-            call = call.replace(slot, tensor._replace(host=True))
-    if "device" in call.signature.position and not call.tensors():
-        return call.set(device=DEVICE)  # a factory would otherwise run on the CPU
-    return call
+    return Call.of(op, **{p.name: _plain(p, given[p.name]) for p in parameters if p.name in given})
 
 
 def _plain(parameter: Parameter, value: Any) -> Any:

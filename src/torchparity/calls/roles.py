@@ -28,6 +28,7 @@ _STRUCTURE = frozenset(
     """.split()
 )
 _FLOAT_STRUCTURE = frozenset({"state_steps", "found_inf", "random_samples", "is_target"})
+_ON_HOST = frozenset({"batch_sizes", "tensor_indices_or_sections", "scalars", "high"})
 
 DIMS = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "dimension", "axis", "start_dim", "end_dim", "axis0", "axis1"})
 # Lists that repeat the shape of a tensor, or give that of the result.
@@ -100,6 +101,12 @@ def index_bound(call: Call, slot: Slot) -> int | None:
 
 def _dims_consumed(index: Any) -> int:
     return index.rank if type(index) is TensorSpec and index.dtype in ("bool", "uint8") else 1
+
+
+def stays_on_host(call: Call, slot: Slot) -> bool:
+    """Devices take these as CPU tensors, because their values decide shapes or launches."""
+    name = call.parameter(slot).name
+    return name in _ON_HOST or (name in ("lengths", "out1") and "_pack_padded" in call.op)
 
 
 def is_size_list(parameter: Parameter, value: Any) -> bool:

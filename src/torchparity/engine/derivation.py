@@ -4,34 +4,17 @@ import math
 from functools import cache
 from typing import Any
 
-from torchparity.calls import roles, torch_internals
+from torchparity.calls import roles
 from torchparity.calls.call import Call, Slot
-from torchparity.calls.signature import signature
+from torchparity.calls.signature import DEVICE
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.engine.sandbox import Sandbox
 from torchparity.judge.observation import Conditions, Observation, Snapshot
-from torchparity.sources.siblings import adapt, stem
+from torchparity.sources.siblings import adapt, functional_form, stem
 from torchparity.variations.preconditions import meets_preconditions
 
 # Elements after every tensor, to show a write past its end.
 SPARE = 4
-
-
-@cache
-def functional_form(op: str) -> str | None:
-    """The overload that returns what `op` writes to its `out=` arguments."""
-    if not signature(op).outs:
-        return None
-    namespace, base, _ = op.split(".")
-    needed = {(p.name, p.type) for p in signature(op).parameters if not p.is_out}
-    matches = []
-    for overload in torch_internals.find_packet(namespace, base).overloads():
-        other = signature(name := f"{namespace}.{base}.{overload}")
-        extra = [p for p in other.parameters if (p.name, p.type) not in needed]
-        fits = len(other.parameters) - len(extra) == len(needed) and all(p.has_default or p.optional for p in extra)
-        if fits and not other.outs and not other.is_scalar:
-            matches.append((len(extra), name))
-    return min(matches)[1] if matches else None
 
 
 def root_of(call: Call) -> Call:
@@ -56,14 +39,20 @@ def derive(op: str, roots: list[Call], reference: Sandbox) -> list[Call | None]:
         calls = [call if call is None or call.op == functional else adapt(call, functional) for call in calls]
         results = iter(reference.observe([call for call in calls if call], Conditions(with_data=False)))
         calls = [call and _with_outputs(op, call, next(results)) for call in calls]
-    return [call and with_guards(call if call.op == op else adapt(call, op)) for call in calls]
+    return [call and _ready_for_any_target(call if call.op == op else adapt(call, op)) for call in calls]
 
 
-def with_guards(call: Call | None) -> Call | None:
+def _ready_for_any_target(call: Call | None) -> Call | None:
+    """With guards after each tensor, and with each argument on the right side of a device."""
     if call is None:
         return None
-    bare = {slot: tensor._replace(spare=SPARE) for slot, tensor in call.tensors() if not tensor.spare}
-    return call.replace_all(bare) if bare else call
+    changes: dict[Slot, Any] = {
+        slot: tensor._replace(spare=tensor.spare or SPARE, host=roles.stays_on_host(call, slot))
+        for slot, tensor in call.tensors()
+    }
+    if "device" in call.signature.position and call.get("self") is None:
+        changes[call.signature.position["device"], -1] = DEVICE  # a factory would otherwise run on the CPU
+    return call.replace_all(changes)
 
 
 def _with_outputs(op: str, functional: Call, observation: Observation) -> Call | None:

@@ -91,7 +91,7 @@ class Planner:
     def batches(self) -> Iterator[list[Case]]:
         yield from self._fulfil([self._starting_calls(self._settings.dtypes)])
         if not self._pools["seed"] and not self._settings.dtypes:
-            yield from self._fulfil([self._starting_calls(("int64", "complex64"))])
+            yield from self._fulfil([self._starting_calls(("int64", "float64", "complex64"))])
         if not self._pools["seed"]:
             return
         yield from self._fulfil([self._single(variation) for variation in self._variations])

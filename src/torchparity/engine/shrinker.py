@@ -10,7 +10,7 @@ from torchparity.calls.dtypes import COMMON
 from torchparity.engine import simplifications as steps
 from torchparity.engine.derivation import derive, is_sealed, root_of
 from torchparity.engine.sandbox import Sandbox
-from torchparity.engine.traits import BY_PRODUCTS, Traits, traits_of
+from torchparity.engine.traits import BY_PRODUCTS, COMMONPLACE, Traits, traits_of
 from torchparity.judge.observation import Observation
 from torchparity.judge.verdict import Difference, Status, Verdict
 from torchparity.variations.dtype import retype
@@ -84,7 +84,9 @@ class Shrinker:
                 present = traits_of(failure.call, failure.expected).keys()
                 lost = [traits & present for traits in lost if traits & present]
         # Where one step removed two traits and another removed just one of them, only that one is shown to matter.
-        needed = set().union(*(traits for traits in lost if not any(other < traits for other in lost)))
+        telling = [traits - COMMONPLACE for traits in lost if traits - COMMONPLACE]
+        needed = set().union(*(traits for traits in telling if not any(other < traits for other in telling)))
+        needed.update(*(traits for traits in lost if len(traits) == 1))
         shown = {name: phrase for name, phrase in self._traits.items() if name in needed}
         return Shrunk(self._best, shown, *self._dtypes())
 
@@ -158,6 +160,8 @@ class Shrinker:
                     if "resized out" in self._traits:
                         yield _with_flat_outs(_transplant(call, derived, keep_out_shapes=False))
                     yield _transplant(call, derived, keep_out_shapes="resized out" in self._traits)
+            if simplify is steps.shapes and call.origin is None:
+                yield from simplify(call)  # the functional form may refuse what the `out=` form takes
 
         return candidates
 

@@ -116,7 +116,9 @@ def _of_indices(call: Call, label: str, tensor: TensorSpec, bound: int) -> Itera
 
 
 def _of_combinations(call: Call) -> Iterator[tuple[str, str]]:
-    data = roles.with_role(call, Role.DATA, Role.OUT)
+    # Indices and truth values are written to outputs of their own dtypes.
+    outs = [(slot, out) for slot, out in roles.with_role(call, Role.OUT) if out.dtype not in ("int64", "bool")]
+    data = roles.with_role(call, Role.DATA) + outs
     if len({tensor.dtype for _, tensor in data}) > 1:
         slot, odd = next((slot, tensor) for slot, tensor in data if tensor.dtype != data[0][1].dtype)
         yield (

@@ -10,6 +10,8 @@ import torch
 from torchparity.calls import roles
 from torchparity.calls.build import build_tensor, build_tensors
 from torchparity.calls.call import Call
+from torchparity.calls.capture import capture_tensor
+from torchparity.calls.gradients import differentiable
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.observation import SAMPLED_ABOVE, Observation, Runner, Snapshot, widen
@@ -37,7 +39,9 @@ class Comparison:
         self.moves_data = moves_data
         # Places about which nothing is promised, and those whose aliasing and strides aren't.
         self.ignored: set[Place] = set()
+        self.may_be_float32: set[Place] = set()
         self.any_layout = False
+        self.may_copy = False
         self.any_zero_sign = False
         self.may_stay_on_cpu = False
         # Whether the same call in float64 means the same, and whether its result is exact.
@@ -52,6 +56,21 @@ class Comparison:
         yield from (Place(False, n) for n, item in enumerate(self.expected.results) if isinstance(item, Snapshot))
         yield from (Place(True, n) for n, item in enumerate(self.expected.inputs) if item is not None)
 
+    def pairs(self) -> Iterator[tuple[Place, Snapshot, Snapshot]]:
+        """Each place about which something is promised, with the CPU's tensor and the target's."""
+        for place in self.places():
+            want, got = snapshot_at(self.expected, place), snapshot_at(self.actual, place)
+            if want and not got and place.is_input:
+                # The CPU wrote to an argument that the schema calls read-only, as batch norm does; the target didn't.
+                before = capture_tensor(build_tensors(self.call)[place.number])
+                got = want._replace(data=before.data) if before.numel and before.shape == want.shape else want
+            if want and got and place not in self.ignored:
+                yield place, want, got
+
+    def is_gradient(self, place: Place) -> bool:
+        count = sum(differentiable(self.call)) if self.call.grad else 0
+        return not place.is_input and place.number >= len(self.expected.results) - count
+
     def copies_of(self, number: int) -> list[Place]:
         """An item of the result, and the argument that it was written to."""
         result = snapshot_at(self.expected, Place(False, number))
@@ -62,7 +81,7 @@ class Comparison:
         if len(outs) == len(self.expected.results):
             return [Place(False, number), Place(True, outs[number])]
         owner = result.alias[0] if result.alias else len(tensors)
-        written = owner < len(tensors) and self.expected.inputs[owner] is not None
+        written = owner < len(self.expected.inputs) and self.expected.inputs[owner] is not None
         return [Place(False, number), *([Place(True, owner)] if written else [])]
 
     def _written(self) -> list[Place]:

@@ -17,7 +17,7 @@ from torchparity.targets.base import Target
 # Kernels that lack a dtype or a feature say so in these ways, not always with NotImplementedError.
 _NOT_IMPLEMENTED = re.compile(
     r"not implemented for '|is not currently (implemented|supported) (for|on) the \w+ (device|backend)"
-    r"|cannot be called on meta tensors"
+    r"|cannot be called on meta tensors|cannot \w+ a meta tensor"
 )
 
 

@@ -2,8 +2,11 @@
 
 import re
 
+import torch
+
 from torchparity.calls import roles
 from torchparity.calls.call import Call
+from torchparity.calls.elements import torch_dtype
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Comparison
@@ -11,9 +14,7 @@ from torchparity.judge.observation import Observation, Runner, Snapshot
 from torchparity.judge.second_opinions import SecondOpinions
 from torchparity.judge.verdict import CPU_AT_FAULT, PASSED, Difference, Status, Verdict, failed, skipped
 from torchparity.judge.wording import describe_outcome
-
-_ABOUT_AN_INDEX = re.compile(r"index|indices|out of (range|bounds)|target", re.IGNORECASE)
-_ABOUT_A_TYPE = re.compile(r"dtype|scalar type|must be (long|int)|expected .*(long|int)", re.IGNORECASE)
+from torchparity.sources.siblings import adapt, functional_form
 
 
 def gist(message: str) -> str:
@@ -65,6 +66,20 @@ def _is_only_unchecked(call: Call, reference: Runner) -> bool:
     return not any(observation.returned for observation in reference.observe(twins))
 
 
+def _is_lax_about_out(call: Call, reference: Runner) -> bool:
+    """Whether the CPU's `out=` form takes what its functional form refuses, or casts to a lower kind of dtype."""
+    op = functional_form(call.op)
+    if op is None or (functional := adapt(call, op)) is None:
+        return False
+    (answer,) = reference.observe([functional])
+    pairs = zip(answer.results, (out for _, out in roles.with_role(call, Role.OUT)))
+    casts = [
+        (torch_dtype(result.dtype), torch_dtype(out.dtype)) for result, out in pairs if isinstance(result, Snapshot)
+    ]
+    refused = not answer.returned and len(roles.dtypes_of(call)) <= 1
+    return refused or not all(torch.can_cast(*cast) for cast in casts)
+
+
 def _cpu_agrees_elsewhere(comparison: Comparison, returns: bool) -> Verdict | None:
     opinions = SecondOpinions(comparison)
     if fault := opinions.fault():
@@ -77,7 +92,7 @@ def _cpu_agrees_elsewhere(comparison: Comparison, returns: bool) -> Verdict | No
 def judge_refusal(comparison: Comparison, has_data: bool) -> Verdict:
     """The target raised where the CPU returned."""
     call, actual = comparison.call, comparison.actual
-    if _is_only_unchecked(call, comparison.reference):
+    if _is_only_unchecked(call, comparison.reference) or _is_lax_about_out(call, comparison.reference):
         return PASSED
     needs_data = call.signature.tags & {"dynamic_output_shape", "data_dependent_output"}
     if not has_data and needs_data and depends_on_values(call, comparison.expected, comparison.reference):
@@ -87,13 +102,19 @@ def judge_refusal(comparison: Comparison, has_data: bool) -> Verdict:
     return _cpu_agrees_elsewhere(comparison, returns=False) or failed(difference)
 
 
+def _is_refused_for_its_index(call: Call, reference: Runner) -> bool:
+    if not roles.has_bad_index(call):
+        return False
+    in_range = call.replace_all({slot: index.with_values([0]) for slot, index in roles.with_role(call, Role.INDEX)})
+    return reference.observe([in_range])[0].returned
+
+
 def judge_acceptance(comparison: Comparison, has_data: bool) -> Verdict:
     """The target returned where the CPU raised."""
     call, expected = comparison.call, comparison.expected
     if not has_data and depends_on_values(call, expected, comparison.reference):
         return skipped("the CPU's error depends on values")
-    bad_index = roles.has_bad_index(call) and _ABOUT_AN_INDEX.search(expected.message)
-    severity = "error" if bad_index and not _ABOUT_A_TYPE.search(expected.message) and has_data else "warning"
+    severity = "error" if _is_refused_for_its_index(call, comparison.reference) else "warning"
     sides = describe_outcome(expected), describe_outcome(comparison.actual)
     difference = Difference("accepts", *sides, severity, cause=gist(expected.message))
     return _cpu_agrees_elsewhere(comparison, returns=True) or failed(difference)

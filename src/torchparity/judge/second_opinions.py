@@ -14,6 +14,7 @@ from torchparity.calls.tensor_spec import dense_strides
 from torchparity.judge.comparison import Comparison, same, snapshot_at
 from torchparity.judge.observation import Conditions, Observation, Snapshot
 from torchparity.judge.verdict import Difference, Place
+from torchparity.sources.siblings import adapt, functional_form
 
 _OTHER_GARBAGE = (0xC3, 0xFF)
 # A multiple of every vector width, so that no element is left to a scalar tail.
@@ -101,6 +102,13 @@ class SecondOpinions:
 
     def outcomes(self) -> list[tuple[str, Observation]]:
         return self._in_other_layouts
+
+    def rephrasings(self) -> Iterator[tuple[str, Observation]]:
+        """The CPU's whole answer to calls that must mean the same."""
+        for how, observation in self._in_other_layouts[:1]:
+            yield f"when {how}", observation
+        if (op := functional_form(self._call.op)) and (call := adapt(self._call, op)):
+            yield "without out=", self._comparison.reference.observe([call])[0]
 
 
 def _outline(observation: Observation) -> tuple[object, ...]:

@@ -14,7 +14,7 @@ from torchparity.calls.signature import family_of
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Comparison
 from torchparity.judge.promises import duplicates, factorisations, numerics, randomness, ties
-from torchparity.judge.verdict import Difference
+from torchparity.judge.verdict import Difference, Place
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,11 @@ def _in_evaluation(call: Call) -> bool:
     return not (call.get("training") or call.get("train") or "with_update" in call.op)
 
 
-_LINEAR_ALGEBRA = (
-    "*linalg_[b-eg-ln-uw-z]* linalg_matrix_[erp]* linalg_*norm *cholesky* *svd* qr geqrf orgqr ormqr *lu_* "
-)
-_LINEAR_ALGEBRA += "*inverse det logdet slogdet *solve matrix_exp matrix_power"
+_LINEAR_ALGEBRA = """
+*cholesky* *svd* *linalg_eig* *qr geqrf ormqr linalg_householder_product *lu_* linalg_lu linalg_ldl_* *inv *inv_ex
+*inverse *det *solve *solve_ex linalg_solve_triangular linalg_lstsq linalg_cond *matrix_exp *matrix_power
+linalg_matrix_rank linalg_matrix_norm linalg_norm nuclear_norm
+"""
 
 TABLE = (
     Unspecified(
@@ -141,8 +142,16 @@ TABLE = (
     Unspecified(
         "whether the result is a view",
         "The documentation says not to depend on it.",
-        "reshape reshape_as flatten ravel einsum",
+        "reshape reshape_as flatten ravel einsum unsafe_split* unsafe_chunk",
         _marks(any_layout=True),
+        about_values=False,
+    ),
+    Unspecified(
+        "a copy where the CPU returns a view that the schema doesn't declare",
+        "Dropout in evaluation mode, for one, returns its input only to save work.",
+        "*",
+        _marks(may_copy=True),
+        lambda call: not (call.signature.is_view or any(p.written for p in call.signature.parameters)),
         about_values=False,
     ),
     Unspecified(
@@ -166,6 +175,14 @@ TABLE = (
         "native_batch_norm _native_batch_norm_legit* _batch_norm_no_update",
         _scratch(1, 2),
         _in_evaluation,
+        about_values=False,
+    ),
+    Unspecified(
+        "the dtype of a normalisation's saved statistics in half precision",
+        "They are scratch for the backward kernel: half on the CPU, and float32 on CUDA.",
+        "native_*_norm _native_batch_norm_legit* _batch_norm_with_update* _fused_rms_norm",
+        lambda comparison: comparison.may_be_float32.update((Place(False, 1), Place(False, 2))),
+        lambda call: not roles.dtypes_of(call).isdisjoint(("float16", "bfloat16")),
         about_values=False,
     ),
     Unspecified(
@@ -223,9 +240,9 @@ TABLE = (
         numerics.free_out_of_range_casts,
     ),
     Unspecified(
-        "integers spaced by a fractional step",
-        "They are truncated floats, so the last bit of the step can move each by one.",
-        "linspace logspace",
+        "integers that are interpolated",
+        "They are truncated or rounded floats, so the last bit of a weight can move each by one.",
+        "linspace logspace *upsample_*[rc][123]d*",
         numerics.integers_may_be_off_by_one,
     ),
     Unspecified(
@@ -247,10 +264,22 @@ TABLE = (
         numerics.free_if_complex_and_not_finite,
     ),
     Unspecified(
-        "how NaN and infinity spread through a solver, transform, convolution or interpolation",
-        "A zero weight may be multiplied or skipped. PyTorch documents no result for linear algebra on such inputs.",
-        f"{_LINEAR_ALGEBRA} *fft* *stft *conv* *upsample_*[rc][123]d* grid_sampler* *cdist* _euclidean_dist",
+        "results for NaN and infinity in linear algebra, distances and sampling grids",
+        "PyTorch documents none, and each library has its own.",
+        f"{_LINEAR_ALGEBRA} grid_sampler* *cdist* _euclidean_dist",
         numerics.free_if_not_finite,
+    ),
+    Unspecified(
+        "how far NaN and infinity spread through a transform, convolution or interpolation",
+        "A zero weight may be multiplied or skipped. They must reach the elements that depend on them.",
+        "*fft* *stft *conv* *upsample_*[rc][123]d*",
+        numerics.non_finite_may_spread,
+    ),
+    Unspecified(
+        "NaN in a matrix product whose `alpha` is zero or not finite",
+        "BLAS may skip the product, or scale before it sums. Only `beta=0` is documented.",
+        "addmm addmv addbmm baddbmm _addmm_activation",
+        numerics.free_if_scaled_by_zero_or_infinity,
     ),
     Unspecified(
         "whether the moments of infinite data are infinite or NaN",

@@ -31,6 +31,7 @@ def _describe_tensor(spec: TensorSpec) -> str:
         source = f"{spec.dtype}{list(spec.shape)}"
     layout = [f"strides {list(spec.stride)}"] if spec.strides and not spec.is_expanded else []
     layout += [f"offset {spec.offset}"] if spec.offset else []
+    layout += ["shared storage"] if spec.storage else []
     return literals.lazy_bits(source, spec) + (f"<{', '.join(layout)}>" if layout else "")
 
 

@@ -4,6 +4,7 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,12 @@ from torchparity.engine.shrinker import Trial
 from torchparity.judge.comparison import snapshot_at
 from torchparity.judge.observation import SAMPLED_ABOVE
 from torchparity.judge.observe import sample_positions
-from torchparity.judge.verdict import Difference, Place
+from torchparity.judge.verdict import Place
 from torchparity.judge.wording import unravel
 from torchparity.reports import literals
 from torchparity.targets.loading import TargetFacts
 
+_MOST_LINES = 25
 _TAKEN = frozenset({"op", "device", "place", "result", "torch", "target", "run", "gradients", "sys", "storage"})
 
 
@@ -40,7 +42,7 @@ def _helper_source(function: Callable[..., Any]) -> list[str]:
 class _Body:
     """The statements that build one call's tensors, and the expression that makes the call."""
 
-    def __init__(self, call: Call, facts: TargetFacts, function: str) -> None:
+    def __init__(self, call: Call, facts: TargetFacts) -> None:
         self._call, self._facts = call, facts
         self._device = "device" if facts.device != "cpu" and not facts.script.place else None
         self.names = [_variable(call.label(slot)) for slot, _ in call.tensors()]
@@ -53,7 +55,7 @@ class _Body:
             return next(remaining) if type(value) is TensorSpec else literals.argument(value, self._device or "'cpu'")
 
         args, kwargs = build.split_arguments(call, convert)
-        self.expression = f"{function}({', '.join([*args, *(f'{name}={value}' for name, value in kwargs.items())])})"
+        self.expression = f"op({', '.join([*args, *(f'{name}={value}' for name, value in kwargs.items())])})"
 
     def _placed(self, write: Callable[[str | None], str], spec: TensorSpec) -> str:
         if spec.host or not self._facts.script.place:
@@ -67,10 +69,10 @@ class _Body:
         for group in build.storage_groups(specs):
             members, first = [specs[position] for position in group], specs[group[0]]
             is_plain = len(group) == 1 and first.strides is None and first.storage_size == first.numel
-            if (is_plain and not self._facts.script.place) or (is_plain and first.rank == 1):
-                sources = [literals.lazy_bits(self._placed(lambda d: literals.dense_tensor(first, d), first), first)]  # noqa: B023
+            if is_plain and (first.rank == 1 or not self._facts.script.place):  # `place` takes flat tensors
+                sources = [literals.lazy_bits(self._placed(partial(literals.dense_tensor, first), first), first)]
             else:
-                base = self._placed(lambda device: literals.storage(members, device), first)  # noqa: B023
+                base = self._placed(partial(literals.storage, members), first)
                 if len(group) > 1:
                     lines.append(f"storage = {base}")
                 sources = [literals.view("storage" if len(group) > 1 else base, spec) for spec in members]
@@ -158,63 +160,112 @@ def _comment(text: str) -> str:
     return "# " + "".join(character if character.isprintable() else " " for character in text)[:200]
 
 
-def write_script(example: Example, facts: TargetFacts, heading: list[str], timeout: float) -> str:
-    trial, script = example.shrunk.trial, facts.script
-    call, difference = trial.call, trial.difference
-    body = _Body(call, facts, "op")
-    lines = [*map(_comment, heading), "import torch"]
-    helpers = [function for function in (gradients if call.grad else None, difference.helper) if function]
-    setup = list(script.setup)
-    if example.needs_dirty_memory:
-        setup += ['__import__("ctypes").CDLL(None).mallopt(-6, 0xA5)  # glibc: fresh memory is not zeros']
-    if difference.kind == "hang":
-        setup += [f'__import__("faulthandler").dump_traceback_later({timeout:g}, exit=True)']
-    lines += [*setup, *(line for helper in helpers for line in _helper_source(helper)), ""]
-
-    statements = [*body.lines, f"result = {body.expression}"]
-    statements += [f"result = result, {body.with_gradients()}"] if call.grad else []
-    where = "place" if script.place else "device" if facts.device != "cpu" else None
-    on_cpu = "run(op" + {"place": ", lambda x: x)", "device": ', "cpu")', None: ")"}[where]
-    on_target = f", {script.place})" if where == "place" else f", {facts.device!r})" if where else ")"
-    checks = _checks(example, body, on_cpu, f"run({script.function}{on_target}", facts, statements)
-    parameters = f"op, {where}" if where else "op"
-    lines += [f"def run({parameters}):", *(f"    {line}" for line in statements), ""]
-    for earlier in example.prelude:
-        before = _Body(earlier, facts, "op")
-        lines += [f"def earlier({parameters}):", *(f"    {line}" for line in (*before.lines, before.expression))]
-        lines += [f"op = {operator_source(earlier.op)}"]
-        lines += _in_context([f"try: earlier({script.function}{on_target}", "except Exception: pass"], facts)
-    return "\n".join([*lines, f"op = {operator_source(call.op)}", *checks]) + "\n"
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
-def _in_context(statements: list[str], facts: TargetFacts) -> list[str]:
-    context = facts.script.context
-    return [f"with {context}:", *(f"    {line}" for line in statements)] if context else statements
+class _Writer:
+    """A script defines `run`, which makes the call and returns what is wrong with it, and tries that on both sides."""
 
+    def __init__(self, example: Example, facts: TargetFacts, timeout: float) -> None:
+        self._example, self._facts, self._timeout = example, facts, timeout
+        self._trial = example.shrunk.trial
+        script = facts.script
+        # What `run` takes after `op`: its name, and its value on either side.
+        name, on_cpu, on_target = "", "", ""
+        if script.place:
+            name, on_cpu, on_target = ", place", ", lambda x: x", f", {script.place}"
+        elif facts.device != "cpu":
+            name, on_cpu, on_target = ", device", ", 'cpu'", f", {facts.device!r}"
+        self._parameters, self._on_cpu, self._on_target = (
+            f"(op{name})",
+            f"(op{on_cpu})",
+            f"({script.function}{on_target})",
+        )
 
-def _checks(
-    example: Example, body: _Body, on_cpu: str, on_target: str, facts: TargetFacts, statements: list[str]
-) -> list[str]:
-    """The script's last lines. Also ends `statements`, the body of `run`."""
-    trial = example.shrunk.trial
-    difference: Difference = trial.difference
-    before: list[str] = []
-    if difference.kind in ("crash", "hang", "raises", "accepts"):
-        # Printing waits for a device that works asynchronously.
-        statements.append("return repr(result)" if facts.is_accelerator else "return result")
-        if trial.expected.returned:
-            before, checks = [f"{on_cpu}  # works"], _in_context([on_target], facts)
-        else:
-            checks = ["try:", *(f"    {line}" for line in _in_context([on_target], facts))]
-            checks += ["except Exception as error:", '    print("refused, as on the CPU:", error)']
-            checks += ["else:", '    raise SystemExit("accepted a call that the CPU refuses")'] * (
-                difference.kind == "accepts"
+    def lines(self, compact: bool) -> list[str]:
+        call, difference = self._trial.call, self._trial.difference
+        body = _Body(call, self._facts)
+        returned, on_cpu, on_target = self._checks(body)
+        if frequency := self._example.frequency:
+            on_target = [f"for _ in range({max(200, 20 * frequency[1] // frequency[0])}):", *_indented(on_target)]
+        statements = [*_fitted(body.lines, compact), f"result = {body.expression}"]
+        statements += [f"result = result, {body.with_gradients()}"] if call.grad else []
+        helpers = [function for function in (gradients if call.grad else None, difference.helper) if function]
+        gap = [] if compact else [""]
+        # On `cpu` the imports are what is being checked, so the expected result is taken before them.
+        early, late = ([], self._setup()) if self._facts.name == "cpu" else (self._setup(), [])
+        return [
+            "import torch",
+            *_fitted(early, compact),
+            *(line for helper in helpers for line in (*gap, *_helper_source(helper))),
+            *gap,
+            f"def run{self._parameters}:",
+            *_indented([*statements, f"return {returned}"]),
+            *gap,
+            f"op = {operator_source(call.op)}",
+            *on_cpu,
+            *late,
+            *self._prelude(compact),
+            *on_target,
+        ]
+
+    def _setup(self) -> list[str]:
+        setup = list(self._facts.script.setup)
+        if self._example.needs_dirty_memory:
+            setup.append('__import__("ctypes").CDLL(None).mallopt(-6, 0xA5)  # glibc: fresh memory is not zeros')
+        if self._trial.difference.kind == "hang":
+            setup.append(f'__import__("faulthandler").dump_traceback_later({self._timeout:g}, exit=True)')
+        return setup
+
+    def _in_context(self, statement: str) -> list[str]:
+        context = self._facts.script.context
+        return [f"with {context}:", f"    {statement}"] if context else [statement]
+
+    def _prelude(self, compact: bool) -> list[str]:
+        lines: list[str] = []
+        for earlier in self._example.prelude:
+            body = _Body(earlier, self._facts)
+            statements = [*_fitted(body.lines, compact), f"try: {body.expression}", "except Exception: pass"]
+            lines += [f"def earlier{self._parameters}:", *_indented(statements)]
+            switch = earlier.op != self._trial.call.op
+            lines += [f"op = {operator_source(earlier.op)}"] * switch + self._in_context(f"earlier{self._on_target}")
+            lines += [f"op = {operator_source(self._trial.call.op)}"] * switch
+        return lines
+
+    def _checks(self, body: _Body) -> tuple[str, list[str], list[str]]:
+        """What `run` returns, and the statements for the CPU and for the target."""
+        kind = self._trial.difference.kind
+        if kind not in ("crash", "hang", "raises", "accepts"):
+            probe, check = _probe(self._trial, body)
+            return (
+                probe,
+                [f"expected = run{self._on_cpu}"],
+                [*self._in_context(f"actual = run{self._on_target}"), check],
             )
-    else:
-        probe, check = _probe(trial, body)
-        statements.append(f"return {probe}")
-        before, checks = [f"expected = {on_cpu}"], [*_in_context([f"actual = {on_target}"], facts), check]
-    if example.frequency:
-        failures, runs = example.frequency
-        checks = [f"for _ in range({max(200, 20 * runs // failures)}):", *(f"    {line}" for line in checks)]
-    return before + checks
+        # Looking at the result waits for a device that works asynchronously.
+        returned = "repr(result)" if self._facts.is_accelerator else "result"
+        attempt = self._in_context(f"run{self._on_target}")
+        if self._trial.expected.returned:
+            return returned, [f"run{self._on_cpu}  # works on the CPU"], attempt
+        attempt = [
+            "try:",
+            *_indented(attempt),
+            "except Exception as error:",
+            '    print("refused, as on the CPU:", error)',
+        ]
+        if kind == "accepts":
+            attempt += ["else:", '    raise SystemExit("accepted a call that the CPU refuses")']
+        return returned, [], attempt
+
+
+def _fitted(statements: list[str], compact: bool) -> list[str]:
+    return ["; ".join(statements)] if compact and statements else statements
+
+
+def write_script(example: Example, facts: TargetFacts, heading: list[str], timeout: float) -> str:
+    writer = _Writer(example, facts, timeout)
+    lines = writer.lines(compact=False)
+    if len(heading) + len(lines) > _MOST_LINES:
+        lines = writer.lines(compact=True)
+    return "\n".join([*map(_comment, heading), *lines]) + "\n"

@@ -101,6 +101,16 @@ def _direct_calls() -> Iterator[tuple[str, tuple[Any, ...]]]:
     yield "col2im", (torch.randn(2, 12, 12), [4, 5], [2, 2], [1, 1], [0, 0], [1, 1])
     yield "fake_quantize_per_tensor_affine", (matrix, 0.1, 3, -16, 15)
     yield "linalg_matrix_exp", (torch.randn(2, 3, 3),)
+    classes = torch.tensor([1, 0, 3])
+    for reduction in (0, 1, 2):
+        yield "nll_loss", (matrix, classes, row.abs() if reduction else None, reduction)
+        yield "nll_loss2d", (image, torch.randint(3, (2, 4, 5)), torch.rand(3) if reduction else None, reduction)
+    for name in ("_foreach_addcdiv.Tensor", "_foreach_addcmul.Tensor"):
+        yield name, (*([torch.randn(3, 4), torch.randn(5)] for _ in range(3)), torch.tensor([0.5, -2.0]))
+    yield "embedding_renorm_", (torch.randn(4, 3), classes, 0.5, 2.0)
+    yield "conv_tbc", (torch.randn(5, 2, 3), torch.randn(2, 3, 4), row, 1)
+    yield "batch_norm_update_stats", (image, torch.randn(3), torch.rand(3), 0.1)
+    yield "slogdet", (torch.randn(2, 3, 3),)
     yield "movedim.int", (image, 1, 3)
     yield "fft_fftfreq", (9, 0.5)
     yield "fft_rfftfreq", (9, 0.5)

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
+from torchparity.calls import torch_internals
 from torchparity.calls.call import Call
-from torchparity.calls.signature import DEVICE, Parameter, family_of, signature
+from torchparity.calls.signature import Parameter, family_of, signature
 from torchparity.calls.tensor_spec import TensorSpec
 
 _MISSING = object()
@@ -34,6 +35,23 @@ def stem(op: str) -> str:
     return name.strip("_")
 
 
+@cache
+def functional_form(op: str) -> str | None:
+    """The overload that returns what `op` writes to its `out=` arguments."""
+    if not signature(op).outs:
+        return None
+    namespace, base, _ = op.split(".")
+    needed = {(p.name, p.type) for p in signature(op).parameters if not p.is_out}
+    matches = []
+    for overload in torch_internals.find_packet(namespace, base).overloads():
+        other = signature(name := f"{namespace}.{base}.{overload}")
+        extra = [p for p in other.parameters if (p.name, p.type) not in needed]
+        fits = len(other.parameters) - len(extra) == len(needed) and all(p.has_default or p.optional for p in extra)
+        if fits and not other.outs and not other.is_scalar:
+            matches.append((len(extra), name))
+    return min(matches)[1] if matches else None
+
+
 def adapt(call: Call, op: str) -> Call | None:
     """`call`'s arguments given to the overload `op`, by name. Outputs are placeholders until they are fitted."""
     given = {parameter.name: (parameter, value) for _, parameter, value in call.named() if not parameter.is_out}
@@ -53,8 +71,7 @@ def adapt(call: Call, op: str) -> Call | None:
         if value is _MISSING and not (parameter.has_default or parameter.optional):
             return None
         args.append(parameter.default if value is _MISSING else value)
-    adapted = Call(op, tuple(args), origin=call.origin)
-    return adapted.set(device=DEVICE) if "device" in adapted.signature.position and not adapted.tensors() else adapted
+    return Call(op, tuple(args), origin=call.origin)
 
 
 def _coerce(value: Any, old: Parameter, new: Parameter, like: TensorSpec) -> Any:

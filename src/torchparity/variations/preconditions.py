@@ -1,7 +1,7 @@
 """What some kernels trust their callers to have checked.
 
-The CPU runs a call that breaks one of these without complaint, on memory that it doesn't own. Such a call has no
-meaning, so none is planned.
+The CPU runs a call that breaks one of these without complaint, often on memory that it doesn't own. Such a call has
+no meaning, so none is planned.
 """
 
 from collections.abc import Callable
@@ -69,9 +69,8 @@ def _recurrent_weights_fit(call: Call) -> bool:
 
 def _one_norm_per_slice(call: Call) -> bool:
     direction, norm, dim = call.get("v"), call.get("g"), call.get("dim")
-    return 0 <= dim < direction.rank and norm.shape == tuple(
-        n if d == dim else 1 for d, n in enumerate(direction.shape)
-    )
+    kept = tuple(size if number == dim else 1 for number, size in enumerate(direction.shape))
+    return bool(0 <= dim < direction.rank and norm.shape == kept)
 
 
 def _labels_are_classes(call: Call) -> bool:
@@ -90,6 +89,34 @@ def _operands_are_aligned(call: Call) -> bool:
     return matrix.rank == 2 and matrix.shape[1] % 16 == 0 and not any(t.offset or t.strides for _, t in call.tensors())
 
 
+def _scales_give_the_output_size(call: Call) -> bool:
+    scales = [value for _, parameter, value in call.named() if parameter.name.startswith("scales")]
+    sides = zip(call.get("self").shape[::-1], call.get("output_size")[::-1], scales[::-1])
+    return all(scale is None or size == int(length * scale) for length, size, scale in sides)
+
+
+def _window_is_inside(call: Call) -> bool:
+    """Only `as_strided` itself, a view, may reach the rest of the storage."""
+    base, size, stride = call.get("self"), call.get("size"), call.get("stride")
+    reach = (call.get("storage_offset") or 0) + sum((length - 1) * step for length, step in zip(size, stride))
+    is_view = call.signature.family == "as_strided"
+    return is_view or (base.strides is None and not base.offset and bool(0 in size or reach < base.numel))
+
+
+def _keys_match_values(call: Call) -> bool:
+    query, key, value = (call.get(name).shape for name in ("query", "key", "value"))
+    is_kernel = call.op.startswith("aten._")  # the public operator checks, and broadcasts
+    return not is_kernel or bool(key[:-1] == value[:-1] and query[:2] == key[:2])
+
+
+def _one_target_per_input(call: Call) -> bool:
+    return call.signature.family != "binary_cross_entropy" or bool(call.get("self").shape == call.get("target").shape)
+
+
+def _sequences_differ_only_in_length(call: Call) -> bool:
+    return len({(tensor.rank, tensor.shape[1:]) for tensor in call.get("sequences")}) == 1
+
+
 # By the names of the arguments that mark such a kernel.
 _PRECONDITIONS: dict[frozenset[str], Callable[[Call], bool]] = {
     frozenset({"running_mean", "momentum"}): _one_value_per_channel,
@@ -103,6 +130,12 @@ _PRECONDITIONS: dict[frozenset[str], Callable[[Call], bool]] = {
     frozenset({"LU", "pivots"}): _one_pivot_per_step,
     frozenset({"LD", "pivots"}): _one_pivot_per_step,
     frozenset({"mat2", "scales"}): _operands_are_aligned,
+    frozenset({"self", "output_size", "scales"}): _scales_give_the_output_size,
+    frozenset({"self", "output_size", "scales_w"}): _scales_give_the_output_size,
+    frozenset({"self", "size", "stride", "storage_offset"}): _window_is_inside,
+    frozenset({"query", "key", "value"}): _keys_match_values,
+    frozenset({"self", "target", "weight"}): _one_target_per_input,
+    frozenset({"sequences"}): _sequences_differ_only_in_length,
 }
 
 

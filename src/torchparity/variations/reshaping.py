@@ -170,6 +170,10 @@ def keep_sizes(call: Call) -> Call:
             call = call.set(**{name: subject.shape[::-1] if len(value) > 1 else (subject.numel,)})
     if "HxW" in call.signature.position and subject.rank >= 2:
         call = call.set(N=subject.shape[0], C=subject.shape[1], HxW=math.prod(subject.shape[2:]))
+    scales = [value for _, parameter, value in call.named() if parameter.name.startswith("scales")]
+    if scales and len(sizes := call.get("output_size") or ()) == len(scales) <= subject.rank:
+        sides = zip(subject.shape[-len(scales) :], sizes, scales)
+        call = call.set(output_size=tuple(size if scale is None else int(n * scale) for n, size, scale in sides))
     mask, source = call.get("mask"), call.get("source")
     if type(mask) is TensorSpec and type(source) is TensorSpec and source.numel < subject.numel and source.numel:
         needed = subject.numel if mask.numel > PERIOD else _selected(mask) * subject.numel // max(mask.numel, 1)

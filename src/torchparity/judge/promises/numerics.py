@@ -8,41 +8,32 @@ from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES, is_inexact
 from torchparity.judge.comparison import Comparison, snapshot_at
-from torchparity.judge.verdict import Place
 
 
-def _destinations(call: Call) -> set[str]:
+def _is_cast_to(call: Call, dtype: str) -> bool:
+    """Whether the call converts its float inputs to `dtype`, as opposed to computing an index or a count."""
     named = {value.name for _, parameter, value in call.named() if parameter.type == "ScalarType" and value}
-    tensors = roles.with_role(call, roles.Role.DATA, roles.Role.OUT)
-    casts_to_other = call.signature.family == "type_as" or call.op == "aten.to.other"
-    moves = "copy" in call.op or "scatter" in call.op or "fill" in call.op or "put" in call.op or casts_to_other
-    return named | {tensor.dtype for slot, tensor in tensors if moves or call.parameter(slot).is_out}
+    converts = any(word in call.op for word in ("copy", "scatter", "fill", "full", "put", "pad", "type_as", "to.other"))
+    receivers = roles.with_role(call, roles.Role.DATA) if converts else []
+    receivers += roles.with_role(call, roles.Role.OUT)[:1] if len(call.signature.outs) == 1 else []
+    return dtype in named or any(tensor.dtype == dtype for _, tensor in receivers)
 
 
 def free_out_of_range_casts(comparison: Comparison) -> None:
-    destinations = _destinations(comparison.call)
+    call = comparison.call
     sources = [(spec.shape, values.real) for spec, values in comparison.operands if is_inexact(spec.dtype)]
-    sources += [
-        ((), torch.tensor([number.real], dtype=torch.float64))
-        for number in comparison.numbers
-        if type(number) is not int
-    ]
-    for place in comparison.places():
-        snapshot = snapshot_at(comparison.expected, place)
-        assert snapshot is not None
-        facts = DTYPES[snapshot.dtype]
-        if not (facts.kind == "int" or (facts.size == 1 and facts.eps)) or (
-            snapshot.dtype not in destinations
-            and comparison.call.tensors()
-            and "fill" not in comparison.call.op
-            and "full" not in comparison.call.op
-        ):
-            continue
-        for shape, values in sources:
-            outside = ~((values > float(facts.lowest - (facts.kind == "int"))) & (values < float(facts.highest)))
-            elementwise = shape == snapshot.shape and comparison.moves_data() and not comparison.is_sampled
-            elementwise = elementwise and "scatter" not in comparison.call.op and "put" not in comparison.call.op
-            comparison.free_place(place, outside if elementwise else bool(outside.any()))
+    floats = [number.real for number in comparison.numbers if type(number) is not int]
+    sources.append(((-1,), torch.tensor(floats, dtype=torch.float64)))
+    in_place_of_input = call.signature.family in ("to", "_to_copy", "copy", "type_as") and not comparison.is_sampled
+    for place, want, _ in comparison.pairs():
+        facts = DTYPES[want.dtype]
+        if (facts.kind == "int" or "float8" in want.dtype) and _is_cast_to(call, want.dtype):
+            lowest = float(facts.lowest - (facts.kind == "int"))
+            for shape, values in sources:
+                outside = ~((values > lowest) & (values < float(facts.highest + (facts.kind == "int"))))
+                comparison.free_place(
+                    place, outside if in_place_of_input and shape == want.shape else bool(outside.any())
+                )
 
 
 def _accumulator_range(comparison: Comparison) -> tuple[float, float]:
@@ -54,9 +45,8 @@ def _accumulator_range(comparison: Comparison) -> tuple[float, float]:
 
 
 def _free_inexact(comparison: Comparison) -> None:
-    for place in comparison.places():
-        snapshot = snapshot_at(comparison.expected, place)
-        if snapshot and (is_inexact(snapshot.dtype) or "linalg" in comparison.call.op):
+    for place, want, _ in comparison.pairs():
+        if is_inexact(want.dtype) or "linalg" in comparison.call.op:  # pivots and ranks follow from floats
             comparison.free_place(place)
 
 
@@ -107,12 +97,35 @@ def free_if_complex_and_not_finite(comparison: Comparison) -> None:
             _free_inexact(comparison)
 
 
-def infinity_may_be_nan(comparison: Comparison) -> None:
-    if comparison.magnitudes.isfinite().all():
+def non_finite_may_spread(comparison: Comparison) -> None:
+    """It may reach any element, and must reach those that really depend on it."""
+    call = comparison.call
+    if all(values.isfinite().all() for _, values in comparison.operands):
         return
-    for place in comparison.places():
-        want, got = snapshot_at(comparison.expected, place), snapshot_at(comparison.actual, place)
-        if want and got and got.data and is_inexact(want.dtype):
+
+    def with_stand_in(number: float) -> Call:
+        data = [(slot, t) for slot, t in roles.with_role(call, roles.Role.DATA) if is_inexact(t.dtype) and t.numel]
+        finite = {slot: [value if value - value == 0 else number for value in t.values] for slot, t in data}
+        return call.replace_all({slot: t.with_values(finite[slot])._replace(drift=t.drift) for slot, t in data})
+
+    low, high = comparison.reference.observe([with_stand_in(1), with_stand_in(99)])
+    for place, want, got in comparison.pairs():
+        first, second = snapshot_at(low, place), snapshot_at(high, place)
+        if first and second and is_inexact(want.dtype):
+            independent = (first.flat() - second.flat()).abs() < 0.01
+            comparison.free_place(place, ~got.flat().isfinite() | (independent & ~want.flat().isfinite()))
+
+
+def free_if_scaled_by_zero_or_infinity(comparison: Comparison) -> None:
+    alpha = comparison.call.get("alpha")
+    if alpha == 0 or not math.isfinite(abs(alpha)):
+        for place, want, got in comparison.pairs():
+            comparison.free_place(place, ~want.flat().isfinite() | ~got.flat().isfinite())
+
+
+def infinity_may_be_nan(comparison: Comparison) -> None:
+    if not comparison.magnitudes.isfinite().all():
+        for place, want, got in comparison.pairs():
             comparison.free_place(place, ~want.flat().isfinite() & ~got.flat().isfinite())
 
 
@@ -127,9 +140,8 @@ def free_if_singular(comparison: Comparison) -> None:
 
 
 def integers_may_be_off_by_one(comparison: Comparison) -> None:
-    for place in comparison.places():
-        want, got = snapshot_at(comparison.expected, place), snapshot_at(comparison.actual, place)
-        if want and got and got.data and DTYPES[want.dtype].kind == "int":
+    for place, want, got in comparison.pairs():
+        if DTYPES[want.dtype].kind == "int":
             expected = want.flat()
             comparison.free_place(place, (expected - got.flat()).abs() <= 1 + expected.double().abs() * 1e-6)
             if "logspace" in comparison.call.op:
@@ -143,14 +155,8 @@ def _logspace_overflows(comparison: Comparison, highest: float) -> bool:
 
 def allow_error_of_the_largest_input(comparison: Comparison) -> None:
     """For algorithms whose error is relative to the inputs as a whole."""
-    sizes = comparison.magnitudes.nan_to_num(0, 0, 0)
-    for place in comparison.places():
-        snapshot = snapshot_at(comparison.expected, place)
-        if snapshot and len(sizes):
-            comparison.allowance[place] = _allowance(comparison, place, DTYPES[snapshot.dtype].eps, float(sizes.max()))
-
-
-def _allowance(comparison: Comparison, place: Place, eps: float, largest: float) -> float:
-    if "cdist" in comparison.call.op or "euclidean" in comparison.call.op:
-        return 4 * math.sqrt(eps) * largest  # the root of a difference of squares
-    return 4 * eps * largest
+    largest = max(comparison.magnitudes.nan_to_num(0, 0, 0).tolist(), default=0.0)
+    is_root_of_difference = "dist" in comparison.call.op
+    for place, want, _ in comparison.pairs():
+        eps = DTYPES[want.dtype].eps
+        comparison.allowance[place] = 4 * largest * (math.sqrt(eps) if is_root_of_difference else eps)

@@ -130,8 +130,11 @@ def pooled_index_points_at_the_value(comparison: Comparison) -> Difference | Non
         return None
     planes = expected.shape[: -next(rank for rank in (1, 2, 3) if f"{rank}d" in comparison.call.op)].numel()
     order = torch.arange(expected.numel())
-    rows = (tensor.reshape(planes, -1) for tensor in (comparison.argument("self"), expected, actual, order))
-    return _check_indices(comparison, *rows)
+    tensors = (comparison.argument("self"), expected, actual, order, comparison.result(0)[0])
+    source, expected, actual, order, pooled = (tensor.reshape(planes, -1) for tensor in tensors)
+    # A dilated window can lie wholly in the padding, and then there is nothing to point at.
+    real = same(source.gather(1, expected.clamp(0, source.shape[1] - 1)), pooled) & (expected < source.shape[1])
+    return _check_indices(comparison, source, expected, actual.where(real, expected), order)
 
 
 def same_elements_in_any_order(comparison: Comparison) -> Difference | None:
