@@ -72,10 +72,11 @@ def test_plain_layout_keeps_the_values(spec):
 
 
 @given(tensor_specs(), st.lists(st.integers(0, 4), max_size=4))
-def test_a_reshaped_tensor_never_overlaps_itself(spec, shape):
+def test_a_reshaped_tensor_overlaps_itself_only_where_it_was_expanded(spec, shape):
     resized = spec.with_shape(tuple(shape))
     positions = torch.arange(resized.storage_size).as_strided(resized.shape, resized.stride, resized.offset)
-    assert len(positions.unique()) == math.prod(shape)
+    assert len(positions.unique()) == math.prod(resized.stored_shape)
+    assert 0 in spec.stride or not resized.is_expanded
 
 
 def test_unused_elements_hold_the_guard_and_values_drift():

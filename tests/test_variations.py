@@ -22,6 +22,8 @@ linear.default _foreach_add.List addmm.default max_pool2d.default native_layer_n
 """.split()
 SEEDS = {op: [from_json(seed) for seed in json.loads(load_catalogue().seeds(f"aten.{op}"))] for op in OPS}
 ALL_SEEDS = [seed for seeds in SEEDS.values() for seed in seeds]
+ROW = TensorSpec.of([1.5, -2, 3], "float32")
+ALL_SEEDS.append(Call.of("aten.neg.out", ROW, out=ROW))  # an out= seed is empty until the planner fits it
 BY_NAME = {variation.name: variation for variation in VARIATIONS}
 AFFORDABLE = [variation for variation in VARIATIONS if not variation.alone]
 

@@ -17,6 +17,8 @@ from torchparity.calls.tensor_spec import TensorSpec
 GUARD = 77
 # Contents are cached up to this many elements.
 _CACHED = 2048
+# Up to this many they are put together as bytes, which is quicker than torch but takes a second copy.
+_IN_BYTES = 2**20
 
 
 @cache
@@ -24,9 +26,16 @@ def guard_bytes(dtype: str, guard: int = GUARD) -> bytes:
     return elements.encode([guard], dtype)
 
 
+def _repeated(spec: TensorSpec, count: int) -> bytes:
+    pattern, length = spec.data or guard_bytes(spec.dtype), count * DTYPES[spec.dtype].size
+    return (pattern * -(-length // len(pattern)))[:length]
+
+
 def stored_values(spec: TensorSpec) -> torch.Tensor:
     """The elements that `spec` stores, flat, with its pattern repeated."""
     count = math.prod(spec.stored_shape)
+    if count <= _IN_BYTES and not spec.drift:
+        return elements.from_bytes(_repeated(spec, count), spec.dtype)
     pattern = elements.from_bytes(spec.data or guard_bytes(spec.dtype), spec.dtype)
     rounds = -(-count // len(pattern))
     if spec.drift and rounds > 1:
@@ -40,8 +49,13 @@ def new_storage(specs: Sequence[TensorSpec], guard: int = GUARD) -> torch.Tensor
     dtype = specs[0].dtype
     size = max(spec.storage_size for spec in specs)
     if len(specs) == 1 and specs[0].strides is None and size == specs[0].numel:
-        return stored_values(specs[0]).clone() if size < _CACHED else stored_values(specs[0])
-    storage = elements.from_bytes(guard_bytes(dtype, guard), dtype).repeat(size)
+        return stored_values(specs[0])
+    filler = guard_bytes(dtype, guard)
+    storage = (
+        elements.from_bytes(filler * size, dtype)
+        if size <= _IN_BYTES
+        else elements.from_bytes(filler, dtype).repeat(size)
+    )
     for spec in specs:
         shape = spec.stored_shape
         storage.as_strided(shape, spec.stride, spec.offset).copy_(stored_values(spec).view(shape))
@@ -52,9 +66,7 @@ def storage_bytes(specs: tuple[TensorSpec, ...]) -> bytes:
     spec = specs[0]
     if len(specs) == 1 and spec.strides is None and not spec.drift:
         guard = guard_bytes(spec.dtype)
-        pattern = spec.data or guard
-        length = spec.numel * DTYPES[spec.dtype].size
-        return guard * spec.offset + (pattern * -(-length // len(pattern)))[:length] + guard * spec.spare
+        return b"".join((guard * spec.offset, _repeated(spec, spec.numel), guard * spec.spare))
     return _cached_storage_bytes(specs) if spec.extent <= _CACHED else elements.to_bytes(new_storage(specs))
 
 

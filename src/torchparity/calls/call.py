@@ -1,5 +1,6 @@
 """One call of one operator."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ class Call(NamedTuple):
     grad: bool = False
     # For a backward operator, the forward call whose gradient made this one.
     origin: "Call | None" = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple.__new__, (Call, tuple(self))  # unpickles without running Python code
 
     @classmethod
     def of(cls, op: str, *args: Any, **named: Any) -> "Call":
@@ -77,7 +81,7 @@ class Call(NamedTuple):
     @property
     def numel(self) -> int:
         """Of the largest tensor."""
-        return max((tensor.numel for _, tensor in self.tensors()), default=0)
+        return max([math.prod(tensor.shape) for _, tensor in self.tensors()], default=0)
 
 
 def _exact(value: Any) -> Any:

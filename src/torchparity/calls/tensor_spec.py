@@ -46,6 +46,9 @@ class TensorSpec(NamedTuple):
     # Stays on the CPU when the call moves to a device.
     host: bool = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple.__new__, (TensorSpec, tuple(self))  # unpickles without running Python code
+
     @classmethod
     def of(cls, values: Iterable[elements.Number], dtype: str, shape: Shape | None = None) -> "TensorSpec":
         values = list(values)

@@ -3,9 +3,7 @@
 It never runs an operator under test itself, so nothing that a kernel does can take it down.
 """
 
-import gc
 import json
-import sys
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -71,8 +69,7 @@ class Lane:
 def _serve(channel: Connection) -> None:
     """Answers None with Ready, and a Task with its results followed by None."""
     lane = Lane(channel.recv())
-    process.keep_freed_memory()
-    gc.freeze()
+    process.tune_memory()
     while True:
         task = channel.recv()
         if task is None:
@@ -93,7 +90,3 @@ def main(descriptor: int) -> None:
     except Exception:
         channel.send(TorchparityError(f"torchparity has a bug; please report it.\n{traceback.format_exc()}"))
     channel.poll(None)  # the executor ends this process
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

@@ -1,7 +1,8 @@
 """Checking one operator: run its cases on the target, judge them, and investigate what fails."""
 
+import itertools
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.shrinker import Trial
 from torchparity.errors import TorchparityError
 from torchparity.judge.judge import Judge, judge_reference
-from torchparity.judge.observation import USUAL, Snapshot
+from torchparity.judge.observation import USUAL, Observation, Snapshot
 from torchparity.judge.verdict import PASSED, Status, Verdict, skipped
 from torchparity.reports.finding import describe_call, write_finding
 from torchparity.results import Counts, OperatorResult, ReferenceFault
@@ -35,9 +36,7 @@ class OperatorCheck:
 
     def run(self, batches: Iterable[list[Case]]) -> OperatorResult:
         with self._surviving_our_bugs():
-            for cases in batches:
-                while cases := self._still_to_run(cases):
-                    cases = self._run_in_one_worker(cases)
+            self._run_all(iter(batches))
         findings = []
         for group in self.grouper.findings():
             with self._surviving_our_bugs():
@@ -57,6 +56,23 @@ class OperatorCheck:
             raise
         except Exception:
             self._internal_error = self._internal_error or traceback.format_exc()
+
+    def _run_all(self, batches: Iterator[list[Case]]) -> None:
+        waiting = deque(itertools.islice(batches, 1))
+        while waiting:
+            cases = self._still_to_run(waiting.popleft())
+            if not cases:
+                waiting.extend(itertools.islice(batches, not waiting))
+                continue
+            self._target.submit("observe", [case.call for case in cases], USUAL)
+            history = self._target.history
+            try:
+                waiting.extend(itertools.islice(batches, not waiting))  # planned while the target works
+            finally:
+                answers = self._target.collect()
+            self._judge_all(cases, answers, history)
+            if left := cases[len(answers) :]:  # the worker was lost
+                waiting.appendleft(left)
 
     def _still_to_run(self, cases: list[Case]) -> list[Case]:
         remaining = []
@@ -83,11 +99,9 @@ class OperatorCheck:
             return skipped(f"it matches a {kind} that was already found")
         return None
 
-    def _run_in_one_worker(self, cases: list[Case]) -> list[Case]:
-        """Returns the cases that are left because the worker was lost."""
-        history = self._target.history
-        start = len(history)
-        answers = self._target.run_until_lost("observe", [case.call for case in cases], USUAL)
+    def _judge_all(self, cases: list[Case], answers: list[Observation], history: list[Call]) -> None:
+        """`history` is all that the worker was given, ending with these cases."""
+        start = len(history) - len(cases)
         failures = []
         for number, (case, actual) in enumerate(zip(cases, answers)):
             verdict = PASSED if actual == case.expected else _OUR_BUG
@@ -104,7 +118,6 @@ class OperatorCheck:
             with self._surviving_our_bugs():
                 verdict = self.grouper.add(failure, history[:position])
             self._count(Case(failure.call, failure.expected), verdict)
-        return cases[len(answers) :]
 
     def _count(self, case: Case, verdict: Verdict) -> None:
         counts = self._counts
@@ -112,7 +125,7 @@ class OperatorCheck:
         setattr(counts, verdict.status, getattr(counts, verdict.status) + 1)
         if verdict.reason:
             counts.not_checked[_short(verdict)] += 1
-        elif case.expected.returned and all(tensor.numel for _, tensor in case.call.tensors()[:1]):
+        elif case.expected.returned and not any(0 in tensor.shape for _, tensor in case.call.tensors()[:1]):
             counts.compared += 1
         if fault := verdict.reference_fault:
             sort = fault.kind, fault.actual[:8]

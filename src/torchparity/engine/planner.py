@@ -180,7 +180,7 @@ class Planner:
         for name in self._structures():
             pool = self._pools[name]
             is_shape = name == "seed" or _BY_NAME[name].axis is Axis.SHAPE
-            share = (1 if is_shape else 0.5) * (0.25 if pool[0].root.numel > 2**16 else 1)
+            share = (1 if is_shape else 0.5) * (0.2 if pool[0].root.numel > 2**16 else 1)
             wanted = self._count(len(outfits) * share) if self._settings.effort > Effort.QUICK else int(is_shape)
             drafts = (
                 self._dress(base, dtype, value, dtypes, values, layouts)

@@ -1,6 +1,8 @@
 """Operating-system details of disposable processes."""
 
 import ctypes
+import fcntl
+import gc
 import os
 import resource
 import signal
@@ -34,8 +36,9 @@ def _tune_malloc(parameter: int, value: int) -> None:
         _libc().mallopt(parameter, value)
 
 
-def keep_freed_memory() -> None:
-    """Page faults on fresh memory would otherwise cost more than the operators do."""
+def tune_memory() -> None:
+    """Page faults on fresh memory, and looking for cycles among tuples, would cost more than the operators do."""
+    gc.set_threshold(50_000)
     _tune_malloc(_M_TRIM_THRESHOLD, 64 << 20)
     _tune_malloc(_M_MMAP_THRESHOLD, 16 << 20)
 
@@ -65,13 +68,15 @@ def channel_pair() -> tuple[Connection, int]:
     return Connection(ours.detach()), theirs.detach()
 
 
-def scratch_file() -> int:
+def scratch_file(in_memory: bool = False) -> int:
     """A nameless file that is written only at its end, so that another process can empty it."""
-    descriptor, name = tempfile.mkstemp(prefix="torchparity-")
-    appending = os.open(name, os.O_RDWR | os.O_APPEND)
-    os.close(descriptor)
-    os.unlink(name)
-    return appending
+    if in_memory and hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("torchparity")
+    else:
+        descriptor, name = tempfile.mkstemp(prefix="torchparity-")
+        os.unlink(name)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+    return descriptor
 
 
 def tail(descriptor: int, lines: int = 6) -> str:
@@ -89,5 +94,7 @@ def describe_exit(code: int) -> str:
 
 
 def python_command(module: str, *descriptors: int) -> list[str]:
-    """-P keeps files in the working directory from shadowing the standard library."""
-    return [sys.executable, "-P", "-m", module, *map(str, descriptors)]
+    """Call the module's `main`. -P keeps files in the working directory from shadowing the standard library."""
+    # Importing torch is a tenth quicker without the collector.
+    source = f"import gc; gc.disable(); from {module} import main; gc.freeze(); gc.enable(); main{descriptors}"
+    return [sys.executable, "-P", "-c", source]

@@ -1,15 +1,16 @@
 """A worker that is replaced whenever it dies or hangs, so that either is just another answer."""
 
 import os
-import pickle
 import time
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from torchparity.calls.call import Call
 from torchparity.engine import process
+from torchparity.engine.answers import take_answers
 from torchparity.engine.launchers import LOAD_TIMEOUT, new_launcher
-from torchparity.engine.worker import LENGTH_SIZE, Recipe
+from torchparity.engine.worker import Recipe
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
 from torchparity.targets.loading import TargetFacts
@@ -22,9 +23,9 @@ class Sandbox:
         self.timeout = timeout
         self._name = recipe.target
         self._launcher = new_launcher(recipe)
-        self._answers, self._log = process.scratch_file(), process.scratch_file()
+        self._answers, self._log = process.scratch_file(in_memory=True), process.scratch_file()
         self._channel: Connection | None = None
-        self._used = False
+        self._used, self._submitted = False, 0
         # The calls that the present worker has run, if `remember` is set.
         self.history: list[Call] = []
         self._remember = remember
@@ -46,23 +47,30 @@ class Sandbox:
 
     def run_until_lost(self, job: str, items: list[Any], option: Any = None) -> list[Any]:
         """Like `run`, but all in one worker: the answers stop with the one that cost it."""
+        self.submit(job, items, option)
+        return self.collect()
+
+    def submit(self, job: str, items: list[Any], option: Any = None) -> None:
+        """The first half of `run_until_lost`, for a caller that has something else to do meanwhile."""
         if self._channel is None:
             self._start()
         assert self._channel is not None
-        self._used = True
+        self._used, self._submitted = True, len(items)
         if self._remember and job == "observe":
             self.history += items
-        os.ftruncate(self._log, 0)
-        try:
+        if os.fstat(self._log).st_size:
+            os.ftruncate(self._log, 0)
+        with suppress(OSError):  # `collect` finds out how the worker died
             self._channel.send((job, items, option))
-            reply = self._await_reply(self._channel, self.timeout)
-        except (EOFError, OSError):
-            reply = self._death()
-        answers = self._take_answers()
+
+    def collect(self) -> list[Any]:
+        assert self._channel is not None
+        reply = self._await_reply(self._channel, self.timeout)
+        answers = take_answers(self._answers)
         if reply is not True:
             self._stop()
         if isinstance(reply, Observation):
-            answers[len(items) - 1 :] = []  # it died after the last answer: that case is the suspect
+            answers[self._submitted - 1 :] = []  # if it died after the last answer, that case is the suspect
             answers.append(reply)
         return answers
 
@@ -83,10 +91,7 @@ class Sandbox:
             self._launcher.start(self._channel, theirs, self._answers, self._log)
         finally:
             os.close(theirs)
-        try:
-            reply = self._await_reply(self._channel, LOAD_TIMEOUT)
-        except (EOFError, OSError):
-            reply = self._death()
+        reply = self._await_reply(self._channel, LOAD_TIMEOUT)
         if isinstance(reply, TargetFacts):
             return reply
         self._stop()
@@ -109,7 +114,10 @@ class Sandbox:
                 progress, deadline = size, time.monotonic() + timeout
             elif time.monotonic() > deadline:
                 return Observation(Outcome.HUNG, f"gave no answer in {timeout:g} s", log=process.tail(self._log))
-        return channel.recv()
+        try:
+            return channel.recv()
+        except (EOFError, OSError):
+            return self._death()
 
     def _death(self) -> Observation:
         deadline = time.monotonic() + 5
@@ -117,15 +125,3 @@ class Sandbox:
             time.sleep(0.0005)
         ending = "closed its channel" if status is None else process.describe_exit(status)
         return Observation(Outcome.DIED, ending, log=process.tail(self._log))
-
-    def _take_answers(self) -> list[Any]:
-        content = memoryview(os.pread(self._answers, os.fstat(self._answers).st_size, 0))
-        os.ftruncate(self._answers, 0)
-        answers = []
-        while len(content) >= LENGTH_SIZE:
-            end = LENGTH_SIZE + int.from_bytes(content[:LENGTH_SIZE], "little")
-            if end > len(content):
-                break
-            answers.append(pickle.loads(content[LENGTH_SIZE:end]))
-            content = content[end:]
-        return answers

@@ -26,5 +26,7 @@ class Task(NamedTuple):
 def split_into_tasks(ops: list[str], catalogue: Catalogue, limits: Limits) -> Iterator[Task]:
     """The split depends only on the operators, never on how many lanes there are."""
     size = min(max(len(ops) // _FEWEST_TASKS, 1), _MOST_OPERATORS)
+    if size == 1:  # the quick ones last, so that the lanes finish together
+        ops = sorted(ops, key=lambda op: (not catalogue.ops[op]["tensors"], "out" not in op.rpartition(".")[2]))
     for start in range(0, len(ops), size):
         yield Task({op: catalogue.seeds(op) for op in ops[start : start + size]}, limits)

@@ -1,12 +1,6 @@
-"""The process in which operators run. It needs only torch and the standard library.
-
-Each answer is appended to a file as soon as it is known. So when the worker dies, the count of answers says which case
-killed it, and until then nobody has to be woken.
-"""
+"""The process in which operators run. It needs only torch and the standard library."""
 
 import os
-import pickle
-import sys
 import warnings
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -17,6 +11,7 @@ import torch
 from torchparity.calls.call import Call
 from torchparity.calls.signature import signature
 from torchparity.engine import process
+from torchparity.engine.answers import append_answer
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Conditions, Observation, Outcome
 from torchparity.judge.observe import observe
@@ -25,7 +20,6 @@ from torchparity.sources.siblings import stem
 from torchparity.targets.base import Target
 from torchparity.targets.loading import TargetFacts, load_target
 
-LENGTH_SIZE = 8
 Loaded = tuple[Target, TargetFacts] | TorchparityError
 
 
@@ -80,17 +74,10 @@ def _supports(target: Target, op: str, _: None) -> bool:
 _JOBS: dict[str, Any] = {"observe": _observe, "backward": _backward, "supports": _supports}
 
 
-def _answer(answers: int, answer: Any) -> None:
-    record = pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
-    pending = memoryview(len(record).to_bytes(LENGTH_SIZE, "little") + record)
-    while pending:
-        pending = pending[os.write(answers, pending) :]
-
-
 def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: int) -> NoReturn:
     """Say which target this is, then do jobs. After each, send whether the worker can take another."""
     process.become_disposable()
-    process.keep_freed_memory()
+    process.tune_memory()
     loaded = loaded or load(recipe)
     if isinstance(loaded, TorchparityError):
         channel.send(loaded)
@@ -109,14 +96,14 @@ def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: i
         process.fill_fresh_memory(conditions.garbage)
         try:
             for item in items:
-                _answer(answers, _JOBS[job](target, item, option))
+                append_answer(answers, _JOBS[job](target, item, option))
         except _Spent as spent:
-            _answer(answers, spent.args[0])
+            append_answer(answers, spent.args[0])
             channel.send(False)
             os._exit(0)
         channel.send(True)
 
 
-if __name__ == "__main__":
-    _channel = Connection(int(sys.argv[1]))
-    serve(_channel.recv(), None, _channel, int(sys.argv[2]))
+def main(descriptor: int, answers: int) -> None:
+    channel = Connection(descriptor)
+    serve(channel.recv(), None, channel, answers)

@@ -3,7 +3,7 @@
 import torch
 
 from torchparity.calls.call import Call
-from torchparity.calls.dtypes import is_inexact
+from torchparity.calls.dtypes import REAL_PART, is_inexact
 from torchparity.judge.comparison import Comparison, snapshot_at
 from torchparity.judge.observation import Runner
 from torchparity.judge.rounding import rounded
@@ -17,8 +17,8 @@ def is_copied(comparison: Comparison, values: torch.Tensor, dtype: str) -> torch
     inputs = [operand for _, operand in comparison.operands] + [
         torch.tensor(comparison.numbers, dtype=torch.complex128)
     ]
-    known = rounded(torch.cat([part.to(torch.complex128) for part in inputs]), dtype)
-    return torch.isin(values.real, known.real) | (values.real == 0) | ~values.isfinite()
+    known = rounded(torch.cat([part.real.double() for part in inputs]), REAL_PART.get(dtype, dtype))
+    return torch.isin(values.real, known) | (values.real == 0) | ~values.isfinite()
 
 
 def moves_data(seeds: list[Call], reference: Runner) -> bool:

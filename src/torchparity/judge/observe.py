@@ -73,6 +73,8 @@ class _Case:
                 storage = elements.from_bytes(self.before[-1], specs[0].dtype)
             self.storages.append(storage)
         self.owners: dict[int, int] = {}
+        # Inputs that came back as results, which need not be read twice.
+        self.returned: dict[int, Snapshot] = {}
 
     def place(self) -> None:
         for number, group in enumerate(self.groups):
@@ -96,6 +98,8 @@ class _Case:
         return result, gradients(result, [tensor for tensor in self.tensors if tensor.requires_grad])
 
     def snapshot(self, tensor: torch.Tensor, number: int) -> Snapshot:
+        if number < len(self.specs) and id(tensor) in self.returned:
+            return self.returned[id(tensor)]
         shape = tuple(tensor.shape)
         empty = 0 in shape
         owner = self.owners.setdefault(torch_internals.storage_identity(tensor), number)
@@ -121,6 +125,8 @@ class _Case:
         if torch_internals.is_zero_tensor(value):
             value = value.clone()
         results.append(self.snapshot(value, len(self.specs) + len(results)))
+        if results[-1].alias and any(value is tensor for tensor in self.tensors):
+            self.returned[id(value)] = results[-1]
         return "Tensor"
 
     def inputs_afterwards(self) -> tuple[tuple[Snapshot | None, ...], tuple[int, int] | None]:

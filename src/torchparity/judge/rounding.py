@@ -51,6 +51,10 @@ def _finite_magnitude(values: torch.Tensor) -> torch.Tensor:
     return values.abs().nan_to_num(0, 0, 0)
 
 
+def _largest(values: torch.Tensor) -> float:
+    return float(_finite_magnitude(values).max()) if values.numel() else 0.0
+
+
 def widened(call: Call) -> Call:
     """The same call in float64 and complex128."""
     changes: dict[Slot, Any] = {}
@@ -212,6 +216,8 @@ class Rounding:
         bound: torch.Tensor = 2 * facts.eps * sensitivity + accumulator * (2 * sensitivity + terms / 2 * magnitude)
         if not self._pointwise:
             bound = bound + ULPS * accumulator * size.max()  # transforms and solvers spread error over all elements
+        if facts.eps > DTYPES["float64"].eps:  # the float64 result is rounded too, perhaps after cancellation
+            bound = bound + ULPS * DTYPES["float64"].eps * min(_largest(self._comparison.magnitudes), 1e3)
         return bound + 3 * self._cpu_error(place) + self._comparison.allowance.get(place, 0.0)
 
     @cached_property

@@ -68,6 +68,8 @@ def ldl_residual(a: Any, packed: Any, pivots: Any, info: Any = None) -> Any:
     return [(pivots.abs() > a.shape[-1]).double(), (pivots == 0).double()]
 
 
+# The residuals take memory as the square of this.
+_LARGEST_SIDE = 1100
 # Family: its residual, and the results that it stands in for.
 _RESIDUALS: dict[str, tuple[Callable[..., Any], tuple[int, ...]]] = {
     "linalg_svd": (svd_residual, (0, 2)),
@@ -103,7 +105,7 @@ def factors_multiply_back(comparison: Comparison) -> Difference | None:
     for number in open_results:
         comparison.free(number)
     (_, spec), matrix = call.tensors()[0], comparison.argument("A", "self")
-    if not matrix.numel():
+    if not matrix.numel() or max(matrix.shape) > _LARGEST_SIDE:
         return None
     sides = zip(*(comparison.result(number) for number in range(len(comparison.expected.results))))
     usual, error = (_largest(residual(matrix, *(_like(matrix, factor) for factor in factors))) for factors in sides)
