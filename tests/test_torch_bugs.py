@@ -12,7 +12,7 @@ BUGS = {
         ("aten.huber_loss.default", "dtype", "mixed dtypes"),
         ("aten.mm.default", "accepts", "mixed dtypes"),
     ],
-    "fake": [("aten.native_batch_norm.default", "stride", "non-contiguous")],
+    "fake": [("aten.native_batch_norm.default", "stride", "permuted")],
     "decomp": [
         ("aten.select_scatter.default", "dtype", "mixed dtypes"),
         ("aten.index_add.default", "accepts", "negative index"),
@@ -34,9 +34,5 @@ def test_known_bugs_are_found(check, target):
 @pytest.mark.parametrize("target", ["meta", "fake"])
 def test_targets_without_data_are_not_blamed_for_what_depends_on_values(check, target):
     run = check(target, "--op", "aten.gather.default,aten.masked_select.default,aten.nonzero.default,aten.neg.default")
-    assert [
-        f
-        for f in run.findings
-        if "index out of range" in f["traits"] or (f["op"] != "aten.gather.default" and f["severity"] == "error")
-    ] == []
+    assert [finding for finding in run.findings if finding["severity"] == "error"] == []
     assert run.results["ops"]["aten.gather.default"]["not_checked"]["the CPU's error depends on values"] > 0

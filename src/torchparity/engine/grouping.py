@@ -64,10 +64,11 @@ class Grouper:
 
     def findings(self) -> list[Group]:
         """Without the warnings about values that a wrong value in the same circumstances explains."""
+        errors = [group.trigger.traits for group in self.groups if group.trigger[:2] == ("value", "error")]
         return [
             group
             for group in self.groups
-            if group.trigger[:2] != ("value", "warning") or not self._matching(("value", "error"), group.profile)
+            if group.trigger[:2] != ("value", "warning") or not any(traits <= group.profile.traits for traits in errors)
         ]
 
     def would_be_fatal(self, call: Call, expected: Observation) -> str | None:

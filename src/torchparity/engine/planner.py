@@ -36,6 +36,8 @@ _CROSSINGS = (
     ("negative_indices", (Axis.SHAPE, Axis.ARGUMENTS, Axis.DTYPE)),
     ("int32_indices", (Axis.SHAPE, Axis.INDICES)),
     ("mixed_precision", (Axis.SHAPE, Axis.ARGUMENTS)),
+    ("with_gradients", (Axis.SHAPE, Axis.ARGUMENTS, Axis.DTYPE)),
+    ("fractional_scalar", (Axis.DTYPE,)),
     ("scalar_edges", (Axis.DTYPE,)),
     ("dtype_argument", (Axis.DTYPE,)),
 )

@@ -141,8 +141,13 @@ class Shrinker:
         own = roles.dtypes_of(self._best.call)
         if len(own) != 1:
             return (), ()
-        self._tries += len(COMMON)
+        self._tries = max(self._tries, 0) + 25 * len(COMMON)
         trials = {dtype: self._try(retype(self._best.call, dtype), True) for dtype in COMMON if dtype not in own}
+        if (truths := trials.get("bool")) and not truths.fails_like(self._best):
+            # Guard elements are true, and so are most numbers, which can hide a stray read or write.
+            data = roles.with_role(truths.call, roles.Role.DATA)
+            falsehoods = self._try(truths.call.replace_all({slot: t.with_values([False]) for slot, t in data}), True)
+            trials["bool"] = falsehoods or truths
         failing = [dtype for dtype, trial in trials.items() if trial and trial.fails_like(self._best)]
         passing = [dtype for dtype, trial in trials.items() if trial and self._passes_validly(trial)]
         return (*own, *failing), tuple(passing)

@@ -14,6 +14,7 @@ from torchparity.judge.unspecified import Unspecified, entries_for, has_one_grad
 from torchparity.judge.values import ValueJudge
 from torchparity.judge.verdict import CPU_AT_FAULT, PASSED, Difference, Place, Status, Verdict, failed, skipped
 from torchparity.judge.wording import describe_outcome
+from torchparity.sources.siblings import adapt, functional_form
 from torchparity.targets.loading import TargetFacts
 
 
@@ -31,12 +32,18 @@ def judge_reference(expected: Observation) -> Verdict | None:
     return None
 
 
+def _functional(call: Call) -> Call:
+    """An `out=` seed has only placeholders to write to."""
+    op = functional_form(call.op)
+    return (op and adapt(call, op)) or call
+
+
 class Judge:
     """Judges the cases of one operator on one target."""
 
     def __init__(self, target: TargetFacts, reference: Runner, seeds: list[Call]) -> None:
         self._target, self._reference = target, reference
-        self._moves_data = cache(lambda: moves_data(seeds, reference))
+        self._moves_data = cache(lambda: moves_data([_functional(seed) for seed in seeds], reference))
 
     def __call__(self, call: Call, expected: Observation, actual: Observation) -> Verdict:
         if actual.fatal:

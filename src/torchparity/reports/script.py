@@ -189,6 +189,8 @@ class _Writer:
         returned, on_cpu, on_target = self._checks(body)
         if frequency := self._example.frequency:
             on_target = [f"for _ in range({max(200, 20 * frequency[1] // frequency[0])}):", *_indented(on_target)]
+        elif self._trial.expected.drew_random and difference.kind == "value":
+            on_target = ["for _ in range(100):", *_indented(on_target)]
         statements = [*_fitted(body.lines, compact), f"result = {body.expression}"]
         statements += [f"result = result, {body.with_gradients()}"] if call.grad else []
         helpers = [function for function in (gradients if call.grad else None, difference.helper) if function]

@@ -27,7 +27,7 @@ class TargetFacts:
 
     @property
     def is_accelerator(self) -> bool:
-        return torch.device(self.device).type not in ("cpu", "meta")
+        return self.device.partition(":")[0] not in ("cpu", "meta")
 
 
 def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, TargetFacts]:

@@ -140,3 +140,10 @@ def scalar_edges(call: Call, rng: Random) -> Iterator[Call]:
             if "float" not in parameter.type:
                 choices += (0, 1, 2, -1, -3, 3, True, 1.5 - 0.5j)
             yield call.replace(slot, rng.choice(choices))
+
+
+@variation(Axis.ARGUMENTS, draws=2)
+def fractional_scalar(call: Call, rng: Random) -> Iterator[Call]:
+    """Beside an integer tensor it promotes the result, is truncated or is refused, depending on the operator."""
+    for slot, _parameter, _value in _numbers(call, rng, ("number", "Tensor")):
+        yield call.replace(slot, 2.5)

@@ -61,7 +61,7 @@ def list_lengths(call: Call, rng: Random) -> Iterator[Call]:
             yield longer.replace_all({slot: t.with_data(like_values(t, slot[0] + 3 * slot[1])) for slot, t in data})
 
 
-@variation(Axis.OVERLOAD, draws=16, direct=True)
+@variation(Axis.OVERLOAD, draws=20, direct=True)
 def with_gradients(call: Call, rng: Random) -> Iterator[Call]:
     """A composite operator reaches other kernels on a device, backward too."""
     facts = call.signature

@@ -38,7 +38,7 @@ def _writes(comparison: Comparison, shape: torch.Size) -> tuple[torch.Tensor, to
 def one_of_the_writes_wins(comparison: Comparison) -> Difference | None:
     expected, actual = comparison.result()
     want = comparison.expected.results[0]
-    if not expected.numel() or not comparison.call.numel or same(expected, actual).all():
+    if not expected.numel() or not comparison.call.numel:
         return None
     if any(tensor.numel == 0 for _, tensor in comparison.call.tensors()[1:3]):
         return None
