@@ -269,7 +269,8 @@ def writes_reversed(call):
     if call.family in ("index_add", "index_copy"):
         return call.evaluate(index=index.flip(0), source=call.get("source").flip(dim))
     if call.family in ("scatter", "scatter_add"):
-        used = call.get("src")[tuple(map(slice, index.shape))]
+        index = torch.atleast_1d(index)
+        used = torch.atleast_1d(call.get("src"))[tuple(map(slice, index.shape))]
         return call.evaluate(index=index.flip(dim), src=used.flip(dim))
     if call.family == "put":
         return call.evaluate(index=index.flatten().flip(0), source=call.get("source").flatten().flip(0))

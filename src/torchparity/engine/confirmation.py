@@ -15,6 +15,7 @@ from torchparity.judge.verdict import CPU_AT_FAULT, Difference, Verdict, skipped
 _REPEATS = 8
 _REPEATS_FOR_A_RACE = 200
 _MOST_TRIES = 1500
+_LONGEST_PRELUDE = 4
 # While shrinking, anything this slow is taken for the same hang. The result is confirmed with the real timeout.
 _SHORT_TIMEOUT = 0.5
 _NOT_AGAIN = skipped("it failed once, and not again in a new process")
@@ -55,13 +56,11 @@ class Confirmer:
             return doubt
         trials = self._afresh(failure, _REPEATS_FOR_A_RACE if failure.call.numel < 20_000 else _REPEATS)
         failures = [trial.fails_like(failure) for trial in trials]
-        if all(failures):  # shrinking was misled by what its worker had run before
-            return self._example(self.shrink(trials[0], self._after([]), most_tries=300))
-        if any(failures) and failures[1:] != [not failures[0]] * (len(failures) - 1):
+        if len(set(failures[1:])) > 1:
             return self._intermittent(trials[failures.index(True)])
-        if failures[0]:
+        if failures[0]:  # shrinking was misled by what its worker had run before
             return self._example(self.shrink(trials[0], self._after([]), most_tries=300))
-        return self._sequence(failure, [failure.call] if failures[1] else history)
+        return self._sequence(failure, [failure.call] if any(failures) else history)
 
     def _judged(self, call: Call, expected: Observation, actual: Observation) -> Trial:
         return Trial(call, expected, actual, self._judge(call, expected, actual))
@@ -78,9 +77,12 @@ class Confirmer:
         answers: list[Observation] = []
         while len(answers) < repeats and sum(answer.fatal for answer in answers) < deaths:
             answers += self._target.run_until_lost("observe", [model.call] * (repeats - len(answers)), USUAL)
-        judged = {repr(answer): answer for answer in answers} if model.call.numel < 2**16 else {}
-        trials = {key: self._judged(model.call, model.expected, answer) for key, answer in judged.items()}
-        return [trials[repr(a)] if trials else self._judged(model.call, model.expected, a) for a in answers]
+        trials = [self._judged(model.call, model.expected, answers[0])]
+        for answer in answers[1:]:
+            trials.append(
+                trials[-1] if answer == trials[-1].actual else self._judged(model.call, model.expected, answer)
+            )
+        return trials
 
     def _doubt_the_cpu(self, trial: Trial) -> Verdict | None:
         """A call that corrupts the CPU's heap, or is just slow, may seem to be the target's fault."""
@@ -146,26 +148,19 @@ class Confirmer:
         return attempt
 
     def _sequence(self, failure: Trial, history: list[Call]) -> Example | Verdict:
-        def fails_after(prelude: list[Call], trial: Trial = failure) -> bool:
-            return self._after(prelude)(trial.call, trial.expected).fails_like(failure)
+        def fails_after(prelude: list[Call]) -> bool:
+            return self._after(prelude)(failure.call, failure.expected).fails_like(failure)
 
         if not history or not fails_after(history):
             return _NOT_AGAIN
         prelude = sequences.shortest_prelude(history, fails_after)
         self._reference.refresh()
-        on_cpu = self._reference.run_until_lost("observe", [*prelude, failure.call] * 20, USUAL)
-        if on_cpu[-1].fatal or (len(prelude) > 4 and failure.actual.fatal):
+        if self._reference.run_until_lost("observe", [*prelude, failure.call] * 20, USUAL)[-1].fatal:
             return skipped(CPU_AT_FAULT, Difference("crash", "", "it dies after other calls have corrupted its memory"))
-        for number in range(len(prelude) if len(prelude) <= 4 else 0):
-            while closer := next(
-                (
-                    c
-                    for c in sequences.alike(prelude[number], failure.call)
-                    if fails_after([*prelude[:number], c, *prelude[number + 1 :]])
-                ),
-                None,
-            ):
-                prelude[number] = closer
+        if len(prelude) <= _LONGEST_PRELUDE:
+            prelude = sequences.closest_prelude(prelude, failure.call, fails_after)
+        elif failure.actual.fatal:
+            return skipped("a worker died of memory corruption that no few calls cause")
         shrunk = self.shrink(failure, self._after(prelude, failure.call), most_tries=300)
         followed = (sequences.follow(earlier, failure.call, shrunk.trial.call) for earlier in prelude)
         return Example(shrunk, tuple(map(trimmed, followed)))

@@ -125,7 +125,7 @@ class Planner:
             if (draft := next(stream, None)) is not None:
                 streams.append(stream)
                 yield draft
-            elif not streams and tried * self._scale**-1 >= 20:
+            elif not streams and tried >= 20 * self._scale:
                 return
         while streams:
             drafts = [(stream, next(stream, None)) for stream in streams]

@@ -15,7 +15,8 @@ def shortest_prelude(history: list[Call], still_fails: Callable[[list[Call]], bo
         start, dropped = 0, False
         while start < len(history) and len(history) > 1 and tries < _MOST_TRIES:
             tries += 1
-            if still_fails(shorter := history[:start] + history[start + size :]) if len(history) > size else False:
+            shorter = history[:start] + history[start + size :]
+            if shorter and still_fails(shorter):
                 history, dropped = shorter, True
             else:
                 start += size
@@ -25,7 +26,20 @@ def shortest_prelude(history: list[Call], still_fails: Callable[[list[Call]], bo
     return history
 
 
-def alike(earlier: Call, call: Call) -> list[Call]:
+def closest_prelude(prelude: list[Call], call: Call, still_fails: Callable[[list[Call]], bool]) -> list[Call]:
+    """Make each earlier call as like `call` as it can be, so that the difference which remains is what matters."""
+    for number in range(len(prelude)):
+        while True:
+            options = (
+                [*prelude[:number], version, *prelude[number + 1 :]] for version in _alike(prelude[number], call)
+            )
+            if (closer := next(filter(still_fails, options), None)) is None:
+                break
+            prelude = closer
+    return prelude
+
+
+def _alike(earlier: Call, call: Call) -> list[Call]:
     """Versions of `earlier` that each take one more argument, or part of one, from `call`."""
     if earlier.op != call.op:
         return []

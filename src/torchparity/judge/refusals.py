@@ -26,11 +26,14 @@ def gist(message: str) -> str:
 
 def _with_other_values(call: Call) -> list[Call]:
     """The same shapes and dtypes, holding values that most checks let through."""
-    patterns: tuple[list[int], ...] = ([0], [1], [0, 1], [2])
-    calls = [call.map_tensors(lambda tensor, p=pattern: tensor.with_values(p)) for pattern in patterns]  # type: ignore[misc]
-    for roles_changed, pattern in (((Role.INDEX, Role.MASK), [0]), ((Role.DATA,), [1]), ((Role.MASK,), [1])):
-        calls.append(call.replace_all({s: t.with_values(pattern) for s, t in roles.with_role(call, *roles_changed)}))
-    return [*calls, call.map_tensors(lambda tensor: tensor.with_values([0])._replace(drift=tensor.kind != "bool"))]
+    everything = [role for role in Role if role is not Role.OUT]
+    fillings = [(everything, pattern) for pattern in ([0], [1], [0, 1], [2])]
+    fillings += [([Role.INDEX, Role.MASK], [0]), ([Role.DATA], [1]), ([Role.MASK], [1])]
+    calls = [
+        call.replace_all({slot: tensor.with_values(pattern) for slot, tensor in roles.with_role(call, *filled)})
+        for filled, pattern in fillings
+    ]
+    return [*calls, call.map_tensors(lambda tensor: tensor.with_values([0])._replace(drift=int(tensor.kind != "bool")))]
 
 
 def _outline(observation: Observation) -> object:
@@ -80,15 +83,6 @@ def _is_lax_about_out(call: Call, reference: Runner) -> bool:
     return refused or not all(torch.can_cast(*cast) for cast in casts)
 
 
-def _cpu_agrees_elsewhere(comparison: Comparison, returns: bool) -> Verdict | None:
-    opinions = SecondOpinions(comparison)
-    if fault := opinions.fault():
-        return skipped(CPU_AT_FAULT, fault)
-    if any(observation.returned == returns for _, observation in opinions.outcomes()) and returns:
-        return skipped("only the target takes this layout")
-    return None
-
-
 def judge_refusal(comparison: Comparison, has_data: bool) -> Verdict:
     """The target raised where the CPU returned."""
     call, actual = comparison.call, comparison.actual
@@ -99,7 +93,8 @@ def judge_refusal(comparison: Comparison, has_data: bool) -> Verdict:
         return Verdict(Status.UNSUPPORTED, "the result's shape depends on values")
     expected = describe_outcome(comparison.expected)
     difference = Difference("raises", expected, describe_outcome(actual), cause=gist(actual.message))
-    return _cpu_agrees_elsewhere(comparison, returns=False) or failed(difference)
+    fault = SecondOpinions(comparison).fault()
+    return skipped(CPU_AT_FAULT, fault) if fault else failed(difference)
 
 
 def _is_refused_for_its_index(call: Call, reference: Runner) -> bool:
@@ -114,7 +109,12 @@ def judge_acceptance(comparison: Comparison, has_data: bool) -> Verdict:
     call, expected = comparison.call, comparison.expected
     if not has_data and depends_on_values(call, expected, comparison.reference):
         return skipped("the CPU's error depends on values")
+    opinions = SecondOpinions(comparison)
+    if fault := opinions.fault():
+        return skipped(CPU_AT_FAULT, fault)
+    if opinions.accepts_another_layout():
+        return skipped("only the target takes this layout")
     severity = "error" if _is_refused_for_its_index(call, comparison.reference) else "warning"
     sides = describe_outcome(expected), describe_outcome(comparison.actual)
     difference = Difference("accepts", *sides, severity, cause=gist(expected.message))
-    return _cpu_agrees_elsewhere(comparison, returns=True) or failed(difference)
+    return failed(difference)

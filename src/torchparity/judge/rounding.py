@@ -34,6 +34,8 @@ _WIDER = {"float": "float64", "complex": "complex128"}
 
 
 def within(actual: torch.Tensor, centre: torch.Tensor, tolerance: torch.Tensor, facts: DType) -> torch.Tensor:
+    if not facts.eps:
+        return actual == centre
     close = same(actual, centre) | (((actual - centre).abs() <= tolerance) & centre.isfinite() & actual.isfinite())
     if actual.is_complex():
         return close | (~actual.isfinite() & ~centre.isfinite())  # there is one complex infinity, spelt many ways

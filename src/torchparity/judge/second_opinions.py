@@ -100,8 +100,8 @@ class SecondOpinions:
             if snapshot and model and snapshot.dtype == model.dtype and len(values := snapshot.flat()) >= count:
                 yield how, values[:count]
 
-    def outcomes(self) -> list[tuple[str, Observation]]:
-        return self._in_other_layouts
+    def accepts_another_layout(self) -> bool:
+        return any(observation.returned for _, observation in self._in_other_layouts)
 
     def rephrasings(self) -> Iterator[tuple[str, Observation]]:
         """The CPU's whole answer to calls that must mean the same."""

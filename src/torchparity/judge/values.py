@@ -1,7 +1,5 @@
 """Comparing the elements of one result."""
 
-from typing import Any
-
 import torch
 
 from torchparity.calls import roles
@@ -79,16 +77,10 @@ class ValueJudge:
             comparison.reference_fault = Difference("value", "", "its result depends on uninitialised memory")
             pending = pending & ~undefined
         for how, other in self._opinions.answers(place, len(expected)) if pending.any() else ():
-            agrees = pending & (
-                within(actual, other, tolerance, DTYPES[want.dtype])
-                if other.is_floating_point() or other.is_complex()
-                else actual == other
-            )
-            if agrees.any():
+            if (agrees := pending & within(actual, other, tolerance, DTYPES[want.dtype])).any():
                 both = _difference(place, want, expected, other, int(agrees.nonzero()[0]))
-                comparison.reference_fault = Difference(
-                    "value", "", f"it gives {both.expected}, but {both.actual} when {how}"
-                )
+                summary = f"it gives {both.expected}, but {both.actual} when {how}"
+                comparison.reference_fault = Difference("value", "", summary)
                 pending = pending & ~agrees
         return pending
 
@@ -118,7 +110,7 @@ class ValueJudge:
 
     def _flushed(
         self, place: Place, want: Snapshot, expected: torch.Tensor, actual: torch.Tensor, tolerance: torch.Tensor
-    ) -> Any:
+    ) -> torch.Tensor:
         """The elements that flushing subnormal inputs or results to zero would explain."""
         facts = DTYPES[want.dtype]
         explained = (actual == 0) & (expected.abs() < facts.tiny) & bool(facts.eps)
@@ -126,7 +118,7 @@ class ValueJudge:
             snapshot = snapshot_at(self._comparison.reference.observe([flushed_call])[0], place)
             if snapshot and snapshot.shape == want.shape:
                 other = snapshot.flat()
-                explained |= within(actual, other, tolerance, facts) if facts.eps else actual == other
+                explained |= within(actual, other, tolerance, facts)
         return explained
 
 

@@ -68,12 +68,12 @@ class _Summary:
         target = self._results.target if len(self._results.target) <= 12 else "target"
         self._heading(fold)
         self._line(_INDENT, first.call)
-        sides = [("cpu  ", "dim"), first.expected], [(f"{target}  ", "dim"), first.actual]
+        cpu, other = ("cpu  ", "dim"), (f"{target}  ", "dim")
         if len(first.expected) + len(first.actual) + len(target) + 22 <= self._width:
-            self._line(_INDENT, *sides[0], "      ", *sides[1])  # type: ignore[arg-type]
+            self._line(_INDENT, cpu, first.expected, "      ", other, first.actual)
         else:
-            for side in sides:
-                self._line(_INDENT, *side)  # type: ignore[arg-type]
+            self._line(_INDENT, cpu, first.expected)
+            self._line(_INDENT, other, first.actual)
         if first.stderr:
             self._line(_INDENT, ("stderr  ", "dim"), first.stderr.splitlines()[-1])
         self._line(_INDENT, first.trigger)

@@ -117,7 +117,8 @@ def _raise_rank(call: Call, rng: Random, ranks: Sequence[int]) -> Iterator[Call]
         if count <= 0:
             continue
         room = 2048 // max(_largest(shapes), 1)
-        added = tuple(shuffled(((3, 2, 2, 2, 2, 2)[n] if n < 6 and 3 << n <= room else 1 for n in range(count)), rng))
+        # One dimension of 3, then twos while the tensors stay small, then ones.
+        added = tuple(shuffled((1 if 3 << n > room else 2 if n else 3 for n in range(count)), rng))
         grown = {slot: added + shapes[slot] if leading else shapes[slot] + added for slot in chosen}
         yield reshape(call, shapes | grown, rng, renumbered=_make_room(call, old_rank, count, leading))
 
