@@ -26,5 +26,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-with-extras: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev]"
+	$(INSTALL) ".[dev,ocl-cpu]"
 	touch $@ .venv/.installed
