@@ -13,7 +13,7 @@ from torchparity.targets.base import Script, Target
 from torchparity.targets.device import Device
 from torchparity.targets.function import Function
 from torchparity.targets.importing import import_source, import_user_code, is_file
-from torchparity.targets.names import BUILT_IN, DEVICES, installed_targets
+from torchparity.targets.names import BUILT_IN, DEVICES, OWN_DEVICES, installed_targets
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class TargetFacts:
 
 
 def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, TargetFacts]:
+    if provider := OWN_DEVICES.get(name.partition(":")[0]):
+        imports = (provider, *imports)
     setup = tuple(line for module in imports for line in import_source(module, import_user_code(module)))
     target, own_setup = _resolve(name)
     script = target.script() or Script(
@@ -59,7 +61,7 @@ def _resolve(name: str) -> tuple[Target, tuple[str, ...]]:
     except RuntimeError:
         private = {torch_internals.private_backend_name()} - {"privateuseone"}
         hint = "For a device that a package registers, add --import PACKAGE."
-        raise unknown("target", name, [*BUILT_IN, *DEVICES, *installed, *private], hint) from None
+        raise unknown("target", name, [*BUILT_IN, *DEVICES, *OWN_DEVICES, *installed, *private], hint) from None
     return _resolve(device.type) if device.type in BUILT_IN else (Device(name), ())
 
 

@@ -12,6 +12,8 @@ BUILT_IN = {
     "decomp": ("torchparity.targets.decomp:Decomp", "torch's registered decompositions"),
 }
 DEVICES = ("cuda", "mps", "xpu")
+# Devices that come with torchparity, and the module that registers each.
+OWN_DEVICES = {"ocl": "torchparity.ocl"}
 
 
 def installed_targets() -> dict[str, EntryPoint]:
