@@ -1,0 +1,1 @@
+"""DTensor placement rules: a validator that simulates ranks, and corrected rules to import."""
