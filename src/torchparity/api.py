@@ -22,6 +22,7 @@ def check(
     imports: str | Iterable[str] = (),
     out: str | os.PathLike[str] | None = None,
     large: bool = False,
+    world_size: int | None = None,
 ) -> Results:
     """Check `target` against CPU eager. The arguments mean what the command's options do.
 
@@ -32,7 +33,7 @@ def check(
         raise TorchparityError(
             "Give the target by name, such as 'mps' or 'kernels.py:run': it runs in other processes."
         )
-    settings = make_settings(target, _listed(dtypes), effort, seed, timeout, _listed(imports), large)
+    settings = make_settings(target, _listed(dtypes), effort, seed, timeout, _listed(imports), large, world_size)
     results = run_check(settings, _listed(ops), jobs, None if out is None else Path(out), Listener())
     require_something_checked(results)
     return results

@@ -16,6 +16,8 @@ from torchparity.settings import Effort, Settings
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.sources.patterns import select_ops
 
+_WORLD_SIZES = range(2, 9)
+
 
 class Listener:
     """Hears how a run goes. This one stays silent."""
@@ -36,18 +38,33 @@ class Interrupted(KeyboardInterrupt):
 
 
 def make_settings(
-    target: str, dtypes: Iterable[str], effort: str, seed: int, timeout: float, imports: Iterable[str], large: bool
+    target: str,
+    dtypes: Iterable[str],
+    effort: str,
+    seed: int,
+    timeout: float,
+    imports: Iterable[str],
+    large: bool,
+    world_size: int | None,
 ) -> Settings:
     if effort.upper() not in Effort.__members__:
         raise unknown("effort", effort, (name.lower() for name in Effort.__members__))
     if not 0 < timeout < math.inf:
         raise TorchparityError(f"The timeout must be a positive number of seconds, not {timeout}.")
+    if world_size is not None and target != "dtensor":
+        raise TorchparityError(f"Only the target dtensor has a world size, and {target} does not.")
+    if world_size is not None and world_size not in _WORLD_SIZES:
+        raise TorchparityError(
+            f"The world size must be from {_WORLD_SIZES[0]} to {_WORLD_SIZES[-1]}, not {world_size}."
+        )
     names = [part.strip().lower().removeprefix("torch.") for dtype in dtypes for part in dtype.split(",")]
     for name in names:
         if ALIASES.get(name, name) not in DTYPES:
             raise unknown("dtype", name, DTYPES)
     chosen = tuple(dtype for dtype in DTYPES if dtype in (ALIASES.get(name, name) for name in names))
-    return Settings(target, chosen, Effort[effort.upper()], seed, timeout, tuple(imports), large)
+    return Settings(
+        target, chosen, Effort[effort.upper()], seed, timeout, tuple(imports), large, world_size or Settings.world_size
+    )
 
 
 def _default_jobs(settings: Settings) -> int:

@@ -21,3 +21,4 @@ class Settings:
     timeout: float = 30.0
     imports: tuple[str, ...] = ()
     large: bool = False
+    world_size: int = 2

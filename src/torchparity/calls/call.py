@@ -79,6 +79,11 @@ class Call(NamedTuple):
         return self.replace_all({slot: change(tensor) for slot, tensor in self.tensors()})
 
     @property
+    def mesh(self) -> tuple[int, ...]:
+        """The shape of the device mesh that the tensors are placed on. Empty if they aren't."""
+        return next((tuple(p.ranks for p in t.placements) for _, t in self.tensors() if t.placements), ())
+
+    @property
     def numel(self) -> int:
         """Of the largest tensor."""
         return max([math.prod(tensor.shape) for _, tensor in self.tensors()], default=0)

@@ -8,6 +8,7 @@ import torch
 
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.placement import REDUCTIONS, Placement
 from torchparity.calls.signature import DEVICE, Symbol
 from torchparity.calls.tensor_spec import TensorSpec
 
@@ -70,10 +71,16 @@ def _read_tensor(fields: dict[str, Any]) -> TensorSpec:
         shape=tuple(spec.shape),
         data=base64.b64decode(spec.data, validate=True),
         strides=None if spec.strides is None else tuple(spec.strides),
+        placements=tuple(Placement(*fields) for fields in spec.placements),
     )
     counts = (*spec.shape, *(spec.strides or ()), spec.offset, spec.spare, spec.storage)
     if not all(type(count) is int and count >= 0 for count in counts) or type(spec.drift) is not int:
         raise ValueError("sizes, strides and offsets must be whole numbers, none negative")
     if len(spec.stride) != spec.rank or len(spec.data) % DTYPES[spec.dtype].size:
         raise ValueError("a tensor's strides or data don't fit its shape and dtype")
+    if not all(
+        type(p.ranks) is int and p.dim in (None, *range(spec.rank)) and p.reduce in (None, *REDUCTIONS)
+        for p in spec.placements
+    ):
+        raise ValueError("a tensor's placements don't fit its shape")
     return spec

@@ -1,12 +1,13 @@
 """One tensor argument: its values and exactly how they lie in memory."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torchparity.calls import elements
 from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.placement import Placement
 
 Shape = tuple[int, ...]
 
@@ -45,6 +46,8 @@ class TensorSpec(NamedTuple):
     drift: int = 0
     # Stays on the CPU when the call moves to a device.
     host: bool = False
+    # For a target that runs on ranks, one for each dimension of the mesh.
+    placements: tuple[Placement, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple.__new__, (TensorSpec, tuple(self))  # unpickles without running Python code
@@ -123,6 +126,8 @@ class TensorSpec(NamedTuple):
     def with_shape(self, shape: Shape) -> "TensorSpec":
         """Another shape with the same kind of layout. Dimensions correspond from the right."""
         resized = self._replace(shape=shape, strides=None)
+        if self.placements and len(shape) < self.rank:
+            resized = resized.with_shards_moved(lambda dim: dim if dim < len(shape) else None)
         if self.strides is None or not shape:
             return resized
         shift = len(shape) - self.rank
@@ -131,6 +136,12 @@ class TensorSpec(NamedTuple):
         gap = self.strides[walked[-2]] - step * max(self.shape[walked[-1]], 1) if len(walked) > 1 else 0
         order = [*range(shift), *(dim + shift for dim in walked if dim + shift >= 0)]
         return resized.with_strides(dense_strides(shape, order, step, max(gap, 0)))
+
+    def with_shards_moved(self, move: Callable[[int], int | None]) -> "TensorSpec":
+        """A shard that moves to None is replicated instead."""
+        return self._replace(
+            placements=tuple(p if p.dim is None else p._replace(dim=move(p.dim)) for p in self.placements)
+        )
 
     def _outermost_first(self, dim: int) -> tuple[int, bool]:
         return -self.stride[dim], self.shape[dim] <= 1

@@ -86,6 +86,24 @@ def errors_for_missing_data() -> tuple[type[Exception], ...]:
     )
 
 
+def dtensor_may_run(operator: Operator) -> bool:
+    """False if DTensor has no rule, handler or decomposition for it."""
+    from torch.distributed.tensor import DTensor
+
+    dispatcher = DTensor._op_dispatcher
+    registries = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
+    tables = [getattr(dispatcher.sharding_propagator, name, ()) for name in registries]
+    tables += [dispatcher._custom_op_handlers, decompositions()]
+    return any(operator in table for table in tables) or is_composite(operator)
+
+
+def wait_for_collective(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor behind the result of a collective that may still be running."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
 def load_lazy_modules() -> None:
     """Import what torch's Python kernels import on their first call, which costs a second in each new process."""
     import importlib

@@ -25,6 +25,7 @@ from torchparity.run import Interrupted, make_settings, run_check
 @click.option("--strict", is_flag=True, help="Exit 1 on warnings too.")
 @click.option("--exit-zero", is_flag=True, help="Exit 0 despite findings.")
 @click.option("--large", is_flag=True, help="Add tensors of more than 2^31 elements. Needs about 16 GB.")
+@click.option("--world-size", type=int, metavar="N", help="The number of ranks, for dtensor.  [default: 2]")
 def check_command(
     target: str,
     patterns: tuple[str, ...],
@@ -38,14 +39,15 @@ def check_command(
     strict: bool,
     exit_zero: bool,
     large: bool,
+    world_size: int | None,
 ) -> None:
     """Run operators on TARGET under awkward inputs, and compare with CPU eager.
 
-    TARGET is a torch device (mps, cuda:1), meta, fake, decomp, an installed target, or FILE.py:FUNCTION.
+    TARGET is a torch device (mps, cuda:1), meta, fake, decomp, dtensor, an installed target, or FILE.py:FUNCTION.
 
     Exits 0 if there is no error, 1 if there is, and 2 if the run could not finish or checked nothing.
     """
-    settings = make_settings(target, dtypes, effort, seed, timeout, imports, large)
+    settings = make_settings(target, dtypes, effort, seed, timeout, imports, large, world_size)
     try:
         with closing(ProgressDisplay()) as progress:
             results = run_check(settings, patterns, jobs, out, progress)

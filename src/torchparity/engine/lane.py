@@ -13,6 +13,7 @@ import torch
 
 from torchparity.calls.codec import from_json
 from torchparity.engine import process
+from torchparity.engine.distribution import distribute
 from torchparity.engine.limits import Limits
 from torchparity.engine.operator_check import OperatorCheck
 from torchparity.engine.planner import Planner
@@ -58,8 +59,10 @@ class Lane:
                 yield result
                 continue
             seeds = [from_json(document) for document in json.loads(task.seeds[op])]
-            planner = Planner(op, seeds, self._settings, self._reference)
-            yield OperatorCheck(op, seeds, self._target, self._reference, task.limits).run(planner.batches())
+            batches = Planner(op, seeds, self._settings, self._reference).batches()
+            if self._target.facts.on_ranks:
+                batches = distribute(op, batches, self._settings)
+            yield OperatorCheck(op, seeds, self._target, self._reference, task.limits).run(batches)
 
     def close(self) -> None:
         self._reference.close()

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -149,9 +148,9 @@ def _fork_worker(recipe: Recipe, loaded: worker.Loaded | None, control: Connecti
 
 
 def _can_fork() -> bool:
-    """Threads and open devices don't survive a fork, and on macOS neither do the system's frameworks."""
+    """An open device doesn't survive a fork either."""
     initialised = (getattr(getattr(torch, name, None), "is_initialized", bool)() for name in DEVICES)
-    return sys.platform == "linux" and process.thread_count() == 1 and not any(initialised)
+    return process.can_fork() and not any(initialised)
 
 
 def new_launcher(recipe: Recipe) -> Launcher:

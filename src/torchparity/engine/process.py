@@ -55,11 +55,12 @@ def limit_memory(extra: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (used + extra, resource.getrlimit(resource.RLIMIT_DATA)[1]))
 
 
-def thread_count() -> int:
+def can_fork() -> bool:
+    """Threads don't survive a fork, and on macOS neither do the system's frameworks."""
     try:
-        return len(os.listdir("/proc/self/task"))
+        return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
     except OSError:
-        return sys.maxsize  # unknown, so not safe to fork
+        return False
 
 
 def channel_pair() -> tuple[Connection, int]:

@@ -14,6 +14,7 @@ from torchparity.engine.traits import BY_PRODUCTS, COMMONPLACE, Traits, traits_o
 from torchparity.judge.observation import Observation
 from torchparity.judge.verdict import Difference, Status, Verdict
 from torchparity.variations.dtype import retype
+from torchparity.variations.placements import is_distributable
 from torchparity.variations.preconditions import meets_preconditions
 
 _TRIES_FOR_EVIDENCE = 200
@@ -94,9 +95,9 @@ class Shrinker:
         structural = [steps.list_lengths, steps.shapes, steps.arguments, steps.values]
         call = self._best.call
         if is_sealed(call):
-            return [steps.layouts, steps.dtypes, steps.incoming_gradients]
+            return [steps.placements, steps.layouts, steps.dtypes, steps.incoming_gradients]
         last = [steps.incoming_gradients] if call.origin else []
-        return [steps.layouts, steps.dtypes, self._refit, *map(self._through_root, structural), *last]
+        return [steps.placements, steps.layouts, steps.dtypes, self._refit, *map(self._through_root, structural), *last]
 
     def _take_a_step(self, simplify: steps.Pass, lost: list[set[str]]) -> bool:
         for candidate in simplify(self._best.call):
@@ -124,6 +125,8 @@ class Shrinker:
         if key in self._known or key in self._left_behind:
             return self._known.get(key)
         if self._tries <= 0 or self._failures <= 0 or not meets_preconditions(call):
+            return None
+        if self._best.call.mesh and not (call.mesh and is_distributable(call)):
             return None
         self._tries -= 1 + min(call.numel // 16_000, 20)
         (expected,) = self._reference.observe([call])

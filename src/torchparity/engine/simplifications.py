@@ -10,6 +10,7 @@ from torchparity.calls.build import build_tensor, stored_values
 from torchparity.calls.call import Call
 from torchparity.calls.capture import capture_tensor
 from torchparity.calls.dtypes import COMMON, DTYPES
+from torchparity.calls.placement import Placement
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Symbol
 from torchparity.calls.tensor_spec import Shape, TensorSpec
@@ -65,6 +66,20 @@ def layouts(call: Call) -> Iterator[Call]:
         yield call.map_tensors(step)
         for slot, tensor in call.tensors():
             yield call.replace(slot, step(tensor))
+
+
+def placements(call: Call) -> Iterator[Call]:
+    if not (mesh := call.mesh):
+        return
+    for kept in range(len(mesh)) if len(mesh) > 1 else ():
+        yield call.replace_all({slot: t._replace(placements=t.placements[kept:][:1]) for slot, t in call.tensors()})
+    yield call.map_tensors(lambda tensor: tensor._replace(placements=tuple(map(Placement, mesh))))
+    for slot, tensor in call.tensors():
+        for number, old in enumerate(tensor.placements):
+            simpler = [old.replicated(), *(old._replace(dim=dim) for dim in range(old.dim or 0))]
+            for new in simpler if not old.is_replicated else ():
+                changed = (*tensor.placements[:number], new, *tensor.placements[number + 1 :])
+                yield call.replace(slot, tensor._replace(placements=changed))
 
 
 def _simpler_dtypes(dtype: str) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec, contiguous_strides
 from torchparity.judge.observation import Observation
 from torchparity.variations.arguments import CHOICES
+from torchparity.variations.placements import dims_worked_along
 
 # Each trait's name, and a phrase that says where the call has it.
 Traits = dict[str, str]
@@ -34,6 +35,8 @@ def _of_tensors(call: Call, expected: Observation) -> Iterator[tuple[str, str]]:
     for number, (slot, tensor) in enumerate(tensors):
         label, role = call.label(slot), roles.role(call, slot, tensor)
         yield from _of_layout(label, tensor)
+        if tensor.placements:
+            yield from _of_placements(label, tensor, dims_worked_along(call) if number == 0 else set())
         if role is Role.OUT:
             after = expected.inputs[number] if expected.returned else None
             if after and after.shape != tensor.shape:
@@ -81,6 +84,24 @@ def _of_layout(label: str, tensor: TensorSpec) -> Iterator[tuple[str, str]]:
         yield "negative bit", f"the negative bit on {label}"
     if tensor.storage:
         yield "shared storage", "two arguments that share storage"
+
+
+def _of_placements(label: str, tensor: TensorSpec, along: set[int]) -> Iterator[tuple[str, str]]:
+    for placement in tensor.placements:
+        if placement.reduce:
+            yield f"partial {placement.reduce}", f"{label} placed as {placement}"
+        if placement.dim is None:
+            continue
+        yield "sharded", f"{label} sharded"
+        if placement.dim in along:
+            yield "sharded along dim", f"{label} sharded on the dimension worked along"
+        size = tensor.shape[placement.dim]
+        if size % placement.ranks:
+            yield "uneven shards", f"uneven shards of {label}"
+        if size and not placement.span(size, placement.ranks - 1)[1]:
+            yield "empty shard", f"an empty shard of {label}"
+    if len(tensor.placements) > 1:
+        yield "2-d mesh", "a two-dimensional mesh"
 
 
 def _of_values(label: str, values: tuple[Any, ...], tiny: float) -> Iterator[tuple[str, str]]:

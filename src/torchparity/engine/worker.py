@@ -2,7 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -48,6 +50,20 @@ def _observe(target: Target, call: Call, conditions: Conditions) -> Observation:
     return observation
 
 
+def _observer_on_ranks(recipe: Recipe) -> Callable[[Target, Call, Conditions], Observation]:
+    from torchparity.engine.ranks import Ranks  # imports DTensor
+
+    ranks = Ranks(partial(load, recipe))
+
+    def observe_on_ranks(target: Target, call: Call, conditions: Conditions) -> Observation:
+        observation = ranks.observe(call, conditions)
+        if observation.fatal:  # as if the worker itself were lost, which is what the rest of the engine expects
+            raise _Spent(observation)
+        return observation
+
+    return observe_on_ranks
+
+
 def _is_alive(target: Target) -> bool:
     try:
         target.place(torch.ones(1)).cpu()
@@ -84,6 +100,7 @@ def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: i
         os._exit(0)
     target, facts = loaded
     channel.send(facts)
+    jobs = _JOBS | {"observe": _observer_on_ranks(recipe)} if facts.on_ranks else _JOBS
     if recipe.memory:
         process.limit_memory(recipe.memory)
     while True:
@@ -96,7 +113,7 @@ def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: i
         process.fill_fresh_memory(conditions.garbage)
         try:
             for item in items:
-                append_answer(answers, _JOBS[job](target, item, option))
+                append_answer(answers, jobs[job](target, item, option))
         except _Spent as spent:
             append_answer(answers, spent.args[0])
             channel.send(False)

@@ -49,6 +49,8 @@ class Comparison:
         self.exact = False
         # Absolute error that an algorithm may add, beyond what the judge derives.
         self.allowance: dict[Place, float] = {}
+        # How often partial sums may be rounded to the result's dtype on the way.
+        self.partial_roundings = 0
         self.reference_fault: Difference | None = None
         self._free: dict[Place, torch.Tensor] = {}
 

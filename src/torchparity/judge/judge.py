@@ -46,6 +46,9 @@ class Judge:
         self._moves_data = cache(lambda: moves_data([_functional(seed) for seed in seeds], reference))
 
     def __call__(self, call: Call, expected: Observation, actual: Observation) -> Verdict:
+        if actual.others:
+            verdicts = [self(call, expected, answer) for answer in (actual._replace(others=()), *actual.others)]
+            return max(verdicts, key=lambda verdict: verdict.difference is not None)
         if actual.fatal:
             kind = "crash" if actual.outcome is Outcome.DIED else "hang"
             return failed(Difference(kind, describe_outcome(expected), actual.message))

@@ -66,6 +66,8 @@ class Observation(NamedTuple):
     drew_random: bool = False
     # The end of a dead worker's output.
     log: str = ""
+    # Answers to the same call that differ from this one, such as those of other ranks. All must pass.
+    others: tuple[Any, ...] = ()
 
     @property
     def returned(self) -> bool:

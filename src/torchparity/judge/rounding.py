@@ -216,6 +216,7 @@ class Rounding:
         terms = self._terms(expected.numel())
         magnitude = torch.maximum(sensitivity * math.sqrt(terms), size)
         bound: torch.Tensor = 2 * facts.eps * sensitivity + accumulator * (2 * sensitivity + terms / 2 * magnitude)
+        bound = bound + self._comparison.partial_roundings * facts.eps * magnitude
         if not self._pointwise:
             bound = bound + ULPS * accumulator * size.max()  # transforms and solvers spread error over all elements
         if facts.eps > DTYPES["float64"].eps:  # the float64 result is rounded too, perhaps after cancellation

@@ -13,7 +13,7 @@ from torchparity.calls.call import Call
 from torchparity.calls.signature import family_of
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Comparison
-from torchparity.judge.promises import duplicates, factorisations, numerics, randomness, ties
+from torchparity.judge.promises import distributed, duplicates, factorisations, numerics, randomness, ties
 from torchparity.judge.verdict import Difference, Place
 
 
@@ -105,6 +105,14 @@ TABLE = (
         "*",
         None,
         _overlaps,
+    ),
+    Unspecified(
+        "a gathered tensor's strides, aliasing and signs of zero, and infinite results of partial sums",
+        "Gathering copies and adds. Each rank rounds its part to the dtype, and (a + b) / 0 is not a / 0 + b / 0.",
+        "*",
+        distributed.same_once_gathered,
+        lambda call: call.mesh,
+        about_values=False,
     ),
     Unspecified(
         "a search in a sequence that is not sorted",

@@ -11,7 +11,8 @@ from torchparity.engine.grouping import Group
 from torchparity.engine.traits import SMALL
 from torchparity.judge.verdict import Difference
 from torchparity.reports import literals
-from torchparity.reports.script import write_script
+from torchparity.reports.ranks_script import RanksWriter
+from torchparity.reports.script import Writer, write_script
 from torchparity.results import Finding
 from torchparity.targets.loading import TargetFacts
 
@@ -19,6 +20,9 @@ from torchparity.targets.loading import TargetFacts
 _IMPLIED = {
     "expanded": "non-contiguous",
     "permuted": "non-contiguous",
+    "sharded along dim": "sharded",
+    "uneven shards": "sharded",
+    "empty shard": "uneven shards",
     "subnormals": "tiny values",
     "negative zero": "zeros",
 }
@@ -32,6 +36,9 @@ def _describe_tensor(spec: TensorSpec) -> str:
     layout = [f"strides {list(spec.stride)}"] if spec.strides and not spec.is_expanded else []
     layout += [f"offset {spec.offset}"] if spec.offset else []
     layout += ["shared storage"] if spec.storage else []
+    if not all(placement.is_replicated for placement in spec.placements):
+        mesh = " x ".join(str(placement.ranks) for placement in spec.placements)
+        layout += [*map(str, spec.placements[:-1]), f"{spec.placements[-1]} on {mesh} ranks"]
     return literals.lazy_bits(source, spec) + (f"<{', '.join(layout)}>" if layout else "")
 
 
@@ -101,5 +108,5 @@ def write_finding(group: Group, facts: TargetFacts, timeout: float) -> Finding:
         cases=group.cases,
         frequency=frequency,
         stderr=trial.actual.log,
-        script=write_script(example, facts, heading, timeout),
+        script=write_script((RanksWriter if facts.on_ranks else Writer)(example, facts, timeout), heading),
     )

@@ -24,7 +24,9 @@ from torchparity.reports import literals
 from torchparity.targets.loading import TargetFacts
 
 _MOST_LINES = 25
-_TAKEN = frozenset({"op", "device", "place", "result", "torch", "target", "run", "gradients", "sys", "storage"})
+_TAKEN = frozenset(
+    {"op", "device", "place", "result", "torch", "target", "run", "gradients", "sys", "storage", "mesh", "dist", "rank"}
+)
 
 
 def operator_source(op: str) -> str:
@@ -34,12 +36,12 @@ def operator_source(op: str) -> str:
     return source
 
 
-def _helper_source(function: Callable[..., Any]) -> list[str]:
+def helper_source(function: Callable[..., Any]) -> list[str]:
     first, *rest = inspect.getsource(function).splitlines()
     return [re.sub(r": (Sequence\[Any\]|Any)| -> Any", "", first).replace(" = None", "=None"), *rest]
 
 
-class _Body:
+class Body:
     """The statements that build one call's tensors, and the expression that makes the call."""
 
     def __init__(self, call: Call, facts: TargetFacts) -> None:
@@ -109,7 +111,7 @@ def _path(structure: str, number: int) -> str:
     return "".join(f"[{step}]" for step in path)
 
 
-def _probe(trial: Trial, body: _Body) -> tuple[str, str]:
+def _probe(trial: Trial, body: Body) -> tuple[str, str]:
     """What `run` returns, and the statement that checks it."""
     difference = trial.difference
 
@@ -160,11 +162,11 @@ def _comment(text: str) -> str:
     return "# " + "".join(character if character.isprintable() else " " for character in text)[:200]
 
 
-def _indented(lines: list[str]) -> list[str]:
+def indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-class _Writer:
+class Writer:
     """A script defines `run`, which makes the call and returns what is wrong with it, and tries that on both sides."""
 
     def __init__(self, example: Example, facts: TargetFacts, timeout: float) -> None:
@@ -185,13 +187,9 @@ class _Writer:
 
     def lines(self, compact: bool) -> list[str]:
         call, difference = self._trial.call, self._trial.difference
-        body = _Body(call, self._facts)
+        body = Body(call, self._facts)
         returned, on_cpu, on_target = self._checks(body)
-        if frequency := self._example.frequency:
-            on_target = [f"for _ in range({max(200, 20 * frequency[1] // frequency[0])}):", *_indented(on_target)]
-        elif self._trial.expected.drew_random and difference.kind == "value":
-            on_target = ["for _ in range(100):", *_indented(on_target)]
-        statements = [*_fitted(body.lines, compact), f"result = {body.expression}"]
+        statements = [*fitted(body.lines, compact), f"result = {body.expression}"]
         statements += [f"result = result, {body.with_gradients()}"] if call.grad else []
         helpers = [function for function in (gradients if call.grad else None, difference.helper) if function]
         gap = [] if compact else [""]
@@ -199,21 +197,32 @@ class _Writer:
         early, late = ([], self._setup()) if self._facts.name == "cpu" else (self._setup(), [])
         return [
             "import torch",
-            *_fitted(early, compact),
-            *(line for helper in helpers for line in (*gap, *_helper_source(helper))),
+            *fitted(early, compact),
+            *(line for helper in helpers for line in (*gap, *helper_source(helper))),
             *gap,
             f"def run{self._parameters}:",
-            *_indented([*statements, f"return {returned}"]),
+            *indented([*statements, f"return {returned}"]),
             *gap,
             f"op = {operator_source(call.op)}",
             *on_cpu,
             *late,
             *self._prelude(compact),
-            *on_target,
+            *self._repeated(on_target),
         ]
 
+    def _repeated(self, statements: list[str]) -> list[str]:
+        if frequency := self._example.frequency:
+            return [f"for _ in range({max(200, 20 * frequency[1] // frequency[0])}):", *indented(statements)]
+        if self._trial.expected.drew_random and self._trial.difference.kind == "value":
+            return ["for _ in range(100):", *indented(statements)]
+        return statements
+
     def _setup(self) -> list[str]:
-        setup = list(self._facts.script.setup)
+        return [*self._facts.script.setup, *self._safeguards()]
+
+    def _safeguards(self) -> list[str]:
+        """What makes the fault show, and the script end."""
+        setup = []
         if self._example.needs_dirty_memory:
             setup.append('__import__("ctypes").CDLL(None).mallopt(-6, 0xA5)  # glibc: fresh memory is not zeros')
         if self._trial.difference.kind == "hang":
@@ -227,15 +236,15 @@ class _Writer:
     def _prelude(self, compact: bool) -> list[str]:
         lines: list[str] = []
         for earlier in self._example.prelude:
-            body = _Body(earlier, self._facts)
-            statements = [*_fitted(body.lines, compact), f"try: {body.expression}", "except Exception: pass"]
-            lines += [f"def earlier{self._parameters}:", *_indented(statements)]
+            body = Body(earlier, self._facts)
+            statements = [*fitted(body.lines, compact), f"try: {body.expression}", "except Exception: pass"]
+            lines += [f"def earlier{self._parameters}:", *indented(statements)]
             switch = earlier.op != self._trial.call.op
             lines += [f"op = {operator_source(earlier.op)}"] * switch + self._in_context(f"earlier{self._on_target}")
             lines += [f"op = {operator_source(self._trial.call.op)}"] * switch
         return lines
 
-    def _checks(self, body: _Body) -> tuple[str, list[str], list[str]]:
+    def _checks(self, body: Body) -> tuple[str, list[str], list[str]]:
         """What `run` returns, and the statements for the CPU and for the target."""
         kind = self._trial.difference.kind
         if kind not in ("crash", "hang", "raises", "accepts"):
@@ -252,7 +261,7 @@ class _Writer:
             return returned, [f"run{self._on_cpu}  # works on the CPU"], attempt
         attempt = [
             "try:",
-            *_indented(attempt),
+            *indented(attempt),
             "except Exception as error:",
             '    print("refused, as on the CPU:", error)',
         ]
@@ -261,12 +270,11 @@ class _Writer:
         return returned, [], attempt
 
 
-def _fitted(statements: list[str], compact: bool) -> list[str]:
+def fitted(statements: list[str], compact: bool) -> list[str]:
     return ["; ".join(statements)] if compact and statements else statements
 
 
-def write_script(example: Example, facts: TargetFacts, heading: list[str], timeout: float) -> str:
-    writer = _Writer(example, facts, timeout)
+def write_script(writer: Writer, heading: list[str]) -> str:
     lines = writer.lines(compact=False)
     if len(heading) + len(lines) > _MOST_LINES:
         lines = writer.lines(compact=True)

@@ -38,6 +38,7 @@ class Target:
     has_gradients: bool = True
     #: True if it promises the CPU's strides, which makes a difference an error instead of a warning.
     exact_strides: bool = False
+    _runs_on_ranks = False
 
     def supports(self, op: Operator) -> bool:
         """False saves planning the operator's cases."""

@@ -24,6 +24,7 @@ class TargetFacts:
     has_gradients: bool
     exact_strides: bool
     script: Script
+    on_ranks: bool = False
 
     @property
     def is_accelerator(self) -> bool:
@@ -42,7 +43,9 @@ def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, Targe
         context="target.context()",
     )
     script = replace(script, setup=tuple(dict.fromkeys(setup + script.setup)))
-    return target, TargetFacts(name, target.device, target.has_data, target.has_gradients, target.exact_strides, script)
+    return target, TargetFacts(
+        name, target.device, target.has_data, target.has_gradients, target.exact_strides, script, target._runs_on_ranks
+    )
 
 
 def _resolve(name: str) -> tuple[Target, tuple[str, ...]]:

@@ -10,6 +10,7 @@ BUILT_IN = {
     "meta": ("torchparity.targets.meta:Meta", "the meta device's shapes, dtypes and refusals"),
     "fake": ("torchparity.targets.fake:Fake", "fake CPU tensors, strides included"),
     "decomp": ("torchparity.targets.decomp:Decomp", "torch's registered decompositions"),
+    "dtensor": ("torchparity.targets.dtensor:Distributed", "DTensor with each placement, over gloo ranks"),
 }
 DEVICES = ("cuda", "mps", "xpu")
 # Devices that come with torchparity, and the module that registers each.

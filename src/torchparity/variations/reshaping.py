@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from random import Random
 from typing import Any
 
@@ -197,6 +197,13 @@ def map_dims(call: Call, change: Callable[[int], int | None]) -> Call:
     return call.replace_all(changes)
 
 
+def _with_shards_renumbered(call: Call, gone: Group) -> Call:
+    def renumber(slot: Slot, dim: int) -> int | None:
+        return None if (slot, dim) in gone else sum((slot, earlier) not in gone for earlier in range(dim))
+
+    return call.replace_all({slot: t.with_shards_moved(partial(renumber, slot)) for slot, t in call.tensors()})
+
+
 def drop_dimension(call: Call, group: Group, rng: Random | None, refill: Refill | None = None) -> Iterator[Call]:
     """Remove the group's dimensions, renumbering the `dim` arguments in each way that could be meant."""
     shapes = shapes_of(call)
@@ -210,6 +217,8 @@ def drop_dimension(call: Call, group: Group, rng: Random | None, refill: Refill 
             return None
         return position - (position > gone) - (rank - 1 if dim < 0 else 0)
 
+    if call.mesh:
+        call = _with_shards_renumbered(call, group)
     renumbered = map_dims(call, renumber)
     for candidate in (renumbered, call) if renumbered != call else (call,):
         yield reshape(call, smaller, rng, refill, renumbered=candidate)

@@ -1,0 +1,141 @@
+"""DTensor over gloo ranks. This is what one rank does; `engine/ranks.py` starts and watches them."""
+
+import datetime
+import math
+import os
+import re
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchparity.calls import torch_internals
+from torchparity.calls.call import Call
+from torchparity.calls.placement import Placement, local_part
+from torchparity.calls.tensor_spec import contiguous_strides
+from torchparity.calls.torch_internals import Operator
+from torchparity.errors import TorchparityError
+from torchparity.targets.base import Script, Target
+
+if not (dist.is_available() and dist.is_gloo_available()):
+    raise TorchparityError(f"This build of torch {torch.__version__} has no torch.distributed with gloo.")
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+# How DTensor says that it has no way to run a call with these placements.
+_DECLINES = re.compile(r"(not|n't)( \w+)? support|unsupported|only support|redistribut|not implemented", re.IGNORECASE)
+
+
+class Distributed(Target):
+    _runs_on_ranks = True
+
+    def __init__(self) -> None:
+        torch_internals.load_lazy_modules()
+
+    def supports(self, op: Operator) -> bool:
+        return torch_internals.is_dispatched(op) and torch_internals.dtensor_may_run(op)
+
+    def script(self) -> Script:
+        return Script()
+
+
+def loopback_interface() -> str:
+    return next(name for _, name in socket.if_nameindex() if re.fullmatch(r"lo\d*", name))
+
+
+def join_mesh(rank: int, shape: tuple[int, ...], store: str) -> Any:
+    os.environ["GLOO_SOCKET_IFNAME"] = loopback_interface()
+    forever = datetime.timedelta(days=1)  # the checker has its own timeout
+    dist.init_process_group("gloo", f"file://{store}", forever, rank=rank, world_size=math.prod(shape))
+    return init_device_mesh("cpu", shape)
+
+
+def _in_torch(placement: Placement) -> Any:
+    return (
+        Partial(placement.reduce)
+        if placement.reduce
+        else Replicate()
+        if placement.dim is None
+        else Shard(placement.dim)
+    )
+
+
+def _map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_map_tensors(change, item) for item in value]
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return torch_internals.wait_for_collective(tensor.full_tensor()) if isinstance(tensor, DTensor) else tensor
+
+
+class _Distribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, mesh: Any, placements: tuple[Placement, ...]) -> torch.Tensor:
+        local = local_part(tensor, placements, mesh.get_coordinate())
+        strides = contiguous_strides(tuple(tensor.shape))
+        return DTensor.from_local(local, mesh, [*map(_in_torch, placements)], shape=tensor.shape, stride=strides)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _whole(gradient), None, None
+
+
+def is_gathered_afterwards(call: Call, slot: tuple[int, int]) -> bool:
+    """Batch norm writes its statistics although its schema doesn't say so."""
+    parameter = call.parameter(slot)
+    return parameter.written or parameter.name.startswith("running_")
+
+
+class OneRank(Target):
+    """Runs one call: takes plain tensors, distributes them, and gathers what comes of it."""
+
+    def __init__(self, call: Call, mesh: Any, await_others: Callable[[], None]) -> None:
+        self._call, self._mesh, self._await_others = call, mesh, await_others
+        # The shape and dtype that each tensor of the result claimed before it was gathered.
+        self.claims: list[tuple[torch.Size, torch.dtype]] = []
+
+    def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        specs = iter(self._call.tensors())
+        everywhere = tuple(map(Placement, self._mesh.shape))
+        written: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+        def distribute(tensor: torch.Tensor) -> torch.Tensor:
+            slot, spec = next(specs)
+            distributed: torch.Tensor = _Distribute.apply(tensor, self._mesh, spec.placements or everywhere)
+            if is_gathered_afterwards(self._call, slot):
+                written.append((tensor, distributed))
+            return distributed
+
+        positional = _map_tensors(distribute, args)
+        named = {name: _map_tensors(distribute, value) for name, value in kwargs.items()}
+        try:
+            result = op(*positional, **named)
+        except Exception as error:
+            if _DECLINES.search(str(error)):
+                raise NotImplementedError(str(error)) from error
+            raise
+        _map_tensors(self._finish, result)
+        # If another rank has raised, gathering would wait for it, and that wait would be ours and not DTensor's.
+        self._await_others()
+        for tensor, distributed in written:
+            _write_back(tensor, _whole(distributed))
+        originals = {id(distributed): tensor for tensor, distributed in written}
+        return _map_tensors(lambda item: originals[id(item)] if id(item) in originals else _whole(item), result)
+
+    def _finish(self, tensor: torch.Tensor) -> None:
+        self.claims.append((tensor.shape, tensor.dtype))
+        if isinstance(tensor, DTensor):
+            with torch.no_grad():
+                torch_internals.wait_for_collective(tensor.to_local())
+
+
+def _write_back(tensor: torch.Tensor, whole: torch.Tensor) -> None:
+    if (tensor.shape, tensor.dtype) == (whole.shape, whole.dtype):
+        tensor.detach().copy_(whole)
+    else:
+        tensor.data = whole
