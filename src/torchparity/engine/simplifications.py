@@ -77,6 +77,7 @@ def placements(call: Call) -> Iterator[Call]:
     for slot, tensor in call.tensors():
         for number, old in enumerate(tensor.placements):
             simpler = [old.replicated(), *(old._replace(dim=dim) for dim in range(old.dim or 0))]
+            simpler += [old._replace(reduce="sum")] if old.reduce else []
             for new in simpler if not old.is_replicated else ():
                 changed = (*tensor.placements[:number], new, *tensor.placements[number + 1 :])
                 yield call.replace(slot, tensor._replace(placements=changed))

@@ -89,6 +89,8 @@ def _of_layout(label: str, tensor: TensorSpec) -> Iterator[tuple[str, str]]:
 def _of_placements(label: str, tensor: TensorSpec, along: set[int]) -> Iterator[tuple[str, str]]:
     for placement in tensor.placements:
         if placement.reduce:
+            yield "partial", f"a partial {label}"
+        if placement.reduce and placement.reduce != "sum":
             yield f"partial {placement.reduce}", f"{label} placed as {placement}"
         if placement.dim is None:
             continue

@@ -87,7 +87,12 @@ def _supports(target: Target, op: str, _: None) -> bool:
         return False
 
 
-_JOBS: dict[str, Any] = {"observe": _observe, "backward": _backward, "supports": _supports}
+def _call(target: Target, item: Any, function: Callable[[Any], Any]) -> Any:
+    """For work that isn't a case, but needs the worker's imports or its isolation."""
+    return function(item)
+
+
+_JOBS: dict[str, Any] = {"call": _call, "observe": _observe, "backward": _backward, "supports": _supports}
 
 
 def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: int) -> NoReturn:

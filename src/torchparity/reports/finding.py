@@ -23,6 +23,7 @@ _IMPLIED = {
     "sharded along dim": "sharded",
     "uneven shards": "sharded",
     "empty shard": "uneven shards",
+    **dict.fromkeys(("partial avg", "partial max", "partial min"), "partial"),
     "subnormals": "tiny values",
     "negative zero": "zeros",
 }

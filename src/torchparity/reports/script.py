@@ -277,5 +277,7 @@ def fitted(statements: list[str], compact: bool) -> list[str]:
 def write_script(writer: Writer, heading: list[str]) -> str:
     lines = writer.lines(compact=False)
     if len(heading) + len(lines) > _MOST_LINES:
+        lines = [line for line in lines if line]
+    if len(heading) + len(lines) > _MOST_LINES:
         lines = writer.lines(compact=True)
     return "\n".join([*map(_comment, heading), *lines]) + "\n"
