@@ -1,0 +1,149 @@
+"""Running an operator that has no kernel here on the CPU."""
+
+import warnings
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from torchparity.ocl import tensors, torch_internals
+from torchparity.ocl.host import HostAccess, cpu_view, upload
+from torchparity.ocl.settings import PREFIX, setting
+from torchparity.ocl.tensors import CPU, NAME
+from torchparity.ocl.torch_internals import Operator, storage_identity
+
+# Arguments that every device takes as CPU tensors.
+_ON_HOST = frozenset({"batch_sizes", "lengths", "input_lengths", "target_lengths", "scalars", "indices"})
+_warned: set[Operator] = set()
+
+
+class FallbackWarning(UserWarning):
+    """An operator ran on the CPU because ocl has no kernel for it."""
+
+
+class _Schema(NamedTuple):
+    names: list[str]
+    written: list[str]
+    tensors: frozenset[str]
+    returns_written: bool
+
+
+@cache
+def _schema(op: Operator) -> _Schema:
+    schema = torch_internals.schema_of(op)
+    arguments = schema.arguments
+    return _Schema(
+        [argument.name for argument in arguments],
+        [argument.name for argument in arguments if argument.is_write],
+        frozenset(argument.name for argument in arguments if str(argument.type) == "Tensor"),
+        bool(schema.returns) and all(result.is_write for result in schema.returns),
+    )
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+class _Crossing:
+    """One call's trip to the host. Each storage has one twin there, so that aliasing and its checks survive."""
+
+    def __init__(self, host: HostAccess, growing: list[torch.Tensor]) -> None:
+        self._host = host
+        self._twins: dict[int, torch.Tensor] = {}
+        self._host_storages: dict[int, Any] = {}
+        self._device_storages: dict[int, Any] = {}
+        self._copied = {storage_identity(tensor.untyped_storage()) for tensor in growing}
+
+    def to_host(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._twin(value) if value.device.type == NAME else value
+        if isinstance(value, list | tuple):
+            return [self.to_host(item) for item in value]
+        if isinstance(value, torch.device) and value.type == NAME:
+            tensors.check_device(value)
+            return CPU
+        return value
+
+    def _twin(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in self._twins:  # kernels tell `x.add_(x)` from an overlap by identity
+            storage = tensor.untyped_storage()
+            if (identity := storage_identity(storage)) not in self._host_storages:
+                twin = self._host.storage(storage)
+                twin = self._host_storages[identity] = twin.clone() if identity in self._copied else twin
+                self._device_storages[storage_identity(twin)] = storage
+            self._twins[id(tensor)] = cpu_view(self._host_storages[identity], tensor, int(tensor.storage_offset()))
+        return self._twins[id(tensor)]
+
+    def write_back(self, tensor: torch.Tensor) -> None:
+        twin, storage = self._twins[id(tensor)], tensor.untyped_storage()
+        contents = twin.untyped_storage()
+        if contents.resizable() and contents.nbytes():  # so it is not the device's own memory
+            if contents.nbytes() != storage.nbytes():
+                tensors.resize_storage(storage, contents.nbytes())
+            upload(contents, storage)
+            self._device_storages[storage_identity(contents)] = storage
+        view = twin.storage_offset(), twin.shape, twin.stride()
+        if view != (tensor.storage_offset(), tensor.shape, tensor.stride()):
+            tensors.point_at(tensor, storage, *view)
+
+    def to_device(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(self.to_device, value)) if type(value) is list else tuple(map(self.to_device, value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.layout != torch.strided or value.is_quantized or value.is_nested:
+            raise NotImplementedError("ocl has no sparse, quantised or nested tensors.")
+        if torch_internals.is_zero_tensor(value):
+            value = torch.zeros(value.shape, dtype=value.dtype, device=CPU)
+        contents = value.untyped_storage()
+        if (identity := storage_identity(contents)) not in self._device_storages:
+            self._device_storages[identity] = upload(contents)
+        view = int(value.storage_offset()), value.shape, value.stride()
+        return torch_internals.copy_lazy_bits(tensors.view_on(self._device_storages[identity], value.dtype, *view), value)
+
+
+def _announce(op: Operator) -> None:
+    if setting("FALLBACK", "warn", "error") == "error":
+        raise NotImplementedError(f"{op} has no ocl kernel, and {PREFIX}FALLBACK=error keeps it from the CPU.")
+    if op not in _warned:
+        _warned.add(op)
+        warnings.warn(f"{op} has no ocl kernel, and runs on the CPU.", FallbackWarning, stacklevel=3)
+
+
+def _refuse_other_devices(op: Operator, named: dict[str, Any]) -> None:
+    for name, value in named.items():
+        for tensor in _tensors_in(value):
+            if tensor.device.type != NAME and not (tensor.is_cpu and (tensor.dim() == 0 or name in _ON_HOST)):
+                raise RuntimeError(
+                    f"Expected all tensors to be on the same device, but {name} of {op} is on {tensor.device}, not ocl."
+                )
+
+
+def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    _announce(op)
+    schema = _schema(op)
+    named = dict(zip(schema.names, args)) | kwargs
+    _refuse_other_devices(op, named)
+    written = [tensor for name in schema.written for tensor in _tensors_in(named.get(name)) if not tensor.is_cpu]
+    # A number that PyTorch wrapped as a tensor arrives unwrapped, and then only the Scalar overload takes it.
+    unwrapped = any(isinstance(named.get(name), int | float | complex) for name in schema.tensors)
+    function = op.overloadpacket if unwrapped else op
+
+    def attempt(growing: list[torch.Tensor]) -> Any:
+        with HostAccess() as host:
+            crossing = _Crossing(host, growing)
+            result = function(*crossing.to_host(args), **{name: crossing.to_host(x) for name, x in kwargs.items()})
+            for tensor in written:
+                crossing.write_back(tensor)
+            if not schema.returns_written:
+                return crossing.to_device(result)
+        results = [named[name] for name in schema.written]
+        return tuple(results[-len(result) :]) if isinstance(result, tuple) else results[-1]
+
+    try:
+        return attempt([])
+    except RuntimeError as error:
+        if "not resizable" not in str(error):
+            raise
+    return attempt(written)  # on copies, which can grow

@@ -1,0 +1,167 @@
+"""Device memory of two kinds, and the caching allocator."""
+
+import ctypes
+import mmap
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchparity.ocl.devices import opencl
+
+_HUGE_PAGE = 2 << 20
+_SMALLEST = 512
+
+
+class Queue:
+    """The one in-order command queue. Since it is in order, freed memory can be handed out again at once."""
+
+    def __init__(self, device: Any) -> None:
+        self.cl = opencl()
+        self.context = self.cl.Context([device])
+        self.commands = self.cl.CommandQueue(self.context)
+        self.finish = self.commands.finish
+
+
+class Block:
+    """One allocation. `handle` is what a kernel takes, and `address` is what PyTorch sees."""
+
+    handle: Any
+    address: int
+    size: int
+
+    def open(self, start: int, length: int) -> tuple[int, Any]:
+        """Wait for the device, and give the host a part: its address there, and a token for `close`."""
+        raise NotImplementedError
+
+    def close(self, token: Any) -> None:
+        """Give that part back to the device."""
+
+
+class SharedBlock(Block):
+    """Fine-grained shared virtual memory, which the host reads and writes in place."""
+
+    def __init__(self, queue: Queue, size: int) -> None:
+        flags = queue.cl.svm_mem_flags
+        self.handle = queue.cl.SVMAllocation(queue.context, size, 128, flags.READ_WRITE | flags.SVM_FINE_GRAIN_BUFFER)
+        self.address, self.size, self._queue = self.handle.svm_ptr, size, queue
+        if size >= 2 * _HUGE_PAGE:
+            self._ask_for_huge_pages()
+
+    def _ask_for_huge_pages(self) -> None:
+        """With small pages, random indexing spends much of its time on translating addresses."""
+        start = -(-self.address // mmap.PAGESIZE) * mmap.PAGESIZE
+        with suppress(AttributeError):  # only Linux has them
+            length = ctypes.c_size_t(self.address + self.size - start)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
+
+    def open(self, start: int, length: int) -> tuple[int, Any]:
+        self._queue.finish()
+        return self.address + start, None
+
+
+class BufferBlock(Block):
+    """A plain OpenCL 1.2 buffer. Its address is made up, since PyTorch only compares those of a device."""
+
+    _next_address = 1 << 56
+
+    def __init__(self, queue: Queue, size: int) -> None:
+        self.handle = queue.cl.Buffer(queue.context, queue.cl.mem_flags.READ_WRITE, size)
+        # Drivers allocate at the first use, which would be too late to free the pool and try again.
+        queue.cl.enqueue_migrate_mem_objects(queue.commands, [self.handle], queue.cl.mem_migration_flags.CONTENT_UNDEFINED)
+        self.address, self.size, self._queue = BufferBlock._next_address, size, queue
+        BufferBlock._next_address += size + _SMALLEST
+
+    def open(self, start: int, length: int) -> tuple[int, Any]:
+        cl = self._queue.cl
+        both = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped, _ = cl.enqueue_map_buffer(self._queue.commands, self.handle, both, start, (length,), np.uint8)
+        return mapped.ctypes.data, mapped
+
+    def close(self, token: Any) -> None:
+        token.base.release(self._queue.commands)
+
+
+class Lease:
+    """A storage's hold on a block. The block returns to the pool with the last view of that storage."""
+
+    __slots__ = ("_pool", "block")
+
+    def __init__(self, pool: "Pool", block: Block) -> None:
+        self._pool, self.block = pool, block
+
+    def __del__(self) -> None:
+        self._pool.allocated -= self.block.size
+        self._pool.free[self.block.size].append(self.block)
+
+
+def size_class(nbytes: int) -> int:
+    """Eight classes to each power of two, so at most an eighth is wasted."""
+    unit = max(_SMALLEST, 1 << max(nbytes.bit_length() - 4, 0))
+    return -(-nbytes // unit) * unit
+
+
+class Pool:
+    def __init__(self, queue: Queue, kind: type[SharedBlock | BufferBlock], capacity: int, largest: int) -> None:
+        self._queue, self._kind = queue, kind
+        self.capacity, self._largest = capacity, largest
+        self.free: defaultdict[int, list[Block]] = defaultdict(list)
+        self.blocks: dict[int, Block] = {}
+        self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
+
+    def take(self, nbytes: int) -> Lease:
+        size = size_class(nbytes)
+        if nbytes <= self._largest < size:
+            size = self._largest
+        try:
+            block = self.free[size].pop()
+        except IndexError:
+            block = self._new_block(size) or self._new_block_after_emptying(size)
+        self.allocated += size
+        if self.allocated > self.peak_allocated:
+            self.peak_allocated = self.allocated
+        return Lease(self, block)
+
+    def _new_block(self, size: int) -> Block | None:
+        # A CPU runtime would go on promising memory until the system killed the process.
+        if size > self._largest or self.reserved + size > self.capacity:
+            return None
+        # Sizes that never come back must not pile up.
+        if self.reserved > 2 * self.peak_allocated + (64 << 20):
+            self.empty()
+        try:
+            block = self._kind(self._queue, size)
+        except self._queue.cl.Error:
+            return None
+        self.blocks[block.address] = block
+        self.reserved += size
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
+        return block
+
+    def _new_block_after_emptying(self, size: int) -> Block:
+        self.empty()
+        if block := self._new_block(size):
+            return block
+        raise torch.OutOfMemoryError(
+            f"ocl is out of memory: {size:,} bytes were asked for, with {self.allocated:,} of {self.capacity:,} in use. "
+            f"The largest single allocation on this device is {self._largest:,} bytes."
+        )
+
+    def empty(self) -> None:
+        unused = []
+        for blocks in list(self.free.values()):
+            with suppress(IndexError):  # one at a time, since other threads take and return blocks meanwhile
+                while True:
+                    unused.append(blocks.pop())
+        self._queue.finish()
+        for block in unused:
+            self.reserved -= self.blocks.pop(block.address).size
+            block.handle.release()
+
+    def block_at(self, address: int) -> Block:
+        for block in list(self.blocks.values()):
+            if block.address <= address < block.address + block.size:
+                return block
+        raise RuntimeError("This tensor claims to be on ocl, but its memory was not allocated by the device.")

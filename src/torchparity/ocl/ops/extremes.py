@@ -1,0 +1,54 @@
+"""max.dim and min.dim."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from torchparity.ocl.layout import Layout, layout_of
+from torchparity.ocl.ops.registry import implements
+from torchparity.ocl.rehearsal import outputs
+from torchparity.ocl.runtime import runtime
+from torchparity.ocl.torch_internals import Operator
+from torchparity.ocl.walk import CACHED_PLANS, Launch, groups_for, in_memory_order, total_of
+
+_SIGNED = {1: "char", 2: "short", 4: "int", 8: "long"}
+_INFINITE = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0xFF << 23, torch.float64: 0x7FF << 52}
+
+
+def _keys(dtype: torch.dtype, smallest: bool) -> dict[str, object]:
+    """How `kernels/extreme.cl` turns an element into an integer that is larger the more extreme it is."""
+    size, sign = dtype.itemsize, 1 << 8 * dtype.itemsize - 1
+    is_wide_unsigned = not dtype.is_signed and size >= 4
+    flip = -smallest ^ (-sign if is_wide_unsigned else 0)
+    defines: dict[str, object] = {
+        "STORED": "u" * (not dtype.is_signed and size < 4) + _SIGNED[size],
+        "KEY": _SIGNED[max(size, 4)],
+        "FLIP": f"{flip % 2**64:#x}ul",
+    }
+    return defines | ({"INFINITE": _INFINITE[dtype], "MAGNITUDE": sign - 1} if dtype.is_floating_point else {})
+
+
+@lru_cache(CACHED_PLANS)
+def _searching(values: Layout, source: Layout, positions: Layout, dim: int, keepdim: bool, smallest: bool) -> Launch:
+    device, source = runtime(), source.at_least_1d()
+    length, step, rows = source.shape[dim], source.strides[dim], source.without(dim)
+    a, c = ((each.without(dim) if keepdim else each).broadcast_strides(rows.shape) for each in (values, positions))
+    dims = in_memory_order(rows.shape, a, rows.strides, c, by=rows.strides)
+    total = total_of(dims)
+    is_innermost = not dims or step < dims[0].b
+    in_groups = device.lanes > 1 and length >= device.lanes and (is_innermost or total < device.lanes)
+    groups = groups_for(total * (length if device.lanes == 1 else device.lanes if in_groups else 1))
+    if device.lanes == 1 and not is_innermost:
+        groups = min(groups, device.info.compute_units)  # wide tiles read memory best
+    defines = _keys(source.dtype, smallest)
+    return Launch("extreme", defines, dims, (length, step, in_groups), groups, unit=1 if is_innermost else 16)
+
+
+@implements("max.dim", "max.dim_max", "min.dim", "min.dim_min")
+def extreme(op: Operator, self: Tensor, dim: int, keepdim: bool = False, **outs: Tensor) -> tuple[Tensor, Tensor]:
+    values, positions = outputs(op, self, dim, keepdim, **outs)
+    if values.numel():
+        layouts = layout_of(values), layout_of(self), layout_of(positions)
+        _searching(*layouts, dim % max(self.dim(), 1), keepdim, op.__name__[:3] == "min")(values, self, positions)
+    return values, positions

@@ -1,0 +1,111 @@
+"""nll_loss and its two-dimensional form, forward and backward."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from torchparity.ocl import tensors
+from torchparity.ocl.dtypes import INDEX_TYPES, arithmetic, has_float64
+from torchparity.ocl.layout import Layout, layout_of
+from torchparity.ocl.ops.copying import fill_with_bytes
+from torchparity.ocl.ops.registry import implements
+from torchparity.ocl.rehearsal import outputs
+from torchparity.ocl.runtime import runtime
+from torchparity.ocl.torch_internals import Operator
+from torchparity.ocl.walk import CACHED_PLANS, Dim, Launch, groups_for, in_logical_order, total_of
+
+_NONE, _MEAN = 0, 1
+_LOSSES, _TOTAL, _GRADIENT = range(3)
+# One work-item adds up the others' sums, so there must not be many.
+_MOST_GROUPS = 64
+# Each target misses the cache, and so costs as much as this many elements of a copy.
+_COST = 8
+
+
+def _defines(stage: int, dtype: torch.dtype, targets: torch.dtype = torch.int64) -> dict[str, object]:
+    wide = "double" if has_float64() else "float"
+    return {"STAGE": stage, "DTYPE": arithmetic(dtype).name, "SUM": wide, "INDEX": INDEX_TYPES[targets]}
+
+
+@lru_cache(CACHED_PLANS)
+def _over_targets(
+    stage: int, each: Layout | None, scores: Layout, targets: Layout, weight_step: int, ignored: int
+) -> Launch:
+    classes = min(1, len(scores.shape) - 1)
+    _, shape, strides = scores.without(classes)
+    of_each = each.broadcast_strides(shape) if each else (0,) * len(shape)
+    dims = in_logical_order(shape, of_each, strides, targets.broadcast_strides(shape))
+    values = scores.shape[classes], scores.strides[classes], 0, weight_step, ignored
+    groups = min(groups_for(total_of(dims) * (_COST if runtime().lanes == 1 else 1)), _MOST_GROUPS)
+    return Launch("nll_loss", _defines(stage, scores.dtype, targets.dtype), dims, values, groups)
+
+
+@lru_cache(CACHED_PLANS)
+def _totalling(dtype: torch.dtype, count: int, mean: bool) -> Launch:
+    return Launch("nll_loss", _defines(_TOTAL, dtype), [Dim(1)], (count, mean))
+
+
+def _classes(scores: Tensor) -> int:
+    return scores.shape[min(1, scores.dim() - 1)]
+
+
+def _flat_weights(weight: Tensor | None, scores: Tensor) -> tuple[Tensor | None, int]:
+    if weight is None or not weight.numel():
+        return None, 0
+    weight = weight if weight.shape == (_classes(scores),) else weight.reshape(_classes(scores))
+    return weight, weight.stride(0)
+
+
+def _refuse_other_dtypes(scores: Tensor, *others: Tensor | None) -> None:
+    """The CPU notices some of these only when it gets to an element."""
+    if other := next((each.dtype for each in others if each is not None and each.dtype != scores.dtype), None):
+        raise RuntimeError(f"expected scalar type {scores.dtype} but found {other}")
+
+
+@implements("nll_loss_forward", "nll_loss_forward.output", "nll_loss2d_forward", "nll_loss2d_forward.output")
+def nll_loss(
+    op: Operator, self: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, **outs: Tensor
+) -> tuple[Tensor, Tensor]:
+    # The rehearsal's targets are zeros, which are valid even without classes if they are ignored.
+    loss, total_weight = outputs(op, self, target, weight, reduction, 0, **outs)
+    weight, step = _flat_weights(weight, self)
+    losses = loss if reduction == _NONE and self.dim() > 1 else None
+    count, sums = 0, None
+    if target.numel():
+        _refuse_other_dtypes(self, weight, loss)
+        each = None if losses is None else layout_of(losses)
+        launch = _over_targets(_LOSSES, each, layout_of(self), layout_of(target), step, ignore_index)
+        count = launch.groups * runtime().lanes
+        sums = tensors.empty((count, 2), torch.float64)
+        launch.checked(_classes(self), losses, self, target, weight, sums)
+    if losses is None:
+        _refuse_other_dtypes(self, loss, total_weight)
+        _totalling(self.dtype, count, reduction == _MEAN)(loss, total_weight, sums)
+    else:
+        fill_with_bytes(total_weight)
+    return loss, total_weight
+
+
+@implements("nll_loss_backward", "nll_loss_backward.grad_input", "nll_loss2d_backward", "nll_loss2d_backward.grad_input")
+def nll_loss_backward(
+    op: Operator,
+    grad_output: Tensor,
+    self: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+    **outs: Tensor,
+) -> Tensor:
+    (gradient,) = outputs(op, grad_output, self, target, weight, reduction, 0, total_weight, **outs)
+    fill_with_bytes(gradient)
+    if target.numel():
+        weight, step = _flat_weights(weight, self)
+        divisor = total_weight if reduction == _MEAN else None
+        _refuse_other_dtypes(gradient, grad_output, weight, divisor)
+        layouts = layout_of(grad_output), layout_of(gradient), layout_of(target)
+        launch = _over_targets(_GRADIENT, *layouts, step, ignore_index)
+        launch.checked(_classes(self), grad_output, gradient, target, weight, divisor)
+    return gradient

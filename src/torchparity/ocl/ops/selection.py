@@ -1,0 +1,167 @@
+"""Reading and writing the part of a tensor that indices select: what all the indexing operators come down to."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchparity.ocl import tensors
+from torchparity.ocl.dtypes import INDEX_TYPES, arithmetic
+from torchparity.ocl.layout import Layout, Shape, extent, layout_of
+from torchparity.ocl.runtime import runtime
+from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Dim, Launch, groups_for, in_memory_order, total_of
+
+# A table of more bytes than this is worth prefetching from.
+_FAR = 1 << 20
+# Shorter rows cost less to add than to share out.
+_SHORTEST_OWNED_ROW = 8
+_MOST_GPU_OWNERS = 256
+
+
+class Index(NamedTuple):
+    """Positions along one dimension; or for several dimensions, offsets in elements. See `combined`."""
+
+    tensor: Tensor
+    dims: tuple[int, ...]
+    # Whether negative positions count from the end.
+    wraps: bool = False
+
+
+class _Selection(NamedTuple):
+    shape: Shape
+    # The table's strides, which are 0 along the index's dimensions; and the index's.
+    strides: Shape
+    index_strides: Shape
+    # The table's strides, with that of the indexed dimension along the index's.
+    order: Shape
+    # The values of indices.cl.
+    axis: tuple[int, int, int]
+
+
+def _select(table: Layout, dims: tuple[int, ...], index: Layout, wraps: bool) -> _Selection:
+    table = table.at_least_1d()
+    rest = [dim for dim in range(len(table.shape)) if dim not in dims]
+    # As in NumPy, the index's dimensions take the place of adjacent indexed ones, and otherwise come first.
+    split = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+
+    def around(of_table: Sequence[int], middle: Sequence[int]) -> Shape:
+        return (*(of_table[dim] for dim in rest[:split]), *middle, *(of_table[dim] for dim in rest[split:]))
+
+    sizes, strides = (tuple(values[dim] for dim in dims) for values in (table.shape, table.strides))
+    axis = (sizes[0], strides[0], sizes[0] * wraps) if len(dims) == 1 else (extent(sizes, strides), 1, 0)
+    return _Selection(
+        around(table.shape, index.shape),
+        around(table.strides, [0] * len(index.shape)),
+        around([0] * len(table.shape), index.strides),
+        around(table.strides, [max(min(strides), 1)] * len(index.shape)),
+        axis,
+    )
+
+
+@lru_cache(CACHED_PLANS)
+def _offsetting(out: Layout, index: Layout, axis: tuple[int, int, int], add: bool) -> Launch:
+    dims = in_memory_order(out.shape, out.strides, (0,) * len(out.shape), index.broadcast_strides(out.shape))
+    return Launch("offsets", {"INDEX": INDEX_TYPES[index.dtype]}, dims, (*axis, add))
+
+
+def combined(table: Tensor, indices: dict[int, Tensor], wraps: bool = True) -> Index:
+    """Checks each index against its dimension, and adds them up to offsets."""
+    shapes = [index.shape for index in indices.values()]
+    shape = shapes[0] if len(set(shapes)) == 1 else broadcast_shape(*shapes)
+    offsets = tensors.empty(shape, torch.int64)
+    _, sizes, strides = layout_of(table).at_least_1d()
+    for number, (dim, index) in enumerate(indices.items()):
+        axis = sizes[dim], strides[dim], sizes[dim] * wraps
+        _offsetting(layout_of(offsets), layout_of(index), axis, number > 0).checked(sizes[dim], offsets, index)
+    return Index(offsets, tuple(indices))
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    """Of shapes that are known to broadcast."""
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes))
+    return tuple(max(sizes) if min(sizes) else 0 for sizes in columns)
+
+
+@lru_cache(CACHED_PLANS)
+def _gathering(out: Layout, table: Layout, index: Layout, dims: tuple[int, ...], wraps: bool) -> tuple[Launch, int]:
+    part, size = _select(table, dims, index, wraps), out.dtype.itemsize
+    walk = in_memory_order(part.shape, out.broadcast_strides(part.shape), part.strides, part.index_strides)
+    values = *part.axis, total_of(walk) * size >= STREAMED_FROM, part.axis[0] * part.axis[1] * size > _FAR
+    return Launch("gather", {"SIZE": size, "INDEX": INDEX_TYPES[index.dtype]}, walk, values), part.axis[0]
+
+
+def gather(out: Tensor, table: Tensor, index: Index) -> Tensor:
+    launch, size = _gathering(layout_of(out), layout_of(table), layout_of(index.tensor), *index[1:])
+    launch.checked(size, out, table, index.tensor)
+    return out
+
+
+class Update(NamedTuple):
+    """How `scatter` writes."""
+
+    adds: bool = False
+    # An index whose updates are left out.
+    left_out: int = -1
+    # Whether each update is divided by the count of its index.
+    by_count: bool = False
+
+
+def _sums(dtype: torch.dtype, by_count: bool, atomic: bool) -> dict[str, object]:
+    name, parts, vectors = arithmetic(dtype)
+    unsigned = name.replace("i", "u")
+    return {"DTYPE": unsigned, "PARTS": parts, "VECTORS": int(vectors), "BY_COUNT": int(by_count), "ATOMIC": int(atomic)}
+
+
+@lru_cache(CACHED_PLANS)
+def _scattering(
+    table: Layout, source: Layout, index: Layout, dims: tuple[int, ...], wraps: bool, update: Update, repeatable: bool
+) -> tuple[Launch, int]:
+    device, size = runtime(), table.dtype.itemsize
+    part = _select(table, dims, index, wraps)
+    strides = part.strides, source.broadcast_strides(part.shape), part.index_strides
+    walk = in_memory_order(part.shape, *strides, by=part.order)
+    has_atomics = size == 4 or (size == 8 and "cl_khr_int64_base_atomics" in device.extensions)
+    atomic = update.adds and device.lanes > 1 and has_atomics and not repeatable
+    defines = {"SIZE": size, "INDEX": INDEX_TYPES[index.dtype]}
+    defines |= _sums(table.dtype, update.by_count, atomic) if update.adds else {}
+    total, values = total_of(walk), (*part.axis, update.left_out)
+    groups = groups_for(total)
+
+    if atomic or not (update.adds or repeatable) or not total or (groups == 1 and device.lanes == 1):
+        launch = Launch("scatter", defines, walk, values)
+    elif device.lanes > 1:
+        # Lanes share a row, so no two of its elements may have the same destination.
+        row = next((dim for dim in walk if dim.a), Dim(1))
+        walk = [row, *(dim for dim in walk if dim is not row)]
+        owners = min(groups, _MOST_GPU_OWNERS)
+        launch = Launch("scatter", defines, walk, (*values, owners), owners)
+    elif walk[-1].a:  # slabs of the outermost dimension have no destination in common
+        launch = Launch("scatter", defines, walk, values, unit=total // walk[-1].size)
+    elif walk[0].a and walk[0].size >= _SHORTEST_OWNED_ROW:
+        owners = min(groups, device.info.compute_units)
+        launch = Launch("scatter", defines, walk, (*values, owners), owners, chunk=total)
+    else:
+        launch = Launch("scatter", defines, walk, values, groups=1)
+    return launch, part.axis[0]
+
+
+def scatter(
+    table: Tensor,
+    source: Tensor,
+    index: Index,
+    update: Update = Update(),  # noqa: B008 (a tuple)
+    factor: bytes = b"",
+    counts: Tensor | None = None,
+    checked: bool = True,
+) -> Tensor:
+    """An index out of range never writes. Unless `checked`, it doesn't raise either."""
+    layouts = layout_of(table), layout_of(source), layout_of(index.tensor)
+    launch, size = _scattering(*layouts, *index[1:], update, torch.are_deterministic_algorithms_enabled())
+    if checked:
+        launch.checked(size, table, source, index.tensor, counts, scalar=factor)
+    else:
+        launch(table, source, index.tensor, counts, scalar=factor)
+    return table

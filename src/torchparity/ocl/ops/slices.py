@@ -1,0 +1,110 @@
+"""The operators that take one index along one dimension, and embeddings."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchparity.ocl import tensors
+from torchparity.ocl.ops.copying import copy_on_device, fill_with_bytes
+from torchparity.ocl.ops.overlap import refuse_overlap
+from torchparity.ocl.ops.registry import implements
+from torchparity.ocl.ops.selection import Index, Update, combined, gather, scatter
+from torchparity.ocl.rehearsal import Size, outputs, rehearse, scalar_bytes
+from torchparity.ocl.torch_internals import Operator
+
+
+def _along(self: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Index:
+    vector = index if index.dim() == 1 else tensors.restrided(index, (index.numel(),), (1,))
+    return Index(vector, (dim % max(self.dim(), 1),), wraps)
+
+
+def _check_bounds(self: Tensor, index: Index) -> None:
+    """For where the CPU checks an index although no element moves."""
+    combined(self, {index.dims[0]: index.tensor}, index.wraps)
+
+
+def _one(dtype: torch.dtype) -> bytes:
+    return scalar_bytes(Tensor.fill_, dtype, 1)
+
+
+@implements("index_select", "index_select.out")
+def index_select(op: Operator, self: Tensor, dim: int, index: Tensor, **outs: Tensor) -> Tensor:
+    (out,) = outputs(op, self, dim, index, **outs)
+    if outs:
+        refuse_overlap(out, self, index)
+    along = _along(self, dim, index)
+    if not self.numel() and along.dims == (1,) and out.is_contiguous():
+        _check_bounds(self, along)
+    return gather(out, self, along)
+
+
+@implements("embedding")
+def embedding(op: Operator, weight: Tensor, indices: Tensor, *for_backward: Any) -> Tensor:
+    if weight.dim() != 2 or indices.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError(
+            f"embedding takes a 2-D weight and int64 or int32 indices, not {weight.dim()}-D and {indices.dtype}."
+        )
+    rehearse(torch.ops.aten.index_select.default, weight, 0, tensors.restrided(indices, (indices.numel(),), (0,)))
+    return gather(tensors.empty((*indices.shape, weight.shape[1]), weight.dtype), weight, Index(indices, (0,)))
+
+
+def _updated(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Tensor:
+    """The tensor to update, holding `self`: a new one, `out`, or in place `self` itself."""
+    layouts = rehearse(op, self, dim, index, source, **options)
+    is_in_place = op.__name__.partition(".")[0].endswith("_")
+    out = self if is_in_place else tensors.output(layouts[0], options.get("out"))
+    refuse_overlap(out, index, source)
+    if out is not self:
+        refuse_overlap(out, self, same_is_fine=True)
+        copy_on_device(out, self)
+    return out
+
+
+@implements("index_copy", "index_copy_", "index_copy.out")
+def index_copy(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tensor, **outs: Tensor) -> Tensor:
+    return scatter(_updated(op, self, dim, index, source, **outs), source, _along(self, dim, index))
+
+
+@implements("index_add", "index_add_", "index_add.out")
+def index_add(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Tensor:
+    out = _updated(op, self, dim, index, source, **options)
+    if not source.numel():
+        return out
+    alpha = scalar_bytes(Tensor.fill_, self.dtype, options.get("alpha", 1))
+    return scatter(out, source, _along(self, dim, index), Update(adds=True), alpha)
+
+
+def _fill_by_index(tensor: Tensor, value: Any) -> None:
+    tensor.index_fill_(0, torch.arange(len(tensor), device=tensors.CPU), value)
+
+
+@implements("index_fill_.int_Scalar", "index_fill_.int_Tensor")
+def index_fill(op: Operator, self: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    is_tensor = isinstance(value, Tensor)
+    rehearse(op, self, dim, index, value if is_tensor else 0)
+    refuse_overlap(self, index)
+    scalar = scalar_bytes(_fill_by_index, self.dtype, value.item() if is_tensor else value, self.numel() * index.numel())
+    source = fill_with_bytes(tensors.empty((), self.dtype), scalar)
+    return scatter(self, source, _along(self, dim, index, wraps=True))
+
+
+@implements("embedding_dense_backward")
+def embedding_backward(
+    op: Operator, grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Tensor:
+    """Like the CPU's, it passes over an index that is out of range."""
+    if num_weights < 0:
+        raise RuntimeError(f"num_weights must not be negative, but is {num_weights}.")
+    if grad_output.shape[:-1] != indices.shape:
+        grad_output = grad_output.reshape(*indices.shape, grad_output.size(-1))
+    # The CPU's counting is not safe without a row to count in.
+    (out,) = outputs(op, grad_output, indices, Size(num_weights), -1, False)
+    fill_with_bytes(out)
+    index, counts = Index(indices, (0,)), None
+    if scale_grad_by_freq:
+        counts, one = fill_with_bytes(tensors.empty((num_weights,), torch.int64)), _one(torch.int64)
+        ones = fill_with_bytes(tensors.empty((), torch.int64), one)
+        scatter(counts, ones, index, Update(adds=True), one, checked=False)
+    update = Update(True, padding_idx, scale_grad_by_freq)
+    return scatter(out, grad_output, index, update, _one(out.dtype), counts, checked=False)

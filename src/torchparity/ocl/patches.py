@@ -1,0 +1,98 @@
+"""Everything that the device replaces in torch, each with its reason. `tests/ocl/test_patches.py` tests each."""
+
+from typing import Any
+
+import torch
+import torch._tensor_str
+
+from torchparity.ocl import tensors
+from torchparity.ocl.guard import interrupted
+from torchparity.ocl.tensors import NAME
+
+_libraries: list[torch.library.Library] = []
+
+
+def apply() -> None:
+    _allocate_storages()
+    _guard_backward()
+    _print_from_the_host()
+    _pin_by_copying()
+
+
+def _allocate_storages() -> None:
+    """A Python device has no allocator, so torch's own code for these would follow a null pointer.
+
+    `torch.load`, pickle and `deepcopy` go through them.
+    """
+    storage_class: Any = torch.UntypedStorage
+    base: Any = torch._C.StorageBase
+
+    def create(cls: type, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if device is None or torch.device(device).type != NAME:
+            return base.__new__(cls, *args, **kwargs)
+        tensors.check_device(torch.device(device))
+        contents = args[0] if args else kwargs.get("size", kwargs.get("sequence", 0))
+        if not isinstance(contents, int):
+            return torch.tensor(contents, dtype=torch.uint8, device=tensors.DEVICE).untyped_storage()
+        return tensors.new_storage(_not_negative(contents))
+
+    def new(self: Any) -> Any:
+        return tensors.new_storage(0) if self.device.type == NAME else base.new(self)
+
+    def resize(self: Any, size: int) -> Any:
+        if self.device.type != NAME:
+            return base.resize_(self, size)
+        tensors.resize_storage(self, _not_negative(size))
+        return self
+
+    storage_class.__new__, storage_class.new, storage_class.resize_ = staticmethod(create), new, resize
+
+
+def _not_negative(size: int) -> int:
+    if size < 0:
+        raise RuntimeError(f"A storage cannot have {size} bytes.")
+    return size
+
+
+def _guard_backward() -> None:
+    """Autograd's device thread aborts the process at exit once it has run Python, so backward runs in the caller's.
+
+    An exception from a hook is caught by the guard, and raised again here.
+    """
+    variable: Any = torch.autograd.Variable
+    engine = variable._execution_engine
+
+    class Engine:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(engine, name)
+
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            interrupted.error = None
+            try:
+                with torch.autograd.set_multithreading_enabled(False):
+                    return engine.run_backward(*args, **kwargs)
+            except Exception:
+                error, interrupted.error = interrupted.error, None
+                if error is None:
+                    raise
+            raise error
+
+    variable._execution_engine = Engine()
+
+
+def _print_from_the_host() -> None:
+    """Formatting a tensor runs a dozen operators, which would each warn, or fail with the fallback off."""
+    original = torch._tensor_str._tensor_str
+
+    def on_host(self: torch.Tensor, indent: int) -> Any:
+        return original(self.cpu() if self.device.type == NAME else self, indent)
+
+    torch._tensor_str._tensor_str = on_host
+
+
+def _pin_by_copying() -> None:
+    """With ocl as the accelerator, `DataLoader(pin_memory=True)` asks it for pinned memory, which it has no use for."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_pin_memory", lambda self, device=None: self.clone(), "CPU")
+    _libraries.append(library)

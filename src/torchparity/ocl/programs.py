@@ -1,0 +1,78 @@
+"""Compiling the kernels in `kernels/`, with a cache in memory and one on disk."""
+
+import hashlib
+import os
+import re
+import warnings
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from torchparity.ocl.memory import Queue
+from torchparity.ocl.settings import program_cache
+
+_DIGEST_SIZE = 32
+
+
+@cache
+def source_of(name: str) -> str:
+    """Includes are resolved here, since drivers differ in how they take paths."""
+    text = (files("torchparity.ocl") / "kernels" / name).read_text()
+    return re.sub(r'^#include "(.+)"$', lambda match: source_of(match[1]), text, flags=re.MULTILINE)
+
+
+class Programs:
+    def __init__(self, queue: Queue, device: Any) -> None:
+        self._queue, self._device = queue, device
+        self._kernels: dict[tuple[Any, ...], Any] = {}
+
+    def kernel(self, name: str, defines: dict[str, object]) -> Any:
+        """The kernel `name` of the file of that name."""
+        key = name, *defines.items()
+        if key not in self._kernels:
+            header = "".join(f"#define {macro} {value}\n" for macro, value in defines.items())
+            self._kernels[key] = self._queue.cl.Kernel(self._program(header + source_of(f"{name}.cl")), name)
+        return self._kernels[key]
+
+    def _program(self, source: str) -> Any:
+        device, cl = self._device, self._queue.cl
+        identity = "\n".join((device.platform.version, device.name, device.driver_version, _processor(), source))
+        path = program_cache() / hashlib.sha256(identity.encode()).hexdigest()[:32]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
+            if binary := _read(path):
+                with suppress(cl.Error):
+                    return cl.Program(self._queue.context, [device], [binary]).build()
+            program = cl.Program(self._queue.context, source).build(cache_dir=False)
+        _write(path, program.binaries[0])
+        return program
+
+
+@cache
+def _processor() -> str:
+    """A CPU runtime compiles for the features of this processor, which its name need not tell."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    except OSError:
+        return ""
+
+
+def _read(path: Path) -> bytes | None:
+    """A damaged binary could crash the driver, so each comes with its digest."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, binary = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
+    return binary if hashlib.sha256(binary).digest() == digest else None
+
+
+def _write(path: Path, binary: bytes) -> None:
+    with suppress(OSError):  # without a cache the next process compiles again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(hashlib.sha256(binary).digest() + binary)
+        partial.replace(path)

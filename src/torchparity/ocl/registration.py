@@ -1,0 +1,38 @@
+"""Telling PyTorch about the device."""
+
+from typing import Any
+
+import torch
+
+from torchparity.ocl import guard, torch_internals
+
+_KEY = "PrivateUse1"
+# Their generic kernels look at the device, and have no way for one that they don't know.
+_GENERIC_ONLY_IN_NAME = frozenset({"convolution", "_convolution", "convolution_backward"})
+# A library takes its kernels with it when it is collected.
+_libraries: list[torch.library.Library] = []
+
+
+def register() -> None:
+    torch_internals.name_device("ocl")
+    # These need the name.
+    from torchparity.ocl import module, patches
+    from torchparity.ocl.fallback import run_on_cpu
+    from torchparity.ocl.ops import KERNELS
+
+    torch_internals.create_device(module, guard.Guard())
+    aten, anything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _libraries.extend((aten, anything))
+    for name, kernel in KERNELS.items():
+        aten.impl(name, kernel, _KEY)
+    for key in ("Conjugate", "Negative"):  # resolving a lazy bit is itself a copy
+        aten.impl("_copy_from", torch.library.fallthrough_kernel, key)
+    anything.fallback(run_on_cpu, _KEY)
+
+    def falling_back(name: str) -> Any:
+        return lambda *args, **kwargs: run_on_cpu(torch_internals.find_operator(name), *args, **kwargs)
+
+    # A generic kernel outranks the fallback, and may round or refuse unlike the CPU's own.
+    for name in (torch_internals.operators_with_a_cpu_and_a_generic_kernel() | _GENERIC_ONLY_IN_NAME) - KERNELS.keys():
+        aten.impl(name, falling_back(name), _KEY)
+    patches.apply()

@@ -1,0 +1,126 @@
+"""The CPU's refusals, shapes and strides, learnt from a miniature of each call.
+
+These operators' checks compare sizes only with each other, with 0 and with 1. So the sizes are replaced by the smallest
+ones that compare alike, the CPU runs the call on zeros, and the answer is cached. No data of the device's is involved.
+"""
+
+import ctypes
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from torchparity.ocl import tensors
+from torchparity.ocl.layout import Layout, Shape, contiguous, dense, layout_of
+from torchparity.ocl.tensors import CPU
+from torchparity.ocl.torch_internals import Operator
+
+# A refused call of up to this many elements is repeated at its real size, so that the error names the real shapes.
+_MOST_FOR_A_MESSAGE = 2**26
+
+
+class Size(int):
+    """An integer argument that is the size of a dimension."""
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return layout_of(value)
+    return tuple(map(_described, value)) if type(value) is list else value
+
+
+def rehearse(op: Operator, *args: Any, **kwargs: Any) -> tuple[Layout, ...]:
+    """Raise what the CPU would, or return the layouts of its results."""
+    if kwargs:
+        return _rehearse(op, tuple(kwargs), *map(_described, (*args, *kwargs.values())))
+    return _rehearse(op, (), *map(_described, args))
+
+
+def outputs(op: Operator, *args: Any, **outs: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that a call writes its results to: new ones, or `outs`, resized."""
+    layouts = rehearse(op, *args, **outs)
+    return list(map(tensors.output, layouts, outs.values()) if outs else map(tensors.allocate, layouts))
+
+
+def _shapes_in(values: tuple[Any, ...]) -> Iterator[Shape]:
+    for value in values:
+        if type(value) is Layout:
+            yield value.shape
+        elif type(value) is Size:
+            yield (value,)
+        elif type(value) is tuple:
+            yield from _shapes_in(value)
+
+
+@lru_cache(maxsize=2048, typed=True)
+def _rehearse(op: Operator, names: tuple[str, ...], *values: Any) -> tuple[Layout, ...]:
+    shapes = list(_shapes_in(values))
+    sizes = sorted({0, 1}.union(*shapes))
+    smaller = {size: number for number, size in enumerate(sizes)}
+    try:
+        results = _run_miniature(op, names, *(_in_miniature(value, smaller) for value in values))
+    except Exception as error:
+        if max(map(math.prod, shapes)) > _MOST_FOR_A_MESSAGE:
+            error.add_note(f"The sizes in this message stand for others. The real shapes are {list(map(list, shapes))}.")
+            raise
+    else:
+        return tuple(dense(r.dtype, tuple(sizes[size] for size in r.shape), _order(r)) for r in results)
+    return _run(op, names, *values)
+
+
+def _order(result: Layout) -> list[int]:
+    is_contiguous = result.strides == contiguous(result.dtype, result.shape).strides
+    return list(reversed(range(len(result.shape)))) if is_contiguous else result.innermost_first()
+
+
+def _in_miniature(value: Any, smaller: dict[int, int]) -> Any:
+    """A layout keeps the order of its strides, its gaps and its expanded dimensions."""
+    if type(value) is tuple:
+        return tuple(_in_miniature(item, smaller) for item in value)
+    if type(value) is not Layout:
+        return smaller[value] if type(value) is Size else value
+    shape, strides = tuple(smaller[size] for size in value.shape), [0] * len(value.shape)
+    stride = real_stride = 1
+    for dim in value.innermost_first():
+        if value.strides[dim]:
+            strides[dim] = stride + (shape[dim] > 1 and value.strides[dim] != real_stride)
+            if shape[dim] > 1:
+                stride, real_stride = strides[dim] * shape[dim], value.strides[dim] * value.shape[dim]
+    return Layout(value.dtype, shape, tuple(strides))
+
+
+def _zeros(value: Any) -> Any:
+    if type(value) is Layout:
+        tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=CPU)
+        ctypes.memset(tensor.data_ptr(), 0, tensor.untyped_storage().nbytes())
+        return tensor
+    return list(map(_zeros, value)) if type(value) is tuple else value
+
+
+def _run(op: Operator, names: tuple[str, ...], *values: Any) -> tuple[Layout, ...]:
+    arguments, positional = list(map(_zeros, values)), len(values) - len(names)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        result = op(*arguments[:positional], **dict(zip(names, arguments[positional:])))
+    return tuple(map(layout_of, result if isinstance(result, tuple) else (result,)))
+
+
+_run_miniature = lru_cache(maxsize=1024, typed=True)(_run)
+
+# Writes a number to every element of a CPU tensor, through the operator whose conversion is wanted.
+Filler = Callable[[torch.Tensor, Any], object]
+
+
+def scalar_bytes(filler: Filler, dtype: torch.dtype, value: Any, numel: int = 2) -> bytes:
+    """`value` as the CPU would convert it, or refuse to, for a tensor of `numel` elements."""
+    return _scalar_bytes(filler, dtype, value, repr(value), min(numel, 2))  # to `==`, -0.0 is 0.0 and True is 1
+
+
+@lru_cache(maxsize=256)
+def _scalar_bytes(filler: Filler, dtype: torch.dtype, value: Any, spelling: str, numel: int) -> bytes:
+    tensor = torch.empty(numel, dtype=dtype, device=CPU)
+    filler(tensor, value)
+    return ctypes.string_at(tensor.data_ptr(), dtype.itemsize) if numel else b""

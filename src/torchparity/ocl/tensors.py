@@ -1,0 +1,98 @@
+"""Storages and tensors over device memory, which PyTorch itself can view and alias."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchparity.ocl import torch_internals
+from torchparity.ocl.layout import Layout, contiguous, extent
+from torchparity.ocl.memory import Block
+from torchparity.ocl.runtime import runtime
+from torchparity.ocl.torch_internals import bare_tensor, storage_at
+
+NAME = "ocl"
+CPU = torch.device("cpu")
+DEVICE = torch.device(NAME, 0)
+
+# (tensor, storage, offset, shape, strides), for a storage that is large enough.
+point_at = torch_internals.cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+
+
+def check_device(device: torch.device | None) -> None:
+    if device is not None and device.index:
+        raise RuntimeError(
+            f"There is no {device}: a process has one OpenCL device, ocl:0. Choose it with torch.ocl.use_device()."
+        )
+
+
+def new_storage(nbytes: int) -> Any:
+    pool = runtime().pool
+    lease = pool.take(nbytes) if nbytes else None
+    storage = storage_at(lease.block.address if lease else 0, DEVICE, nbytes)
+    storage.lease = lease  # torch keeps a storage's Python object for as long as any tensor has it
+    return storage
+
+
+def locate(storage: Any) -> tuple[Block, int]:
+    """The block behind a storage that isn't empty, and the byte at which the storage starts in it."""
+    if lease := getattr(storage, "lease", None):
+        return lease.block, 0
+    if not storage.nbytes():
+        raise RuntimeError("This ocl tensor has elements, but its storage is empty.")
+    block = runtime().pool.block_at(storage.data_ptr())  # torch made the storage around a pointer, as slicing one does
+    return block, storage.data_ptr() - block.address
+
+
+def view_on(storage: Any, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    tensor = bare_tensor((0,), dtype)
+    point_at(tensor, storage, offset, shape, strides)
+    return tensor
+
+
+def allocate(layout: Layout) -> torch.Tensor:
+    dtype, shape, strides = layout
+    return view_on(new_storage(extent(shape, strides) * dtype.itemsize), dtype, 0, shape, strides)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return allocate(contiguous(dtype, tuple(shape)))
+
+
+def restrided(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> torch.Tensor:
+    """Like `as_strided`, without a trip through the dispatcher."""
+    return view_on(tensor.untyped_storage(), tensor.dtype, int(tensor.storage_offset()) + shift, shape, strides)
+
+
+def resize_storage(storage: Any, nbytes: int) -> None:
+    """Keeps as many of the old bytes as fit."""
+    larger = new_storage(nbytes)
+    if kept := min(nbytes, storage.nbytes()):
+        to, old = (view_on(each, torch.uint8, 0, (kept,), (1,)) for each in (larger, storage))
+        to.copy_(old)
+    torch_internals.take_over_memory(storage, larger)
+    storage.lease = larger.lease
+
+
+def set_view(tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> None:
+    """Grows the storage if the view needs more."""
+    elements = extent(tuple(shape), tuple(strides))
+    if elements and (needed := (offset + elements) * tensor.element_size()) > storage.nbytes():
+        resize_storage(storage, needed)
+    point_at(tensor, storage, offset, shape, strides)
+
+
+def output(layout: Layout, out: torch.Tensor | None) -> torch.Tensor:
+    """A new tensor, or `out` with the right shape."""
+    if out is None:
+        return allocate(layout)
+    if out.shape != layout.shape:
+        if out.numel():
+            warnings.warn(
+                f"An output with one or more elements was resized from {list(out.shape)} to {list(layout.shape)}. "
+                "This is deprecated: resize it to zero elements first, with out.resize_(0).",
+                stacklevel=2,
+            )
+        set_view(out, out.untyped_storage(), int(out.storage_offset()), layout.shape, layout.strides)
+    return out

@@ -1,0 +1,83 @@
+"""Every private torch API that the device uses, each behind a name. What it replaces in torch is in `patches`."""
+
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import torch
+from torch._ops import OpOverload
+
+Operator: TypeAlias = "OpOverload[..., Any]"
+
+_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_accelerator_api: Any = getattr(torch._C, "_acc", None)
+if not (_accelerator_api and hasattr(torch.UntypedStorage, "_swap_data_ptr_")):
+    raise ImportError(f"The ocl device needs torch 2.13 or newer, and this is {torch.__version__}.")
+
+DeviceGuard: Any = _accelerator_api.DeviceGuard
+PRIVATE_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+
+# (address, device, bytes) -> a storage that doesn't own its memory.
+storage_at: Callable[[int, torch.device, int], Any] = torch._C._construct_storage_from_data_pointer
+# (shape, dtype) -> a tensor on the device, without memory.
+bare_tensor: Callable[[tuple[int, ...], torch.dtype], torch.Tensor] = _accelerator_api.create_empty_tensor
+
+
+def name_device(name: str) -> None:
+    if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise ImportError(f"torch has room for one out-of-tree device, and {taken!r} has taken it.")
+    torch.utils.rename_privateuse1_backend(name)
+
+
+def create_device(module: ModuleType, guard: Any) -> None:
+    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+    name = torch._C._get_privateuse1_backend_name()
+    _setup_privateuseone_for_python_backend(name, backend_module=module, device_guard=guard)
+
+
+def cpu_kernel(op: Operator) -> Callable[..., Any]:
+    """For kernels that touch only metadata, and so serve any device."""
+    return partial(torch.library.get_kernel(op, "CPU").call_boxed, _CPU_KEYS)
+
+
+def take_over_memory(storage: Any, donor: Any) -> None:
+    """Every view of `storage` follows. Swapping needs equal sizes or an empty side."""
+    storage._swap_data_ptr_(storage_at(0, storage.device, 0))
+    storage._swap_data_ptr_(donor)
+
+
+def storage_identity(storage: Any) -> int:
+    return int(storage._cdata)
+
+
+def copy_lazy_bits(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    if model.is_conj():
+        torch._C._set_conj(tensor, True)
+    if model.is_neg():
+        torch._C._set_neg(tensor, True)
+    return tensor
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Autograd's "efficient zeros", which have no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def schema_of(op: Operator) -> Any:
+    return op._schema
+
+
+def find_operator(name: str) -> Operator:
+    """`name` is an ATen overload such as `max.dim` or `flip`."""
+    packet, _, overload = name.partition(".")
+    op: Operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return op
+
+
+def operators_with_a_cpu_and_a_generic_kernel() -> set[str]:
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    generic = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
+    both = set(registered("CPU")) & {name for key in generic for name in registered(key)}
+    return {name.removeprefix("aten::") for name in both if name.startswith("aten::")}

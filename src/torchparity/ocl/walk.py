@@ -1,0 +1,127 @@
+"""Plans for walking strided tensors, and launching kernels with them. `kernels/walk.cl` is the other half."""
+
+import math
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torchparity.ocl.layout import Shape
+from torchparity.ocl.runtime import runtime
+from torchparity.ocl.tensors import locate
+
+# Plans that each kind of launch keeps.
+CACHED_PLANS = 512
+# A result of this many bytes would push its inputs out of the cache, so it is streamed past it.
+STREAMED_FROM = 12 << 20
+# Less work than this is not worth waking another core for.
+_ELEMENTS_PER_CHUNK = 2**15
+_CHUNKS_PER_CORE, _GROUPS_PER_GPU_UNIT = 4, 32
+_MOST_DIMS = 64
+_CALL = struct.Struct("6q16s")
+
+
+class IndexOutOfRange(IndexError, RuntimeError):
+    """The CPU raises one or the other, by operator."""
+
+
+class Dim(NamedTuple):
+    size: int
+    a: int = 0
+    b: int = 0
+    c: int = 0
+
+
+def coalesced(dims: Iterable[Dim]) -> list[Dim]:
+    """The same walk, innermost dimension first, in as few dimensions as possible."""
+    merged: list[Dim] = []
+    for dim in dims:
+        if merged and all(ours == merged[-1].size * theirs for ours, theirs in zip(dim[1:], merged[-1][1:])):
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * dim.size)
+        elif dim.size != 1:
+            merged.append(dim)
+    return merged
+
+
+def in_logical_order(shape: Shape, *strides: Shape) -> list[Dim]:
+    return coalesced(reversed(list(map(Dim, shape, *strides))))
+
+
+def in_memory_order(shape: Shape, *strides: Shape, by: Shape | None = None) -> list[Dim]:
+    """Follows the strides `by`, or else the first tensor's."""
+    guide, dims = by or strides[0], list(map(Dim, shape, *strides))
+    return coalesced(dims[dim] for dim in sorted(range(len(shape)), key=lambda dim: (guide[dim] or math.inf, -dim)))
+
+
+def total_of(dims: Sequence[Dim]) -> int:
+    return math.prod(dim.size for dim in dims)
+
+
+def groups_for(work: int) -> int:
+    """How many work-groups suit this many elements."""
+    device = runtime()
+    if device.lanes == 1:
+        return max(1, min(work // _ELEMENTS_PER_CHUNK, device.info.compute_units * _CHUNKS_PER_CORE))
+    return max(1, min(-(-work // device.lanes), device.info.compute_units * _GROUPS_PER_GPU_UNIT))
+
+
+class Launch:
+    """A kernel with its plan. Call it with the tensors that the kernel takes."""
+
+    def __init__(
+        self,
+        name: str,
+        defines: dict[str, object],
+        dims: Sequence[Dim],
+        values: Sequence[int] = (),
+        groups: int | None = None,
+        chunk: int | None = None,
+        unit: int = 64,
+    ) -> None:
+        """Unless `chunk` is given, the groups share the walk evenly in multiples of `unit`."""
+        self.total = total_of(dims)
+        self.groups = groups or groups_for(self.total)
+        if len(dims) > _MOST_DIMS:
+            raise RuntimeError(f"ocl takes tensors of at most {_MOST_DIMS} dimensions.")
+        if not self.total:
+            return
+        device = runtime()
+        cl = device.queue.cl
+        dims = [*dims, *[Dim(1)] * (2 - len(dims))]
+        chunk = chunk or -(-self.total // (self.groups * unit)) * unit
+        plan = [len(dims), self.total, chunk, *values, *[0] * (5 - len(values)), *(n for dim in dims for n in dim)]
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        self._plan = cl.Buffer(device.queue.context, flags, hostbuf=struct.pack(f"{len(plan)}q", *plan))
+        self._kernel = device.programs.kernel(name, {"LANES": device.lanes, **defines})
+        self._sizes = (self.groups * device.lanes,), (device.lanes,)
+        self._enqueue = cl.enqueue_nd_range_kernel
+
+    def __call__(self, *tensors: torch.Tensor | None, scalar: bytes = b"", status: Any = None) -> None:
+        if not self.total:
+            return
+        device, kernel = runtime(), self._kernel
+        offsets = [0] * 6
+        with device.lock:
+            for number, tensor in enumerate(tensors):
+                if tensor is None or not tensor.numel():
+                    kernel.set_arg(3 + number, None)
+                    continue
+                if tensor.is_cpu:
+                    raise RuntimeError("Expected all tensors to be on the same device, but found ocl:0 and cpu.")
+                block, start = locate(tensor.untyped_storage())
+                offsets[number] = int(tensor.storage_offset()) + (start and start // tensor.element_size())
+                kernel.set_arg(3 + number, block.handle)
+            kernel.set_arg(0, self._plan)
+            kernel.set_arg(1, _CALL.pack(*offsets, scalar))
+            kernel.set_arg(2, (status or device.unread_status).handle)
+            self._enqueue(device.queue.commands, kernel, *self._sizes)
+
+    def checked(self, size: int, *tensors: torch.Tensor | None, scalar: bytes = b"") -> None:
+        """Launch, wait, and raise if an index was out of range for a dimension of this size."""
+        device = runtime()
+        with device.lock:
+            self(*tensors, scalar=scalar, status=device.status)
+            index = device.take_bad_index()
+        if index is not None:
+            raise IndexOutOfRange(f"index {index} is out of bounds for a dimension of size {size}")
