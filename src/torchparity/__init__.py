@@ -1,6 +1,6 @@
 """Find where a PyTorch device, kernel or compiler departs from CPU eager.
 
-The names here are the public API. Importing them doesn't import torch, apart from `Target` and `Script`.
+The names here are the public API. Importing them doesn't import torch, apart from `Target`, `Script` and `add_sample`.
 """
 
 from importlib import import_module
@@ -10,11 +10,28 @@ if TYPE_CHECKING:
     from torchparity.api import check
     from torchparity.errors import TorchparityError
     from torchparity.results import Counts, Finding, ReferenceFault, Results
+    from torchparity.sources.given import add_sample
     from torchparity.targets.base import Script, Target
 
-__all__ = ["Counts", "Finding", "ReferenceFault", "Results", "Script", "Target", "TorchparityError", "check"]
+__all__ = [
+    "Counts",
+    "Finding",
+    "ReferenceFault",
+    "Results",
+    "Script",
+    "Target",
+    "TorchparityError",
+    "add_sample",
+    "check",
+]
 
-_HOMES = {"check": "api", "TorchparityError": "errors", "Script": "targets.base", "Target": "targets.base"}
+_HOMES = {
+    "add_sample": "sources.given",
+    "check": "api",
+    "TorchparityError": "errors",
+    "Script": "targets.base",
+    "Target": "targets.base",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -34,6 +34,14 @@ class Finding:
     #: The end of the output of a worker that crashed or hung.
     stderr: str = ""
     known: bool = False
+    #: On a compiler, the stage that failed: export, lowering or run.
+    stage: str | None = None
+    #: With a recording, the lines of the user's code that made such calls, as "file:line".
+    sites: tuple[str, ...] = ()
+    #: The example's results on both sides, element by element, for the HTML report.
+    sides: dict[str, Any] | None = field(default=None, repr=False)
+    #: Generated code by file suffix. Each is written beside the script, under the script's name with that suffix.
+    attachments: dict[str, str] = field(default_factory=dict, repr=False)
     #: The text of the script.
     script: str = field(default="", repr=False)
 
@@ -62,6 +70,8 @@ class Counts:
     compared: int = 0
     #: Why cases were unsupported or skipped, and how many for each reason.
     not_checked: Counter[str] = field(default_factory=Counter)
+    #: For each dtype that cases computed with, how many passed, failed or were unsupported.
+    dtypes: dict[str, Counter[str]] = field(default_factory=dict)
 
 
 @dataclass

@@ -79,13 +79,19 @@ def run_check(
     started = time.monotonic()
     if jobs is not None and jobs < 1:
         raise TorchparityError(f"The number of jobs must be at least 1, not {jobs}.")
+    jobs = jobs or _default_jobs(settings)
     catalogue = load_catalogue(listener.note)
-    ops = select_ops(catalogue, patterns)
+    # The user's imports may give samples of operators that the catalogue lacks.
+    ops = [] if settings.imports else select_ops(catalogue, patterns)
     folder = OutputFolder(out) if out is not None else None
     results = None
     try:
-        with LocalExecutor(settings, min(jobs or _default_jobs(settings), len(ops))) as executor:
+        with LocalExecutor(settings, min(jobs, len(ops) or 1)) as executor:
             ready = executor.prepare()
+            for given in ready.given:
+                catalogue.add(given)
+            ops = ops or select_ops(catalogue, patterns)
+            executor.grow(min(jobs, len(ops)))
             results = Results(settings.target, ready.torch, settings.seed, settings.effort.name.lower())
             if ready.preflight and ready.preflight.findings:
                 _add(results, ready.preflight, folder)

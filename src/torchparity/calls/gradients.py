@@ -24,6 +24,5 @@ def differentiable(call: Call) -> list[bool]:
 # Scripts carry the source of this function, so it is short and needs only torch.
 def gradients(result: Any, inputs: Sequence[Any]) -> Any:
     outputs = [y for y in (result if isinstance(result, tuple | list) else [result]) if y is not None and y.grad_fn]
-    weighted = [y * (torch.arange(y.numel()) % 7 / 4 + 0.5).view(y.shape).to(y) for y in outputs]
-    losses = [(torch.view_as_real(y) if y.is_complex() else y).sum() for y in weighted]
-    return torch.autograd.grad(losses, inputs, materialize_grads=True)
+    ramps = [(torch.arange(y.numel()) % 7 / 4 + 0.5).view(y.shape) * (1 + 1j if y.is_complex() else 1) for y in outputs]
+    return torch.autograd.grad(outputs, inputs, [w.to(y) for w, y in zip(ramps, outputs)], materialize_grads=True)

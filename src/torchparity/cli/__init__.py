@@ -1,19 +1,27 @@
 """The `torchparity` command."""
 
+import pkgutil
 import signal
 import sys
+from importlib import import_module
 from typing import Any
 
 import click
 
-from torchparity.cli.check import check_command
-from torchparity.cli.listing import list_command
 from torchparity.errors import TorchparityError
 
 COULD_NOT_RUN = 2
 
 
 class _Commands(click.Group):
+    """Each module of this package has one `command`, and is imported only when that is needed."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in self.list_commands(ctx) else None
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -24,9 +32,7 @@ class _Commands(click.Group):
         sys.exit(COULD_NOT_RUN)
 
 
-@click.group(
-    cls=_Commands, commands=[check_command, list_command], context_settings={"help_option_names": ["-h", "--help"]}
-)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="torchparity")
 def main() -> None:
     """Find where a PyTorch device, kernel or compiler departs from CPU eager."""

@@ -26,7 +26,7 @@ from torchparity.run import Interrupted, make_settings, run_check
 @click.option("--exit-zero", is_flag=True, help="Exit 0 despite findings.")
 @click.option("--large", is_flag=True, help="Add tensors of more than 2^31 elements. Needs about 16 GB.")
 @click.option("--world-size", type=int, metavar="N", help="The number of ranks, for dtensor.  [default: 2]")
-def check_command(
+def command(
     target: str,
     patterns: tuple[str, ...],
     dtypes: tuple[str, ...],

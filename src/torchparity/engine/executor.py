@@ -9,22 +9,19 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
 from torchparity.engine import process
-from torchparity.engine.tasks import Ready, Task
 from torchparity.errors import TorchparityError
-from torchparity.results import OperatorResult
-from torchparity.settings import Settings
 
 # A BLAS pool started at import would make the lane unsafe to fork.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
 
 class _LaneProcess:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, module: str, settings: object) -> None:
         self.channel, theirs = process.channel_pair()
         self._log = process.scratch_file()
         # In a session of its own: Ctrl-C reaches only the parent, which then ends the lane with all its descendants.
         self._process = subprocess.Popen(
-            process.python_command("torchparity.engine.lane", theirs),
+            process.python_command(module, theirs),
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -58,14 +55,15 @@ class _LaneProcess:
 
 
 class LocalExecutor:
-    def __init__(self, settings: Settings, jobs: int) -> None:
-        self._settings, self._jobs = settings, jobs
+    """Hands tasks to lanes. The `main` of `module` is a lane: see `serving`."""
+
+    def __init__(self, settings: object, jobs: int, module: str = "torchparity.engine.lane") -> None:
+        self._settings, self._jobs, self._module = settings, jobs, module
         self._lanes: list[_LaneProcess] = []
 
     def __enter__(self) -> Self:
         try:
-            while len(self._lanes) < self._jobs:
-                self._lanes.append(_LaneProcess(self._settings))
+            self.grow(self._jobs)
         except BaseException:
             self.__exit__()
             raise
@@ -75,12 +73,15 @@ class LocalExecutor:
         while self._lanes:
             self._lanes.pop().close()
 
-    def prepare(self) -> Ready:
-        self._lanes[0].send(None)
-        ready: Ready = self._lanes[0].receive()
-        return ready
+    def grow(self, jobs: int) -> None:
+        while len(self._lanes) < jobs:
+            self._lanes.append(_LaneProcess(self._module, self._settings))
 
-    def run(self, tasks: Iterator[Task]) -> Iterator[OperatorResult]:
+    def prepare(self) -> Any:
+        self._lanes[0].send(None)
+        return self._lanes[0].receive()
+
+    def run(self, tasks: Iterator[Any]) -> Iterator[Any]:
         """Results in the order in which they finish."""
         busy: dict[Connection, _LaneProcess] = {}
 

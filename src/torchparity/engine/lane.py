@@ -4,26 +4,25 @@ It never runs an operator under test itself, so nothing that a kernel does can t
 """
 
 import json
-import traceback
 import warnings
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 
 import torch
 
 from torchparity.calls.codec import from_json
-from torchparity.engine import process
 from torchparity.engine.distribution import distribute
 from torchparity.engine.limits import Limits
 from torchparity.engine.operator_check import OperatorCheck
 from torchparity.engine.planner import Planner
 from torchparity.engine.preflight import preflight
 from torchparity.engine.sandbox import Sandbox
+from torchparity.engine.serving import serve
 from torchparity.engine.tasks import Ready, Task
 from torchparity.engine.worker import Recipe
-from torchparity.errors import TorchparityError
 from torchparity.results import OperatorResult
 from torchparity.settings import Effort, Settings
+from torchparity.sources.custom_operators import declare
+from torchparity.sources.given import given_seeds
 
 
 def _reference_memory(settings: Settings) -> int:
@@ -41,16 +40,34 @@ class Lane:
         patience = max(timeout / (3 if settings.effort is Effort.DEEP else 10), 3)
         self._reference = Sandbox(Recipe("cpu", memory=_reference_memory(settings)), patience)
         self._target = Sandbox(Recipe(settings.target, settings.imports), timeout, remember=True)
+        self._custom_reference: Sandbox | None = None
+        self._has_run_operators = False
 
     def prepare(self) -> Ready:
+        given = tuple(self._target.run("call", [None], given_seeds)[0]) if self._settings.imports else ()
         if self._target.facts.is_accelerator:
-            return Ready(str(torch.__version__), *preflight(self._target, self._reference))
-        return Ready(str(torch.__version__), Limits(), None)
+            self._has_run_operators = True
+            return Ready(str(torch.__version__), *preflight(self._target, self._reference), given)
+        return Ready(str(torch.__version__), Limits(), None, given)
+
+    def _reference_with_imports(self) -> Sandbox:
+        """Only the user's code can run a custom operator on the CPU."""
+        if self._custom_reference is None:
+            recipe = Recipe("cpu", self._settings.imports, _reference_memory(self._settings))
+            self._custom_reference = Sandbox(recipe, self._target.timeout)
+        self._custom_reference.refresh()
+        return self._custom_reference
 
     def check(self, task: Task) -> Iterator[OperatorResult]:
         """Each task starts in new workers, so that its results don't depend on which lane ran what before it."""
-        self._reference.refresh()
-        self._target.refresh()
+        if self._has_run_operators:
+            self._reference.refresh()
+            self._target.refresh()
+        self._has_run_operators = True
+        # The reference starts first: a worker that inherited the declarations could not load the user's code.
+        references = {given.op: self._reference_with_imports() for given in task.custom}
+        for given in task.custom:
+            declare(given)
         for op, supported in zip(task.seeds, self._target.run("supports", list(task.seeds))):
             if supported is False:
                 result = OperatorResult(op)
@@ -59,37 +76,16 @@ class Lane:
                 yield result
                 continue
             seeds = [from_json(document) for document in json.loads(task.seeds[op])]
-            batches = Planner(op, seeds, self._settings, self._reference).batches()
+            reference = references.get(op, self._reference)
+            batches = Planner(op, seeds, self._settings, reference).batches()
             if self._target.facts.on_ranks:
                 batches = distribute(op, batches, self._settings)
-            yield OperatorCheck(op, seeds, self._target, self._reference, task.limits).run(batches)
+            yield OperatorCheck(op, seeds, self._target, reference, task.limits).run(batches)
 
     def close(self) -> None:
         self._reference.close()
         self._target.close()
 
 
-def _serve(channel: Connection) -> None:
-    """Answers None with Ready, and a Task with its results followed by None."""
-    lane = Lane(channel.recv())
-    process.tune_memory()
-    while True:
-        task = channel.recv()
-        if task is None:
-            channel.send(lane.prepare())
-            continue
-        for result in lane.check(task):
-            channel.send(result)
-        channel.send(None)
-
-
 def main(descriptor: int) -> None:
-    process.become_disposable()
-    channel = Connection(descriptor)
-    try:
-        _serve(channel)
-    except TorchparityError as error:
-        channel.send(error)
-    except Exception:
-        channel.send(TorchparityError(f"torchparity has a bug; please report it.\n{traceback.format_exc()}"))
-    channel.poll(None)  # the executor ends this process
+    serve(descriptor, Lane)

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torchparity.calls import roles
 from torchparity.calls.call import Call
+from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.engine.confirmation import Confirmer
 from torchparity.engine.grouping import Grouper, Profile
 from torchparity.engine.limits import Limits
@@ -123,6 +125,8 @@ class OperatorCheck:
         counts = self._counts
         counts.cases += 1
         setattr(counts, verdict.status, getattr(counts, verdict.status) + 1)
+        if verdict.status is Status.FAILED or (case.expected.returned and verdict.status is not Status.SKIPPED):
+            counts.dtypes.setdefault(_main_dtype(case.call), Counter())[verdict.status.value] += 1
         if verdict.reason:
             counts.not_checked[_short(verdict)] += 1
         elif case.expected.returned and not any(0 in tensor.shape for _, tensor in case.call.tensors()[:1]):
@@ -132,6 +136,11 @@ class OperatorCheck:
             self._fault_counts[sort] += 1
             if sort not in self._faults or case.call.numel < self._faults[sort][1].numel:
                 self._faults[sort] = fault.actual, case.call
+
+
+def _main_dtype(call: Call) -> str:
+    subject = call.args[0] if call.args else None
+    return subject.dtype if type(subject) is TensorSpec else min(roles.dtypes_of(call), default="none")
 
 
 def _short(verdict: Verdict) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torchparity.engine.limits import Limits
 from torchparity.results import OperatorResult
-from torchparity.sources.catalogue import Catalogue
+from torchparity.sources.catalogue import Catalogue, GivenSeeds
 
 # A task costs two new workers, so a sweep puts several operators in each.
 _FEWEST_TASKS, _MOST_OPERATORS = 32, 16
@@ -15,12 +15,16 @@ class Ready(NamedTuple):
     torch: str
     limits: Limits
     preflight: OperatorResult | None
+    # The samples that the user's imports gave.
+    given: tuple[GivenSeeds, ...] = ()
 
 
 class Task(NamedTuple):
     # Each operator's seeds, as JSON.
     seeds: dict[str, bytes]
     limits: Limits
+    # Those of the operators that only the user's imports define.
+    custom: tuple[GivenSeeds, ...] = ()
 
 
 def split_into_tasks(ops: list[str], catalogue: Catalogue, limits: Limits) -> Iterator[Task]:
@@ -29,4 +33,6 @@ def split_into_tasks(ops: list[str], catalogue: Catalogue, limits: Limits) -> It
     if size == 1:  # the quick ones last, so that the lanes finish together
         ops = sorted(ops, key=lambda op: (not catalogue.ops[op]["tensors"], "out" not in op.rpartition(".")[2]))
     for start in range(0, len(ops), size):
-        yield Task({op: catalogue.seeds(op) for op in ops[start : start + size]}, limits)
+        chosen = ops[start : start + size]
+        custom = tuple(catalogue.given[op] for op in chosen if not op.startswith("aten."))
+        yield Task({op: catalogue.seeds(op) for op in chosen}, limits, custom)

@@ -68,7 +68,9 @@ def find_devices() -> list[tuple[DeviceInfo, Any]]:
     with _with_runtimes_of_this_environment(), suppress(cl.Error):  # having no platform is an error to OpenCL
         for platform in cl.get_platforms():
             with suppress(cl.Error):
-                devices += [d for d in platform.get_devices() if d.available and d.compiler_available and d.endian_little]
+                devices += [
+                    d for d in platform.get_devices() if d.available and d.compiler_available and d.endian_little
+                ]
 
     def kind(device: Any) -> str:
         return "gpu" if device.type & cl.device_type.GPU else "cpu" if device.type & cl.device_type.CPU else "other"

@@ -100,7 +100,9 @@ class _Crossing:
         if (identity := storage_identity(contents)) not in self._device_storages:
             self._device_storages[identity] = upload(contents)
         view = int(value.storage_offset()), value.shape, value.stride()
-        return torch_internals.copy_lazy_bits(tensors.view_on(self._device_storages[identity], value.dtype, *view), value)
+        return torch_internals.copy_lazy_bits(
+            tensors.view_on(self._device_storages[identity], value.dtype, *view), value
+        )
 
 
 def _announce(op: Operator) -> None:

@@ -27,7 +27,9 @@ class Layout(NamedTuple):
         return self if self.shape else Layout(self.dtype, (1,), (1,))
 
     def without(self, dim: int) -> "Layout":
-        return Layout(self.dtype, self.shape[:dim] + self.shape[dim + 1 :], self.strides[:dim] + self.strides[dim + 1 :])
+        return Layout(
+            self.dtype, self.shape[:dim] + self.shape[dim + 1 :], self.strides[:dim] + self.strides[dim + 1 :]
+        )
 
     def innermost_first(self) -> list[int]:
         return sorted(range(len(self.shape)), key=lambda dim: (self.strides[dim], self.shape[dim] > 1, -dim))

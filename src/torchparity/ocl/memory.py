@@ -70,7 +70,9 @@ class BufferBlock(Block):
     def __init__(self, queue: Queue, size: int) -> None:
         self.handle = queue.cl.Buffer(queue.context, queue.cl.mem_flags.READ_WRITE, size)
         # Drivers allocate at the first use, which would be too late to free the pool and try again.
-        queue.cl.enqueue_migrate_mem_objects(queue.commands, [self.handle], queue.cl.mem_migration_flags.CONTENT_UNDEFINED)
+        queue.cl.enqueue_migrate_mem_objects(
+            queue.commands, [self.handle], queue.cl.mem_migration_flags.CONTENT_UNDEFINED
+        )
         self.address, self.size, self._queue = BufferBlock._next_address, size, queue
         BufferBlock._next_address += size + _SMALLEST
 

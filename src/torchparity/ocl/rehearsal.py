@@ -64,7 +64,9 @@ def _rehearse(op: Operator, names: tuple[str, ...], *values: Any) -> tuple[Layou
         results = _run_miniature(op, names, *(_in_miniature(value, smaller) for value in values))
     except Exception as error:
         if max(map(math.prod, shapes)) > _MOST_FOR_A_MESSAGE:
-            error.add_note(f"The sizes in this message stand for others. The real shapes are {list(map(list, shapes))}.")
+            error.add_note(
+                f"The sizes in this message stand for others. The real shapes are {list(map(list, shapes))}."
+            )
             raise
     else:
         return tuple(dense(r.dtype, tuple(sizes[size] for size in r.shape), _order(r)) for r in results)

@@ -45,7 +45,9 @@ def locate(storage: Any) -> tuple[Block, int]:
     return block, storage.data_ptr() - block.address
 
 
-def view_on(storage: Any, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+def view_on(
+    storage: Any, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
     tensor = bare_tensor((0,), dtype)
     point_at(tensor, storage, offset, shape, strides)
     return tensor

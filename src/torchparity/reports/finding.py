@@ -13,6 +13,7 @@ from torchparity.judge.verdict import Difference
 from torchparity.reports import literals
 from torchparity.reports.ranks_script import RanksWriter
 from torchparity.reports.script import Writer, write_script
+from torchparity.reports.sides import describe_sides
 from torchparity.results import Finding
 from torchparity.targets.loading import TargetFacts
 
@@ -109,5 +110,6 @@ def write_finding(group: Group, facts: TargetFacts, timeout: float) -> Finding:
         cases=group.cases,
         frequency=frequency,
         stderr=trial.actual.log,
+        sides=describe_sides(trial),
         script=write_script((RanksWriter if facts.on_ranks else Writer)(example, facts, timeout), heading),
     )

@@ -13,6 +13,16 @@ from torchparity.results import Finding, Results
 FORMAT = 1
 
 
+def _finding_document(finding: Finding) -> dict[str, Any]:
+    """The script and its attachments are files of their own."""
+    document = {key: value for key, value in vars(finding).items() if key != "script"}
+    return document | {"attachments": list(attachment_paths(finding))}
+
+
+def attachment_paths(finding: Finding) -> dict[str, str]:
+    return {finding.repro.removesuffix(".py") + suffix: text for suffix, text in finding.attachments.items()}
+
+
 def to_document(results: Results) -> dict[str, Any]:
     return {
         "format": FORMAT,
@@ -23,7 +33,7 @@ def to_document(results: Results) -> dict[str, Any]:
         "seconds": round(results.seconds, 1),
         "complete": results.complete,
         "ops": {op: vars(counts) for op, counts in results.ops.items()},
-        "findings": [{key: value for key, value in asdict(f).items() if key != "script"} for f in results.findings],
+        "findings": [_finding_document(finding) for finding in results.findings],
         "reference_faults": [asdict(fault) for fault in results.reference_faults],
         "internal_errors": results.internal_errors,
     }
@@ -61,7 +71,8 @@ class OutputFolder:
     def write_script(self, finding: Finding) -> None:
         try:
             (self.path / finding.repro).parent.mkdir(exist_ok=True)
-            write_atomically(self.path / finding.repro, finding.script)
+            for name, text in {finding.repro: finding.script, **attachment_paths(finding)}.items():
+                write_atomically(self.path / name, text)
         except OSError as error:
             raise self._unwritable(error) from None
 

@@ -11,12 +11,22 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchparity.errors import TorchparityError
 from torchparity.files import cache_directory, write_atomically
 
 _DIGEST_SIZE = 64
+
+
+class GivenSeeds(NamedTuple):
+    """A user's samples of one operator, with what it takes to know the operator without the user's code."""
+
+    op: str
+    schema: str
+    tags: tuple[str, ...]
+    facts: dict[str, Any]
+    seeds: list[Any]
 
 
 class Catalogue:
@@ -32,9 +42,18 @@ class Catalogue:
         self.names: dict[str, list[str]] = index["names"]
         # Overloads without seeds, and why.
         self.unreached: dict[str, str] = index["unreached"]
+        self._traced = frozenset(self.ops)
+        self.given: dict[str, GivenSeeds] = {}
+
+    def add(self, given: GivenSeeds) -> None:
+        """For this run only: the cache stays as it is."""
+        self.given[given.op] = given
+        self.ops.setdefault(given.op, given.facts)
+        self.unreached.pop(given.op, None)
 
     def seeds(self, op: str) -> bytes:
-        return self._archive.read(op)
+        traced = self._archive.read(op) if op in self._traced else b"[]"
+        return json.dumps(self.given[op].seeds + json.loads(traced)).encode() if op in self.given else traced
 
 
 def write_catalogue(path: Path, index: dict[str, Any], seeds: dict[str, list[Any]]) -> None:

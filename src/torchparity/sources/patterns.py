@@ -16,13 +16,20 @@ def select_ops(catalogue: Catalogue, patterns: Iterable[str]) -> list[str]:
     patterns = list(patterns)
     if not patterns:
         return sorted(catalogue.ops)
-    parts = [part.strip() for pattern in patterns for part in pattern.split(",") if part.strip()]
-    if not parts:
+    if not (parts := split_patterns(patterns)):
         raise TorchparityError("--op is empty. Give a name such as 'index_add', or leave it out to check everything.")
     return sorted({op for part in parts for op in _match(catalogue, part) or _fail(catalogue, part)})
 
 
-def _normalise(pattern: str) -> str:
+def split_patterns(patterns: Iterable[str]) -> list[str]:
+    return [part.strip() for pattern in patterns for part in pattern.split(",") if part.strip()]
+
+
+def is_glob(pattern: str) -> bool:
+    return any(character in pattern for character in "*?[")
+
+
+def normalise(pattern: str) -> str:
     pattern = pattern.replace("::", ".")
     for prefix in _PREFIXES:
         pattern = pattern.removeprefix(prefix)
@@ -30,14 +37,17 @@ def _normalise(pattern: str) -> str:
 
 
 def _match(catalogue: Catalogue, pattern: str) -> set[str]:
-    name = _normalise(pattern)
-    if any(character in name for character in "*?["):
+    name = normalise(pattern)
+    if is_glob(name):
         found = {op for op in catalogue.ops if any(fnmatchcase(form, name) for form in _spellings(op))}
         public = [entry for entry in catalogue.names if "." in entry and fnmatchcase(entry, name)]
         return found.union(*(_forms(catalogue, entry) for entry in public))
     for exact in (name, f"aten.{name}"):
         if exact in catalogue.ops:
             return {exact}
+    if custom := {op for op in catalogue.given if name in (op.rpartition(".")[0], op.rpartition(".")[0].rstrip("_"))}:
+        if not name.startswith("aten."):
+            return custom
     if name.startswith("aten.") or (name.endswith("_") and not name.endswith("__")):
         base = name.removeprefix("aten.")
         return {op for op, facts in catalogue.ops.items() if base in (facts["family"], op.split(".")[1])}
@@ -45,8 +55,8 @@ def _match(catalogue: Catalogue, pattern: str) -> set[str]:
 
 
 def _spellings(op: str) -> tuple[str, ...]:
-    _, base, overload = op.split(".")
-    return op, f"{base}.{overload}", base, f"aten.{base}"
+    namespace, base, overload = op.split(".")
+    return op, f"{base}.{overload}", base, f"{namespace}.{base}"
 
 
 def _forms(catalogue: Catalogue, name: str) -> set[str]:
@@ -59,13 +69,17 @@ def _forms(catalogue: Catalogue, name: str) -> set[str]:
     if all(ops[op]["composite"] for op in behind if "backward" not in op):
         behind += [op for op in reached if not ops[op]["view"] and not ops[op]["family"].startswith(_INCIDENTAL)]
     families = {ops[op]["family"] for op in behind if stem in op or "backward" in op}
-    return own | set(behind) | {op for op, facts in ops.items() if facts["family"] in families}
+    # A method such as `half` stands for nothing but what is incidental to others.
+    return own | set(behind) | {op for op, facts in ops.items() if facts["family"] in families} or set(reached)
 
 
 def _fail(catalogue: Catalogue, pattern: str) -> set[str]:
-    name = _normalise(pattern)
+    name = normalise(pattern)
     for op, reason in catalogue.unreached.items():
         if name in _spellings(op):
             raise TorchparityError(f"{op} cannot be checked: {reason}.")
     choices = [*catalogue.ops, *catalogue.names, *(facts["family"] for facts in catalogue.ops.values())]
-    raise unknown("operator", name, choices, "`torchparity list ops` shows them all.")
+    hint = "`torchparity list ops` shows them all."
+    if "." in name and name.split(".")[0] not in {choice.split(".")[0] for choice in choices}:
+        hint = "A custom operator needs an --import file that calls torchparity.add_sample."
+    raise unknown("operator", name, choices, hint)

@@ -22,6 +22,7 @@ from torchparity.sources import siblings
 from torchparity.sources.backward import backward_calls
 from torchparity.sources.catalogue import write_catalogue
 from torchparity.sources.excluded import exclusion
+from torchparity.sources.given import describe
 from torchparity.sources.programs import programs
 from torchparity.sources.selection import select
 
@@ -172,17 +173,6 @@ def _with_siblings(seeds: dict[str, list[Call]]) -> None:
             seeds[op] = calls
 
 
-def _describe(op: str) -> dict[str, Any]:
-    facts = signature(op)
-    return {
-        "family": facts.family,
-        "core": "core" in facts.tags,
-        "composite": torch_internals.is_composite(facts.operator),
-        "view": facts.is_view,
-        "tensors": any("Tensor" in parameter.type for parameter in facts.parameters),
-    }
-
-
 def main(path: Path) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -196,7 +186,7 @@ def main(path: Path) -> None:
     }
     known = {op for op in torch_internals.aten_schemas() if _is_tensor_operator(op)}
     index = {
-        "ops": {op: _describe(op) for op in sorted(seeds)},
+        "ops": {op: describe(op) for op in sorted(seeds)},
         "names": names,
         "unreached": {op: exclusion(family_of(op)) or "no sample reaches it" for op in sorted(known - set(seeds))},
     }

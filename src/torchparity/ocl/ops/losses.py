@@ -87,7 +87,9 @@ def nll_loss(
     return loss, total_weight
 
 
-@implements("nll_loss_backward", "nll_loss_backward.grad_input", "nll_loss2d_backward", "nll_loss2d_backward.grad_input")
+@implements(
+    "nll_loss_backward", "nll_loss_backward.grad_input", "nll_loss2d_backward", "nll_loss2d_backward.grad_input"
+)
 def nll_loss_backward(
     op: Operator,
     grad_output: Tensor,

@@ -112,7 +112,13 @@ class Update(NamedTuple):
 def _sums(dtype: torch.dtype, by_count: bool, atomic: bool) -> dict[str, object]:
     name, parts, vectors = arithmetic(dtype)
     unsigned = name.replace("i", "u")
-    return {"DTYPE": unsigned, "PARTS": parts, "VECTORS": int(vectors), "BY_COUNT": int(by_count), "ATOMIC": int(atomic)}
+    return {
+        "DTYPE": unsigned,
+        "PARTS": parts,
+        "VECTORS": int(vectors),
+        "BY_COUNT": int(by_count),
+        "ATOMIC": int(atomic),
+    }
 
 
 @lru_cache(CACHED_PLANS)

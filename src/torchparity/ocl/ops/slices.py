@@ -84,7 +84,9 @@ def index_fill(op: Operator, self: Tensor, dim: int, index: Tensor, value: Any) 
     is_tensor = isinstance(value, Tensor)
     rehearse(op, self, dim, index, value if is_tensor else 0)
     refuse_overlap(self, index)
-    scalar = scalar_bytes(_fill_by_index, self.dtype, value.item() if is_tensor else value, self.numel() * index.numel())
+    scalar = scalar_bytes(
+        _fill_by_index, self.dtype, value.item() if is_tensor else value, self.numel() * index.numel()
+    )
     source = fill_with_bytes(tensors.empty((), self.dtype), scalar)
     return scatter(self, source, _along(self, dim, index, wraps=True))
 

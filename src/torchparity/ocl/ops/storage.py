@@ -24,7 +24,9 @@ def _layout(shape: Shape, dtype: torch.dtype, memory_format: torch.memory_format
     return layout_of(torch.empty(shape, dtype=dtype, device=_META, memory_format=memory_format))
 
 
-def _dtype(dtype: torch.dtype | None = None, device: torch.device | None = None, pin_memory: bool | None = None, **_: Any) -> torch.dtype:
+def _dtype(
+    dtype: torch.dtype | None = None, device: torch.device | None = None, pin_memory: bool | None = None, **_: Any
+) -> torch.dtype:
     tensors.check_device(device)
     if pin_memory:
         raise RuntimeError("Only dense CPU tensors can be pinned.")
@@ -32,7 +34,9 @@ def _dtype(dtype: torch.dtype | None = None, device: torch.device | None = None,
 
 
 @implements("empty.memory_format")
-def empty(op: Operator, size: Sequence[int], memory_format: torch.memory_format | None = None, **options: Any) -> Tensor:
+def empty(
+    op: Operator, size: Sequence[int], memory_format: torch.memory_format | None = None, **options: Any
+) -> Tensor:
     return tensors.allocate(_layout(tuple(size), _dtype(**options), memory_format))
 
 

@@ -7,11 +7,11 @@ from torchparity.sources.patterns import select_ops
 
 
 @click.group("list")
-def list_command() -> None:
+def command() -> None:
     """Show the targets or operators that can be checked."""
 
 
-@list_command.command("targets")
+@command.command("targets")
 @click.option("--import", "imports", multiple=True, metavar="MODULE_OR_FILE", help="Import it first, for its device.")
 def list_targets(imports: tuple[str, ...]) -> None:
     """Each target, and whether it is usable here."""
@@ -23,7 +23,7 @@ def list_targets(imports: tuple[str, ...]) -> None:
         click.echo(f"{name:{width}}  {state:11}  {description}")
 
 
-@list_command.command("ops")
+@command.command("ops")
 @click.argument("arguments", nargs=-1, metavar="[PATTERN]...")
 @click.option("--op", "patterns", multiple=True, metavar="PATTERN", help="The same as an argument.")
 @click.option("--unchecked", is_flag=True, help="Show the overloads that have no cases instead, and why.")

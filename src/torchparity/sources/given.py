@@ -1,0 +1,72 @@
+"""Seeds that a user's `--import` file gives, for operators that PyTorch has no samples of."""
+
+from typing import Any
+
+from torchparity.calls import torch_internals
+from torchparity.calls.capture import NotPlainData, capture
+from torchparity.calls.codec import to_json
+from torchparity.calls.signature import signature
+from torchparity.errors import TorchparityError
+from torchparity.sources import custom_operators
+from torchparity.sources.catalogue import GivenSeeds
+
+MOST_ELEMENTS = 2048
+
+_given: dict[str, GivenSeeds] = {}
+
+
+def add_sample(op: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Give one valid call of `op` to start from. Call this at the top level of a file that `--import` loads.
+
+    `op` is an overload such as `torch.ops.mylib.scale.default`, a name that has only one overload, or what
+    `torch.library.custom_op` returned. The arguments are the operator's, with CPU tensors of at most 2,048 elements.
+    """
+    operator = _overload(op)
+    name = str(operator)
+    schema = torch_internals.schema_of(operator)
+    parameters = signature(name).parameters
+    if len(args) > sum(not parameter.keyword_only for parameter in parameters):
+        raise TorchparityError(f"The sample has too many arguments for {schema}.")
+    if unexpected := sorted(kwargs.keys() - {parameter.name for parameter in parameters[len(args) :]}):
+        raise TorchparityError(f"The sample has an unexpected argument {unexpected[0]!r} for {schema}.")
+    for tensor in custom_operators.tensors_in((args, kwargs)):
+        if tensor.numel() > MOST_ELEMENTS:
+            raise TorchparityError(
+                f"A sample of {name} has a tensor of {tensor.numel():,} elements. The limit is {MOST_ELEMENTS:,}."
+            )
+    try:
+        call = capture(name, args, kwargs)
+    except KeyError as error:
+        raise TorchparityError(f"The sample lacks the argument {error} of {schema}.") from None
+    except NotPlainData as error:
+        raise TorchparityError(
+            f"A sample of {name} holds {error}. Give dense CPU tensors, numbers, strings, dtypes and lists of them."
+        ) from None
+    tags = tuple(sorted(signature(name).tags))
+    _given.setdefault(name, GivenSeeds(name, str(schema), tags, describe(name), [])).seeds.append(to_json(call))
+
+
+def _overload(op: Any) -> torch_internals.Operator:
+    overloads = custom_operators.overloads_of(op)
+    if not overloads:
+        raise TorchparityError(f"add_sample takes an operator such as torch.ops.mylib.scale first, not {op!r}.")
+    if len(overloads) > 1:
+        raise TorchparityError(f"{op} has several overloads. Name one, such as {overloads[0]}.")
+    return overloads[0]
+
+
+def given_seeds(_: None = None) -> list[GivenSeeds]:
+    """What this process was given. A job for a worker, since only workers load a user's files."""
+    return list(_given.values())
+
+
+def describe(op: str) -> dict[str, Any]:
+    """What the catalogue says of an operator."""
+    facts = signature(op)
+    return {
+        "family": facts.family,
+        "core": "core" in facts.tags,
+        "composite": torch_internals.is_composite(facts.operator),
+        "view": facts.is_view,
+        "tensors": any("Tensor" in parameter.type for parameter in facts.parameters),
+    }
