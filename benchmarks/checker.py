@@ -63,12 +63,13 @@ def peak_megabytes(pid: int) -> float:
     return next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), 0)
 
 
-def bare_loop() -> float:
+def bare_loop(threads: int) -> float:
     """Cases a second in one process: each float32 OpInfo sample run twice and compared. Imports are not timed."""
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
+    torch.set_num_threads(threads)
     cases, start = 0, time.perf_counter()
     for entry in op_db:
         if torch.float32 not in entry.supported_dtypes("cpu"):
@@ -84,14 +85,15 @@ def bare_loop() -> float:
 
 
 def main() -> None:
-    if sys.argv[1:] == ["bare"]:
-        print(bare_loop())
+    if sys.argv[1:2] == ["bare"]:
+        print(bare_loop(int(sys.argv[2])))
         return
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHPARITY_CACHE"] = cache
         print(f"tracing, once for each torch build: {seconds_of([*CHECK[:3], 'list', 'ops']):.0f} s")
 
-        bare = float(subprocess.run([sys.executable, __file__, "bare"], check=True, capture_output=True).stdout)
+        loops = ([sys.executable, __file__, "bare", threads] for threads in "12")
+        bare = max(float(subprocess.run(loop, check=True, capture_output=True).stdout) for loop in loops)
         sweep = check("--effort", "quick")
         rate = sweep.cases / sweep.seconds
         print(f"bare loop: {bare:,.0f} cases/s")
