@@ -1,5 +1,6 @@
 """The cached seeds of one torch build. Imports no torch, so that names are checked before any worker starts."""
 
+import fcntl
 import hashlib
 import importlib.util
 import io
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from torchparity.errors import TorchparityError
 from torchparity.files import cache_directory, write_atomically
 
 _DIGEST_SIZE = 64
+_NO_PART_IN_TRACING = ("patterns.py", "custom_operators.py")
 
 
 class GivenSeeds(NamedTuple):
@@ -69,10 +72,24 @@ def write_catalogue(path: Path, index: dict[str, Any], seeds: dict[str, list[Any
 def load_catalogue(announce: Callable[[str], None] = lambda message: None) -> Catalogue:
     """Read the cache, after tracing PyTorch's samples if it is missing or damaged."""
     path = catalogue_path()
+    if cached := _read(path):
+        return cached
+    announce("Tracing PyTorch's samples. This happens once for each torch build.")
+    with ExitStack() as stack:
+        with suppress(OSError):  # runs that start together share one trace
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+        return _read(path) or _rebuild(path, announce)
+
+
+def _read(path: Path) -> Catalogue | None:
     try:
         return Catalogue(path.read_bytes())
     except (OSError, ValueError):
-        announce("Tracing PyTorch's samples. This happens once for each torch build.")
+        return None
+
+
+def _rebuild(path: Path, announce: Callable[[str], None]) -> Catalogue:
     with tempfile.TemporaryDirectory() as scratch:
         content = _trace(Path(scratch) / path.name)
     try:
@@ -91,7 +108,8 @@ def catalogue_path() -> Path:
     digest = hashlib.sha256(Path(found.origin).with_name("version.py").read_bytes())
     package = Path(__file__).parent.parent
     for source in sorted([*package.glob("sources/*.py"), *package.glob("calls/*.py")]):
-        digest.update(source.read_bytes())
+        if source.name not in _NO_PART_IN_TRACING:
+            digest.update(source.read_bytes())
     return cache_directory() / f"seeds-{digest.hexdigest()[:16]}.zip"
 
 

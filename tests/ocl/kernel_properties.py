@@ -1,0 +1,176 @@
+"""Each kernel against the CPU, on drawn shapes, layouts and dtypes. `test_device.py` runs this in each configuration.
+
+Values are small whole numbers, so that every order of summation gives the same bits.
+"""
+
+import math
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import torchparity.ocl  # noqa: F401
+
+aten = torch.ops.aten
+drawn = settings(
+    max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+seeds = st.integers(0, 2**31)
+# One dtype of each size. Large shapes are shared out between work-groups, or are long enough for whole cache lines.
+dtypes = st.sampled_from([torch.uint8, torch.float16, torch.float32, torch.int64, torch.complex128])
+large = st.sampled_from([[70_001], [1030, 67], [3, 24_001], [24_001, 3], [40, 33, 64]])
+shapes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 5, 17, 65]), min_size=1, max_size=3) | large
+
+
+def laid_out(values):
+    """The values on both sides, in a random order of dimensions, perhaps stepped, after an offset."""
+    strides, stride = [0] * values.dim(), 1 + int(torch.rand(()) < 0.25)
+    for dim in torch.randperm(values.dim()).tolist() if torch.rand(()) < 0.4 else reversed(range(values.dim())):
+        strides[dim], stride = stride, stride * max(values.shape[dim], 1)
+    offset = int(torch.randint(4, ()))
+    storage = torch.ones(offset + stride + 3, dtype=values.dtype)
+    storage.as_strided(values.shape, strides, offset).copy_(values)
+    return [side.as_strided(values.shape, strides, offset) for side in (storage, storage.to("ocl"))]
+
+
+def numbers(shape, dtype, high=4):
+    return torch.randint(high, tuple(shape)).to(dtype)
+
+
+def agree(function, *tensors):
+    """The results, and afterwards every storage, whole."""
+    host, device = zip(*map(laid_out, tensors))
+    expected, actual = function(*host), function(*device)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+    for ours, theirs in zip(device, host):
+        count = theirs.untyped_storage().nbytes() // theirs.element_size()
+        whole = [side.as_strided((count,), (1,), 0).cpu() for side in (ours, theirs)]
+        torch.testing.assert_close(*whole, rtol=0, atol=0, equal_nan=True)
+
+
+@drawn
+@given(seeds, shapes, dtypes)
+def test_moving_data(seed, shape, dtype):
+    torch.manual_seed(seed)
+    x, dim = numbers(shape, dtype, 100), seed % len(shape)
+    agree(lambda x, y: x.copy_(y), x, numbers(shape, dtype))
+    agree(lambda x: x.flip(dim), x)
+    agree(lambda x: x.fill_(7), x)
+    agree(lambda x: aten.constant_pad_nd(x, [2, 1, -min(shape[-2], 1), 3] if len(shape) > 1 else [0, 2], 9), x)
+
+
+@drawn
+@given(seeds, shapes, dtypes)
+def test_indexing_one_dimension(seed, shape, dtype):
+    torch.manual_seed(seed)
+    x, dim = numbers(shape, dtype), seed % len(shape)
+    repeated, distinct = numbers([shape[dim]], torch.int64, max(shape[dim] // 2, 1)), torch.randperm(shape[dim])
+    before = (slice(None),) * dim
+    agree(lambda x, i: x.index_select(dim, i), x, repeated)
+    agree(lambda x, i: x[(*before, i)], x, repeated - shape[dim])
+    agree(lambda x, i: x.index_fill_(dim, i, 9), x, repeated)
+    agree(lambda x, i, y: x.index_copy_(dim, i, y), x, distinct, numbers(shape, dtype, 100))
+    agree(lambda x, i, y: x.index_add_(dim, i, y, alpha=2), x, repeated, numbers(shape, dtype))
+    agree(lambda x, i, y: aten.index_put_(x, [None] * dim + [i], y, True), x, repeated, numbers(shape, dtype))
+
+
+@drawn
+@given(seeds, st.sampled_from([(0, 1), (1, 2), (0, 2)]), st.sampled_from([1, 5, 30_000]))
+def test_indexing_several_dimensions(seed, dims, count):
+    torch.manual_seed(seed)
+    x, first, second = numbers([9, 8, 7], torch.float32), *(numbers([count], torch.int64, 14) - 7 for _ in range(2))
+
+    def placed(i, j):
+        return [i if dim == dims[0] else j if dim == dims[1] else None for dim in range(3)]
+
+    agree(lambda x, i, j: aten.index(x, placed(i, j)), x, first, second)
+    agree(lambda x, i, j, y: aten.index_put_(x, placed(i, j), y, True), x, first, second, torch.tensor(1.0))
+
+
+@drawn
+@given(seeds, shapes, dtypes, st.sampled_from([0.02, 0.5, 1]))
+def test_masks(seed, shape, dtype, share):
+    torch.manual_seed(seed)
+    x, mask = numbers(shape, dtype, 100), torch.rand(shape) < share
+    agree(lambda x, m: x.masked_fill_(m, 5), x, mask)
+    agree(torch.masked_select, x, mask)
+    agree(lambda x, m: x[m], x, torch.rand(shape[0]) < share)
+    agree(lambda x, m, y: x.masked_scatter_(m, y), x, mask, numbers(shape, dtype, 100))
+    agree(torch.nonzero, mask)
+
+
+@drawn
+@given(seeds, shapes.filter(math.prod), st.sampled_from([torch.int8, torch.bfloat16, torch.float32, torch.float64]))
+def test_extremes(seed, shape, dtype):
+    torch.manual_seed(seed)
+    x, dim = numbers(shape, dtype, 50) - 25, seed % len(shape)
+    if dtype.is_floating_point:
+        x[torch.rand(shape) < 0.3 / shape[dim]] = math.nan
+    agree(lambda x: (*x.max(dim), *x.min(dim, keepdim=True)), x)
+
+
+@drawn
+@given(seeds, st.sampled_from([[1], [7], [9000], [5, 3, 4]]), st.sampled_from(["none", "sum", "mean"]))
+def test_loss_and_embedding_with_their_gradients(seed, shape, reduction):
+    torch.manual_seed(seed)
+    classes = numbers(shape, torch.int64, 6)
+
+    def loss(scores, targets, weights):
+        scores = scores.detach().requires_grad_()
+        result = torch.nn.functional.nll_loss(scores, targets, weights, ignore_index=2, reduction=reduction)
+        return result, *torch.autograd.grad(result, scores, torch.ones_like(result))
+
+    agree(loss, numbers([shape[0], 6, *shape[1:]], torch.float32), classes, numbers([6], torch.float32) + 1)
+    agree(aten.embedding, numbers([6, 20], torch.float32), classes)
+    agree(lambda g, i: aten.embedding_dense_backward(g, i, 6, 1, False), numbers([*shape, 20], torch.float32), classes)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, *(t for name, t in vars(torch).items() if name.startswith("float8_"))]
+)
+def test_casts_round_as_the_cpus_do(dtype):
+    bits = torch.int16 if dtype.itemsize == 2 else torch.int8
+    every = torch.arange(256**dtype.itemsize).to(bits).view(dtype)
+    agree(lambda x: x.float(), every)
+    midpoints = (every.float() / 2 + every.float().roll(1) / 2).nan_to_num(1e30)
+    near = torch.cat([midpoints, midpoints.nextafter(torch.tensor(math.inf)), midpoints.nextafter(-midpoints)])
+    agree(lambda x: x.to(dtype).view(bits), near)
+
+
+def test_results_that_are_streamed_past_the_cache():
+    torch.manual_seed(0)
+    x = torch.arange(3_300_003, dtype=torch.float32)
+    agree(lambda x: (x[1:].flip(0), x[3:].clone(), torch.full_like(x, 2)), x)
+    rows = x[:3_300_000].view(-1, 48)
+    agree(lambda x, i, j: (x[i], x[:, j]), rows, torch.randperm(len(rows)), torch.randperm(48))
+
+
+@pytest.mark.parametrize("width", [1, 40])
+def test_deterministic_sums_and_duplicate_writes_go_in_the_order_of_the_index(width):
+    torch.manual_seed(0)
+    x, index, rows = torch.zeros(50, width), torch.randint(50, (70_000 // width,)), torch.randn(70_000 // width, width)
+    torch.use_deterministic_algorithms(True)
+    try:
+        agree(lambda x, i, y: x.index_add_(0, i, y), x, index, rows)
+        agree(lambda x, i, y: x.index_put_((i,), y), x, index, rows)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("bad", [4, -5, 2**40, -(2**63)])
+def test_an_index_out_of_range_raises_and_writes_nothing_outside(bad):
+    whole, index = torch.zeros(12, device="ocl"), torch.tensor([0, bad]).to("ocl")
+    x, source = whole[4:8], torch.ones(2, device="ocl")
+    for call in (
+        lambda: x[index],
+        lambda: x.view(2, 2)[index, index],
+        lambda: x.index_add_(0, index, source),
+        lambda: x.index_copy_(0, index, source),
+        lambda: x.index_fill_(0, index, 1),
+        lambda: torch.nn.functional.nll_loss(x.view(2, 2), index),
+    ):
+        with pytest.raises(IndexError, match=f"index {bad} is out of bounds"):
+            call()
+    assert whole.tolist() == [0] * 4 + [1, 0, 0, 0] + [0] * 4
+    assert x[index[:1]].tolist() == [1]

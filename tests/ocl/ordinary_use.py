@@ -1,0 +1,195 @@
+"""Ordinary PyTorch on the device, and each patch to torch. `test_device.py` runs this in a process of its own."""
+
+import copy
+import gc
+import io
+import os
+import pickle
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import torchparity.ocl
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Small(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.mix, self.norm = nn.Embedding(20, 8, padding_idx=0), nn.Conv1d(8, 8, 3), nn.BatchNorm1d(8)
+        self.out = nn.Linear(8, 20)
+
+    def forward(self, words):
+        hidden = self.norm(self.mix(nn.functional.pad(self.words(words).mT, (2, 0)))).relu()
+        return self.out(hidden.masked_fill((words == 0)[:, None], -9).max(2).values)
+
+
+def losses(device, optimiser, steps=4):
+    torch.manual_seed(0)
+    model, words = Small().to(device), torch.randint(20, (6, 5)).to(device)
+    optimiser = optimiser(model.parameters(), lr=0.01, eps=1e-3)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        (loss := nn.functional.cross_entropy(model(words), words[:, -1])).backward()
+        optimiser.step()
+        yield loss.item()
+
+
+@pytest.mark.parametrize("optimiser", [torch.optim.AdamW, torch.optim.RMSprop])
+def test_a_model_trains_with_the_cpus_losses(optimiser):
+    assert list(losses("ocl", optimiser)) == pytest.approx(list(losses("cpu", optimiser)), rel=1e-4)
+
+
+def test_training_leaves_memory_flat():
+    used = [(torch.ocl.memory_allocated(), torch.ocl.memory_reserved()) for _ in losses("ocl", torch.optim.AdamW, 12)]
+    assert used[-1] <= used[3]
+
+
+def test_views_share_memory_and_follow_a_resize():
+    x = torch.arange(6.0).to("ocl")
+    view = x[1::2]
+    view.fill_(9)
+    x.resize_(1000)[1] = 7
+    assert (x[:6].tolist(), view.tolist()) == ([0, 7, 2, 9, 4, 9], [7, 9, 9])
+
+
+def test_lazy_bits_are_honoured():
+    x = torch.tensor([1 + 2j]).to("ocl")
+    assert (x.conj().tolist(), x.conj().imag.clone().tolist(), x.conj().flip(0).item()) == ([1 - 2j], [-2], 1 - 2j)
+
+
+def saved_and_loaded(value, **options):
+    torch.save(value, buffer := io.BytesIO(), **options)
+    return torch.load(io.BytesIO(buffer.getvalue()))
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.deepcopy, saved_and_loaded, lambda x: saved_and_loaded(x, _use_new_zipfile_serialization=False)],
+)
+def test_copies_keep_the_device_and_the_aliasing(duplicate):
+    x = torch.arange(4.0).to("ocl")
+    whole, part = duplicate([x, x[2:]])
+    part.fill_(9)
+    assert (whole.device, whole.tolist(), x.tolist()) == (x.device, [0, 1, 9, 9], [0, 1, 2, 3])
+    assert pickle.loads(pickle.dumps(x)).tolist() == x.tolist()
+
+
+def test_storages_can_be_made_sliced_and_resized():
+    storage = torch.UntypedStorage([1, 2, 3], device="ocl")
+    assert storage.resize_(2000)[1:3].tolist() == [2, 3]
+    assert (storage.new().device.type, torch.UntypedStorage(5, device="ocl").nbytes()) == ("ocl", 5)
+    assert torch.UntypedStorage(3).resize_(4).new().device.type == "cpu"
+
+
+@pytest.mark.parametrize("device", ["ocl", "cpu"])
+def test_an_exception_in_a_hook_reaches_the_caller(device):
+    x = torch.ones(2, device=device, requires_grad=True)
+    (y := x.flip(0)).register_hook(lambda gradient: {}["missing"])
+    with pytest.raises(KeyError, match="missing"):
+        y.backward(torch.ones_like(y))
+
+
+def test_backward_runs_in_the_callers_thread():
+    x, threads = torch.ones(2, device="ocl", requires_grad=True), []
+    x.register_hook(lambda gradient: threads.append(threading.get_ident()))
+    x.sum().backward()
+    assert threads == [threading.get_ident()]
+
+
+def test_printing_needs_no_fallback(monkeypatch):
+    monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "error")
+    assert repr(torch.tensor([0.5, 2]).to("ocl")) == "tensor([0.5000, 2.0000], device='ocl:0')"
+
+
+def test_pinning_and_copies_that_would_not_block():
+    (batch,) = torch.utils.data.DataLoader(torch.arange(4), batch_size=4, pin_memory=True)
+    assert batch.to("ocl", non_blocking=True).to("cpu", non_blocking=True).tolist() == [0, 1, 2, 3]
+
+
+def test_the_fallback_warns_once_or_raises(monkeypatch):
+    x = torch.ones(2, device="ocl")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        x.cosh().cosh()
+    assert [(w.category, "aten.cosh" in str(w.message)) for w in caught] == [(torch.ocl.FallbackWarning, True)]
+    monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "error")
+    with pytest.raises(NotImplementedError, match=r"aten\.cosh"):
+        x.cosh()
+    monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "never")
+    with pytest.raises(ValueError, match="warn, error"):
+        x.cosh()
+
+
+def test_only_out_is_resized():
+    x, out = torch.ones(3, device="ocl"), torch.empty(0, device="ocl")
+    assert torch.add(x, x, out=out) is out
+    assert out.tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError):
+        x[:1].masked_fill_(x > 0, 0)
+
+
+def test_memory_is_counted_pooled_and_given_back():
+    gc.collect()
+    torch.ocl.empty_cache()
+    before = torch.ocl.memory_allocated()
+    address = (x := torch.empty(2**20, device="ocl")).data_ptr()
+    assert torch.ocl.memory_allocated() == before + 2**22
+    del x
+    assert torch.empty(2**20, device="ocl").data_ptr() == address
+    torch.ocl.empty_cache()
+    assert torch.ocl.memory_reserved() == torch.ocl.memory_allocated() == before < torch.ocl.max_memory_allocated()
+
+
+def test_the_pool_is_freed_before_giving_up(monkeypatch):
+    pool = torchparity.ocl.runtime.runtime().pool
+    torch.ocl.empty_cache()
+    monkeypatch.setattr(pool, "capacity", pool.reserved + 3 * 2**20)
+    torch.empty(2 * 2**20, dtype=torch.uint8, device="ocl")
+    kept = torch.empty(3 * 2**20, dtype=torch.uint8, device="ocl")
+    with pytest.raises(torch.OutOfMemoryError):
+        kept.clone()
+
+
+def test_threads_share_the_device():
+    def work(number):
+        x, index = torch.full((50,), number, device="ocl"), torch.arange(50).to("ocl")
+        answers[number] = {value for _ in range(200) for value in x[index].tolist()}
+
+    answers = {}
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(3)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert answers == {0: {0}, 1: {1}, 2: {2}}
+
+
+def test_a_forked_child_raises_instead_of_hanging():
+    x = torch.ones(2, device="ocl")
+    if (child := os.fork()) == 0:
+        try:
+            x.flip(0)
+        except RuntimeError as error:
+            os._exit(0 if "fork" in str(error) else 1)
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.ones(1, device="ocl:1"),
+        lambda: torch.ones(2, device="ocl") + torch.ones(2),
+        lambda: torch.ones(2, device="ocl").index_select(0, torch.tensor([0])),
+        lambda: torch.eye(2).to("ocl").to_sparse(),
+        lambda: torch.Generator("ocl"),
+        lambda: torch.empty(2**60, dtype=torch.uint8, device="ocl"),
+        lambda: torch.ocl.use_device("no such device"),
+    ],
+)
+def test_what_cannot_work_raises(call):
+    with pytest.raises(RuntimeError):
+        call()
