@@ -147,7 +147,7 @@ class Pool:
         if block := self._new_block(size):
             return block
         raise torch.OutOfMemoryError(
-            f"ocl is out of memory: {size:,} bytes were asked for, with {self.allocated:,} of {self.capacity:,} in use. "
+            f"ocl is out of memory: {size:,} bytes are needed, and {self.allocated:,} of {self.capacity:,} are used. "
             f"The largest single allocation on this device is {self._largest:,} bytes."
         )
 

@@ -33,7 +33,7 @@ def _described(value: Any) -> Any:
 
 
 def rehearse(op: Operator, *args: Any, **kwargs: Any) -> tuple[Layout, ...]:
-    """Raise what the CPU would, or return the layouts of its results."""
+    """Raise what the CPU would, or return the layouts of its results, where their sizes are sizes of arguments."""
     if kwargs:
         return _rehearse(op, tuple(kwargs), *map(_described, (*args, *kwargs.values())))
     return _rehearse(op, (), *map(_described, args))
@@ -69,7 +69,8 @@ def _rehearse(op: Operator, names: tuple[str, ...], *values: Any) -> tuple[Layou
             )
             raise
     else:
-        return tuple(dense(r.dtype, tuple(sizes[size] for size in r.shape), _order(r)) for r in results)
+        real = dict(enumerate(sizes))
+        return tuple(dense(r.dtype, tuple(real.get(size, size) for size in r.shape), _order(r)) for r in results)
     return _run(op, names, *values)
 
 

@@ -1,5 +1,6 @@
 """masked_fill, and the operators that count a mask first: masked_select, masked_scatter and nonzero."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -107,6 +108,13 @@ def masked_scatter(op: Operator, self: Tensor, mask: Tensor, source: Tensor) -> 
     source = source if source.dim() == 1 else packed(source)
     _compacting(layout_of(self), self.shape, source.stride(0) if source.dim() == 1 else 1, True)(self, source, marks)
     return self
+
+
+@implements("masked_scatter_backward")
+def masked_scatter_backward(op: Operator, grad_output: Tensor, mask: Tensor, sizes: list[int]) -> Tensor:
+    """The generic kernel would concatenate, which falls back."""
+    selected = grad_output.masked_select(mask)
+    return torch.constant_pad_nd(selected, [0, max(math.prod(sizes) - len(selected), 0)]).view(sizes)
 
 
 @lru_cache(CACHED_PLANS)

@@ -69,7 +69,7 @@ def index_copy(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tens
 @implements("index_add", "index_add_", "index_add.out")
 def index_add(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Tensor:
     out = _updated(op, self, dim, index, source, **options)
-    if not source.numel():
+    if not (source.numel() and self.numel()):
         return out
     alpha = scalar_bytes(Tensor.fill_, self.dtype, options.get("alpha", 1))
     return scatter(out, source, _along(self, dim, index), Update(adds=True), alpha)
