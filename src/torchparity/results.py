@@ -83,12 +83,14 @@ class OperatorResult:
     internal_error: str | None = None
 
 
-_GRAVITY = ("crash", "hang", "mutation", "value", "shape", "type", "alias", "dtype", "raises", "accepts", "stride")
+SEVERITIES = ("error", "warning")
+# The gravest first.
+KINDS = ("crash", "hang", "mutation", "value", "shape", "type", "alias", "dtype", "raises", "accepts", "stride")
 
 
 def rank(finding: Finding) -> tuple[Any, ...]:
     """Errors first; then the gravest kinds; then those that the fewest special conditions trigger."""
-    return finding.severity != "error", _GRAVITY.index(finding.kind), len(finding.traits), finding.op, finding.id
+    return finding.severity != "error", KINDS.index(finding.kind), len(finding.traits), finding.op, finding.id
 
 
 @dataclass

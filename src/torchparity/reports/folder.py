@@ -1,16 +1,20 @@
 """The output folder: `results.json` and the scripts. Nothing else in it is touched."""
 
 import json
+import re
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from torchparity.errors import TorchparityError
 from torchparity.files import write_atomically
-from torchparity.results import Finding, Results
+from torchparity.reports.decoding import decode
+from torchparity.results import KINDS, SEVERITIES, Finding, Results
 
 FORMAT = 1
+# A folder may come from another machine. What it names is read, and written again by `merge`, so it must stay inside.
+_SCRIPT_PATH = re.compile(r"repros/\w[\w.+-]*")
 
 
 def _finding_document(finding: Finding) -> dict[str, Any]:
@@ -37,6 +41,52 @@ def to_document(results: Results) -> dict[str, Any]:
         "reference_faults": [asdict(fault) for fault in results.reference_faults],
         "internal_errors": results.internal_errors,
     }
+
+
+def read_results(folder: Path) -> Results:
+    """What a run wrote to `folder`, scripts and attachments included."""
+    path = folder if folder.is_file() else folder / "results.json"
+    try:
+        return _from_document(json.loads(path.read_bytes()), path)
+    except (FileNotFoundError, NotADirectoryError):
+        lack = "has no results.json" if folder.is_dir() else "does not exist"
+        raise TorchparityError(f"{folder} {lack}. Give a folder that `torchparity check --out` wrote.") from None
+    except OSError as error:
+        raise TorchparityError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise TorchparityError(f"{path} is damaged: {error}.") from None
+
+
+def _from_document(document: Any, path: Path) -> Results:
+    if not isinstance(document, dict) or type(document.get("format")) is not int:
+        raise TorchparityError(f"{path} was not written by torchparity.")
+    if document["format"] != FORMAT:
+        raise TorchparityError(
+            f"{path} has format {document['format']}, and this torchparity reads format {FORMAT}. Upgrade it."
+        )
+    if "rules" in document and "ops" not in document:
+        raise TorchparityError(f"{path} holds sharding rules, and not the results of a check.")
+    entries = decode(list[dict[str, Any]], document.get("findings"), "findings")
+    results: Results = decode(Results, document | {"findings": [entry | {"attachments": {}} for entry in entries]})
+    for number, (finding, entry) in enumerate(zip(results.findings, entries)):
+        if finding.kind not in KINDS or finding.severity not in SEVERITIES:
+            raise ValueError(f"findings[{number}] is a {finding.kind!r} {finding.severity!r}, and there is none such")
+        names = decode(list[str], entry.get("attachments", []), f"findings[{number}].attachments")
+        stem = finding.repro.removesuffix(".py")
+        attachments = {name.removeprefix(stem): _read_script(path, name) for name in names}
+        results.findings[number] = replace(finding, script=_read_script(path, finding.repro), attachments=attachments)
+    return results
+
+
+def _read_script(results_path: Path, name: str) -> str:
+    if not _SCRIPT_PATH.fullmatch(name):
+        raise ValueError(f"it names {name!r}, which is not a file in repros/")
+    try:
+        return (results_path.parent / name).read_bytes().decode(errors="replace")
+    except OSError as error:
+        raise TorchparityError(
+            f"Cannot read {name}, which {results_path} names: {error.strerror}. Copy the whole folder."
+        ) from None
 
 
 class OutputFolder:
