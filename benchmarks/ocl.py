@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-# ATen must pay for no page faults, or the pool alone would make ocl look several times better. glibc reads these at start.
+# If ATen paid for page faults, the pool alone would make ocl look several times better. glibc reads these at start.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 if not os.environ.items() >= WARM_ALLOCATOR.items():
     os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | WARM_ALLOCATOR)
@@ -185,11 +185,11 @@ def copy_bandwidth() -> float:
 
 
 def tiny_calls() -> None:
-    x, i, m = map(on_device, (data(8, 8), index(8, 8), mask(8, 8)))
+    x, rows, i, m = map(on_device, (data(8, 8), data(8, 8), index(8, 8), mask(8, 8)))
     calls = {
         "index_select": lambda x: x.index_select(0, i),
         "x[index]": lambda x: x[i],
-        "index_add_": lambda x, rows=x.clone(): x.index_add_(0, i, rows),
+        "index_add_": lambda x: x.index_add_(0, i, rows),
         "masked_fill_": lambda x: x.masked_fill_(m, 1),
         "flip": lambda x: x.flip(0),
         "max.dim (two results)": lambda x: x.max(1),

@@ -23,6 +23,9 @@ def check(
     out: str | os.PathLike[str] | None = None,
     large: bool = False,
     world_size: int | None = None,
+    resume: bool = False,
+    shard: str | None = None,
+    ray: str | None = None,
 ) -> Results:
     """Check `target` against CPU eager. The arguments mean what the command's options do.
 
@@ -34,7 +37,8 @@ def check(
             "Give the target by name, such as 'mps' or 'kernels.py:run': it runs in other processes."
         )
     settings = make_settings(target, _listed(dtypes), effort, seed, timeout, _listed(imports), large, world_size)
-    results = run_check(settings, _listed(ops), jobs, None if out is None else Path(out), Listener())
+    folder = None if out is None else Path(out)
+    results = run_check(settings, _listed(ops), jobs, folder, Listener(), resume=resume, shard=shard, ray=ray)
     require_something_checked(results)
     return results
 

@@ -4,17 +4,25 @@ import math
 import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchparity.calls.dtypes import ALIASES, DTYPES
+from torchparity.engine.collector import Collector
+from torchparity.engine.configuration import Shard, describe
 from torchparity.engine.executor import LocalExecutor
-from torchparity.engine.tasks import split_into_tasks
+from torchparity.engine.ledger import Ledger
+from torchparity.engine.tasks import make_task, split_into_tasks
 from torchparity.errors import TorchparityError, unknown
 from torchparity.reports.folder import OutputFolder
-from torchparity.results import OperatorResult, Results, rank
+from torchparity.results import OperatorResult, Results
 from torchparity.settings import Effort, Settings
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.sources.patterns import select_ops
+
+if TYPE_CHECKING:
+    from torchparity.engine.ray_executor import RayExecutor
 
 _WORLD_SIZES = range(2, 9)
 
@@ -73,60 +81,59 @@ def _default_jobs(settings: Settings) -> int:
     return 1 if settings.large else min(cores, 16)
 
 
-def run_check(
-    settings: Settings, patterns: Iterable[str], jobs: int | None, out: Path | None, listener: Listener
-) -> Results:
-    started = time.monotonic()
+def _executor(settings: Settings, jobs: int | None, operators: int, ray: str | None) -> "LocalExecutor | RayExecutor":
     if jobs is not None and jobs < 1:
         raise TorchparityError(f"The number of jobs must be at least 1, not {jobs}.")
-    jobs = jobs or _default_jobs(settings)
+    module = "torchparity.engine.lane"
+    if ray is None:
+        return LocalExecutor(settings, min(jobs or _default_jobs(settings), operators), module)
+    from torchparity.engine.ray_executor import RayExecutor
+
+    return RayExecutor(ray, settings, jobs or (_default_jobs(settings) if ray == "local" else None), module)
+
+
+def run_check(
+    settings: Settings,
+    patterns: Iterable[str],
+    jobs: int | None,
+    out: Path | None,
+    listener: Listener,
+    *,
+    resume: bool = False,
+    shard: str | None = None,
+    ray: str | None = None,
+) -> Results:
+    started, part = time.monotonic(), Shard.parse(shard)
+    if resume and out is None:
+        raise TorchparityError("Resuming needs the output folder of the run.")
     catalogue = load_catalogue(listener.note)
     # The user's imports may give samples of operators that the catalogue lacks.
     ops = [] if settings.imports else select_ops(catalogue, patterns)
     folder = OutputFolder(out) if out is not None else None
-    results = None
+    collector = None
     try:
-        with LocalExecutor(settings, min(jobs, len(ops) or 1)) as executor:
+        with _executor(settings, jobs, len(ops) or 1, ray) as executor:
             ready = executor.prepare()
             for given in ready.given:
                 catalogue.add(given)
-            ops = ops or select_ops(catalogue, patterns)
-            executor.grow(min(jobs, len(ops)))
+            groups = split_into_tasks(ops or select_ops(catalogue, patterns), catalogue)
+            ledger = Ledger(out, describe(settings, ready.torch, groups, part), groups, part, resume, listener.note)
             results = Results(settings.target, ready.torch, settings.seed, settings.effort.name.lower())
-            if ready.preflight and ready.preflight.findings:
-                _add(results, ready.preflight, folder)
-            listener.start(len(ops))
-            for result in executor.run(split_into_tasks(ops, catalogue, ready.limits)):
-                _add(results, result, folder)
+            collector = Collector(results, folder, started)
+            listener.start(ledger.operators)
+            for result in ledger.replay(ready.preflight, collector):
+                listener.advance(result)
+            executor.grow(min(jobs or _default_jobs(settings), len(ledger.left)))
+            for result in executor.run(make_task(group, catalogue, ready.limits) for group in ledger.left):
+                collector.add(result)
+                ledger.record(result, time.monotonic() - collector.started)
                 listener.advance(result)
             results.complete = True
-    except KeyboardInterrupt:
-        if results is None:
+    except BaseException as error:
+        if collector is None:
             raise
-        raise Interrupted(results) from None
-    finally:
-        if results is not None:
-            _finish(results, time.monotonic() - started, folder)
-    return results
-
-
-def _add(results: Results, result: OperatorResult, folder: OutputFolder | None) -> None:
-    seen = {finding.id for finding in results.findings} if result.op in results.ops else ()  # by the preflight
-    for finding in result.findings:
-        if finding.id not in seen:
-            if folder:
-                folder.write_script(finding)
-            results.findings.append(finding)
-    results.ops[result.op] = result.counts
-    results.reference_faults += result.reference_faults
-    if result.internal_error:
-        results.internal_errors[result.op] = result.internal_error
-
-
-def _finish(results: Results, seconds: float, folder: OutputFolder | None) -> None:
-    results.seconds = seconds
-    results.ops = dict(sorted(results.ops.items()))
-    results.findings.sort(key=rank)
-    results.reference_faults.sort(key=lambda fault: (fault.op, fault.kind, fault.summary))
-    if folder:
-        folder.write_results(results)
+        with suppress(TorchparityError):  # the first error says more
+            collector.write()
+        raise Interrupted(collector.results) if isinstance(error, KeyboardInterrupt) else error from None
+    collector.write()
+    return collector.results

@@ -117,7 +117,7 @@ def test_loss_and_embedding_with_their_gradients(seed, shape, reduction):
     classes = numbers(shape, torch.int64, 6)
 
     def loss(scores, targets, weights):
-        scores = scores.detach().requires_grad_()
+        scores = (scores.contiguous() if len(shape) > 1 else scores).detach().requires_grad_()  # as the CPU needs
         result = torch.nn.functional.nll_loss(scores, targets, weights, ignore_index=2, reduction=reduction)
         return result, *torch.autograd.grad(result, scores, torch.ones_like(result))
 

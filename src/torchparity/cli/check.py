@@ -26,6 +26,9 @@ from torchparity.run import Interrupted, make_settings, run_check
 @click.option("--exit-zero", is_flag=True, help="Exit 0 despite findings.")
 @click.option("--large", is_flag=True, help="Add tensors of more than 2^31 elements. Needs about 16 GB.")
 @click.option("--world-size", type=int, metavar="N", help="The number of ranks, for dtensor.  [default: 2]")
+@click.option("--resume", is_flag=True, help="Go on with the run in --out, which had the same options.")
+@click.option("--shard", metavar="I/N", help="Run only part I of N, counted from 1. `merge` joins the parts.")
+@click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster; `local` starts one.")
 def command(
     target: str,
     patterns: tuple[str, ...],
@@ -40,6 +43,9 @@ def command(
     exit_zero: bool,
     large: bool,
     world_size: int | None,
+    resume: bool,
+    shard: str | None,
+    ray: str | None,
 ) -> None:
     """Run operators on TARGET under awkward inputs, and compare with CPU eager.
 
@@ -50,7 +56,7 @@ def command(
     settings = make_settings(target, dtypes, effort, seed, timeout, imports, large, world_size)
     try:
         with closing(ProgressDisplay()) as progress:
-            results = run_check(settings, patterns, jobs, out, progress)
+            results = run_check(settings, patterns, jobs, out, progress, resume=resume, shard=shard, ray=ray)
     except Interrupted as interruption:
         print_summary(interruption.results, out)
         raise

@@ -1,6 +1,5 @@
 """The units of work that an executor hands to lanes. Plain data, without torch."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchparity.engine.limits import Limits
@@ -27,12 +26,14 @@ class Task(NamedTuple):
     custom: tuple[GivenSeeds, ...] = ()
 
 
-def split_into_tasks(ops: list[str], catalogue: Catalogue, limits: Limits) -> Iterator[Task]:
+def split_into_tasks(ops: list[str], catalogue: Catalogue) -> list[list[str]]:
     """The split depends only on the operators, never on how many lanes there are."""
     size = min(max(len(ops) // _FEWEST_TASKS, 1), _MOST_OPERATORS)
     if size == 1:  # the quick ones last, so that the lanes finish together
         ops = sorted(ops, key=lambda op: (not catalogue.ops[op]["tensors"], "out" not in op.rpartition(".")[2]))
-    for start in range(0, len(ops), size):
-        chosen = ops[start : start + size]
-        custom = tuple(catalogue.given[op] for op in chosen if not op.startswith("aten."))
-        yield Task({op: catalogue.seeds(op) for op in chosen}, limits, custom)
+    return [ops[start : start + size] for start in range(0, len(ops), size)]
+
+
+def make_task(ops: list[str], catalogue: Catalogue, limits: Limits) -> Task:
+    custom = tuple(catalogue.given[op] for op in ops if not op.startswith("aten."))
+    return Task({op: catalogue.seeds(op) for op in ops}, limits, custom)

@@ -1,0 +1,31 @@
+"""`torchparity merge`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from torchparity.api import require_something_checked
+from torchparity.errors import TorchparityError
+from torchparity.merging import merge
+from torchparity.reports.terminal import print_summary
+
+
+@click.command("merge")
+@click.argument("folders", nargs=-1, required=True, type=Path, metavar="DIR...")
+@click.option("--out", type=Path, required=True, metavar="DIR", help="For the results of the whole run.")
+@click.option("--strict", is_flag=True, help="Exit 1 on warnings too.")
+@click.option("--exit-zero", is_flag=True, help="Exit 0 despite findings.")
+def command(folders: tuple[Path, ...], out: Path, strict: bool, exit_zero: bool) -> None:
+    """Join the folders that `check --shard` wrote.
+
+    Exits as `check` would have, and with 2 if a part of the run is missing.
+    """
+    collector = merge(folders, out)
+    collector.write()
+    results = collector.results
+    print_summary(results, out)
+    if not results.complete:
+        raise TorchparityError(f"A shard is missing or unfinished. `check --resume --out {out}` runs what is left.")
+    require_something_checked(results)
+    sys.exit(int(bool(results.errors or (strict and results.warnings)) and not exit_zero))
