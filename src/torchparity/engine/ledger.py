@@ -48,7 +48,7 @@ class Ledger:
         return [ops for number, ops in self._tasks.items() if number not in self._done]
 
     def replay(self, preflight: OperatorResult | None, collector: Collector) -> Iterator[OperatorResult]:
-        """Hand the collector the preflight's findings, and the results of the tasks that are done. Yields the latter."""
+        """Hand the collector the preflight's findings, and the results of finished tasks. Yields the latter."""
         if preflight and preflight.findings:
             collector.add(preflight)
             self._write(Entry(PREFLIGHT, [preflight], 0))

@@ -41,7 +41,7 @@ NATIVE(f64, double)
 #define u16_store16(x, out) vstore16(convert_ushort16(x), 0, out)
 #define u32_store16(x, out) vstore16(convert_uint16(x), 0, out)
 #define u64_store16(x, out) vstore16(convert_ulong16(x), 0, out)
-#define b8_store16(x, out) vstore16(convert_uchar16(-((x) != (uchar)0)), 0, out)
+#define b8_store16(x, out) vstore16(convert_uchar16(-((x) != (char)0)), 0, out)
 #define f32_store16(x, out) vstore16(convert_float16(x), 0, out)
 #define f64_store16(x, out) vstore16(convert_double16(x), 0, out)
 

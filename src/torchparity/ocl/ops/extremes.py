@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchparity.ocl.layout import Layout, layout_of
+from torchparity.ocl.ops.copying import copy_on_device, fill_with_bytes
 from torchparity.ocl.ops.registry import implements
 from torchparity.ocl.rehearsal import outputs
 from torchparity.ocl.runtime import runtime
@@ -31,7 +32,7 @@ def _keys(dtype: torch.dtype, smallest: bool) -> dict[str, object]:
 
 @lru_cache(CACHED_PLANS)
 def _searching(values: Layout, source: Layout, positions: Layout, dim: int, keepdim: bool, smallest: bool) -> Launch:
-    device, source = runtime(), source.at_least_1d()
+    device = runtime()
     length, step, rows = source.shape[dim], source.strides[dim], source.without(dim)
     a, c = ((each.without(dim) if keepdim else each).broadcast_strides(rows.shape) for each in (values, positions))
     dims = in_memory_order(rows.shape, a, rows.strides, c, by=rows.strides)
@@ -48,7 +49,9 @@ def _searching(values: Layout, source: Layout, positions: Layout, dim: int, keep
 @implements("max.dim", "max.dim_max", "min.dim", "min.dim_min")
 def extreme(op: Operator, self: Tensor, dim: int, keepdim: bool = False, **outs: Tensor) -> tuple[Tensor, Tensor]:
     values, positions = outputs(op, self, dim, keepdim, **outs)
+    if not self.dim():  # the CPU takes any dtype here
+        return copy_on_device(values, self), fill_with_bytes(positions)
     if values.numel():
         layouts = layout_of(values), layout_of(self), layout_of(positions)
-        _searching(*layouts, dim % max(self.dim(), 1), keepdim, op.__name__[:3] == "min")(values, self, positions)
+        _searching(*layouts, dim % self.dim(), keepdim, op.__name__[:3] == "min")(values, self, positions)
     return values, positions

@@ -34,7 +34,7 @@ def index_select(op: Operator, self: Tensor, dim: int, index: Tensor, **outs: Te
     if outs:
         refuse_overlap(out, self, index)
     along = _along(self, dim, index)
-    if not self.numel() and along.dims == (1,) and out.is_contiguous():
+    if not self.numel():
         _check_bounds(self, along)
     return gather(out, self, along)
 
