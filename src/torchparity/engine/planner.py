@@ -230,7 +230,7 @@ class Planner:
             ]
             for batch in _in_batches(drawn):
                 pending = self._finish([(request, draft) for request, draft in batch if request.wanted > 0])
-                observations = self._reference.observe([call for _, _, call in pending])
+                observations = self._observe([call for _, _, call in pending])
                 cases = [
                     Case(call, expected)
                     for (request, root, call), expected in zip(pending, observations)
@@ -238,6 +238,15 @@ class Planner:
                 ]
                 if cases:
                     yield cases
+
+    def _observe(self, calls: list[Call]) -> list[Observation]:
+        """A call that ran out of memory gets a new worker, since earlier calls may have used it up."""
+        observations = self._reference.observe(calls)
+        for number, observation in enumerate(observations):
+            if observation.ran_out_of_memory:
+                self._reference.refresh()
+                (observations[number],) = self._reference.observe([calls[number]])
+        return observations
 
     def _finish(self, drawn: list[tuple[_Request, _Draft]]) -> list[tuple[_Request, Call, Call]]:
         derived = iter(derive(self._op, [draft.root for _, draft in drawn if draft.call is None], self._reference))
@@ -263,7 +272,7 @@ class Planner:
         if expected.fatal:
             request.wanted -= 1
             return True
-        if request.wanted <= 0:
+        if request.wanted <= 0 or expected.ran_out_of_memory:
             return False
         if expected.returned:
             if draft.root.numel > 64 and _result_size(expected) > _allowance(draft.root):

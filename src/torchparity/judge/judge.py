@@ -27,7 +27,7 @@ def judge_reference(expected: Observation) -> Verdict | None:
         )
     if expected.stray:
         return skipped(CPU_AT_FAULT, Difference("mutation", "", "it writes outside a tensor"))
-    if not expected.returned and ("can't allocate" in expected.message or "bad_alloc" in expected.message):
+    if expected.ran_out_of_memory:
         return skipped("the result is too large")
     return None
 

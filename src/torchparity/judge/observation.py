@@ -74,6 +74,10 @@ class Observation(NamedTuple):
         return self.outcome is Outcome.RETURNED
 
     @property
+    def ran_out_of_memory(self) -> bool:
+        return any(words in self.message for words in ("can't allocate", "bad_alloc", "MemoryError"))
+
+    @property
     def fatal(self) -> bool:
         return self.outcome in (Outcome.DIED, Outcome.HUNG)
 

@@ -26,6 +26,10 @@ class Size(int):
     """An integer argument that is the size of a dimension."""
 
 
+class AllTrue(Layout):
+    """A mask that selects everything, where zeros would let the CPU return before a check."""
+
+
 def _described(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return layout_of(value)
@@ -47,7 +51,7 @@ def outputs(op: Operator, *args: Any, **outs: torch.Tensor) -> list[torch.Tensor
 
 def _shapes_in(values: tuple[Any, ...]) -> Iterator[Shape]:
     for value in values:
-        if type(value) is Layout:
+        if isinstance(value, Layout):
             yield value.shape
         elif type(value) is Size:
             yield (value,)
@@ -83,7 +87,7 @@ def _in_miniature(value: Any, smaller: dict[int, int]) -> Any:
     """A layout keeps the order of its strides, its gaps and its expanded dimensions."""
     if type(value) is tuple:
         return tuple(_in_miniature(item, smaller) for item in value)
-    if type(value) is not Layout:
+    if not isinstance(value, Layout):
         return smaller[value] if type(value) is Size else value
     shape, strides = tuple(smaller[size] for size in value.shape), [0] * len(value.shape)
     stride = real_stride = 1
@@ -92,13 +96,13 @@ def _in_miniature(value: Any, smaller: dict[int, int]) -> Any:
             strides[dim] = stride + (shape[dim] > 1 and value.strides[dim] != real_stride)
             if shape[dim] > 1:
                 stride, real_stride = strides[dim] * shape[dim], value.strides[dim] * value.shape[dim]
-    return Layout(value.dtype, shape, tuple(strides))
+    return type(value)(value.dtype, shape, tuple(strides))
 
 
 def _zeros(value: Any) -> Any:
-    if type(value) is Layout:
+    if isinstance(value, Layout):
         tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=CPU)
-        ctypes.memset(tensor.data_ptr(), 0, tensor.untyped_storage().nbytes())
+        ctypes.memset(tensor.data_ptr(), type(value) is AllTrue, tensor.untyped_storage().nbytes())
         return tensor
     return list(map(_zeros, value)) if type(value) is tuple else value
 

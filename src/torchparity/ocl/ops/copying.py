@@ -63,6 +63,9 @@ def copy_on_device(out: Tensor, source: Tensor) -> Tensor:
     if out.dtype == source.dtype and not (negate or conjugate):
         _copying(layout_of(out), layout_of(source))(out, source)
     else:
+        if negate or conjugate:  # the CPU can't resolve these bits in every dtype
+            to, model = (torch.empty(min(out.numel(), 1), dtype=each.dtype, device=CPU) for each in (out, source))
+            torch_internals.copy_lazy_bits(to, out).copy_(torch_internals.copy_lazy_bits(model, source))
         _casting(layout_of(out), layout_of(source), negate, conjugate)(out, source)
     return out
 

@@ -15,7 +15,7 @@ from torchparity.ocl.ops.copying import packed
 from torchparity.ocl.ops.overlap import refuse_overlap
 from torchparity.ocl.ops.registry import implements
 from torchparity.ocl.ops.selection import broadcast_shape
-from torchparity.ocl.rehearsal import outputs, rehearse, scalar_bytes
+from torchparity.ocl.rehearsal import AllTrue, outputs, rehearse, scalar_bytes
 from torchparity.ocl.torch_internals import Operator
 from torchparity.ocl.walk import CACHED_PLANS, Dim, Launch, in_logical_order, in_memory_order
 
@@ -81,10 +81,12 @@ def _compacting(spread: Layout, shape: Shape, step: int, unpack: bool) -> Launch
     return Launch("compact", {"SIZE": spread.dtype.itemsize, "UNPACK": int(unpack)}, dims, (step,))
 
 
-def select(self: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
+def select(self: Tensor, mask: Tensor, checked_as: "Operator | None" = None, **outs: Tensor) -> Tensor:
     shape = self.shape if self.shape == mask.shape else broadcast_shape(self.shape, mask.shape)
     marks, count = _marks(mask, shape)
-    out = tensors.output(Layout(self.dtype, (count,), (1,)), out)
+    if count and checked_as:
+        rehearse(checked_as, self, AllTrue(*layout_of(mask)), **outs)
+    out = tensors.output(Layout(self.dtype, (count,), (1,)), outs.get("out"))
     _compacting(layout_of(self), shape, out.stride(0), False)(self, out, marks)
     return out
 
@@ -94,7 +96,7 @@ def masked_select(op: Operator, self: Tensor, mask: Tensor, **outs: Tensor) -> T
     rehearse(op, self, mask, **outs)
     if outs:
         refuse_overlap(outs["out"], self, mask)
-    return select(self, mask, **outs)
+    return select(self, mask, op, **outs)
 
 
 @implements("masked_scatter_")
