@@ -1,0 +1,60 @@
+"""Choosing a rule for each dimension of the mesh. All ranks choose alike, as only global facts count."""
+
+from collections.abc import Iterator
+
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from torchparity.sharding.rules.rule import LINEAR, Key, Rule
+from torchparity.sharding.rules.torch_internals import Spec, is_strided, shard_like
+
+REPLICATED = Rule({}, ())
+
+
+def choose(rules: list[Rule], specs: dict[Key, Spec], written: list[Spec]) -> list[Rule]:
+    """`written` are the tensors that take the outputs. They keep their placements."""
+    placements = [placement for spec in (*specs.values(), *written) for placement in spec.placements]
+    if any(map(is_strided, placements)):
+        rules = [rule for rule in rules if rule.kernel is None]  # kernels take a shard to be one run of elements
+    kinds = {_kind(placement) for placement in placements if placement.is_partial()}
+    rules = [rule for rule in rules if all(kinds <= {_kind(p)} for p in rule.outputs if p.is_partial())]
+    return [_cheapest(rules, specs, written, mesh_dim) for mesh_dim in range(next(iter(specs.values())).mesh.ndim)]
+
+
+def _kind(partial: Placement) -> Placement:
+    """Only reductions of one kind commute."""
+    return LINEAR[0] if partial in LINEAR else partial
+
+
+def _cheapest(rules: list[Rule], specs: dict[Key, Spec], written: list[Spec], mesh_dim: int) -> Rule:
+    current = {key: spec.placements[mesh_dim] for key, spec in specs.items()}
+    kept = [spec.placements[mesh_dim] for spec in written]
+    options = list(_split_like(rules, [*current.values(), *kept]))
+
+    def bytes_moved(rule: Rule) -> int:
+        wanted = {key: rule.inputs.get(key, Replicate()) for key in specs if key not in rule.unread}
+        moved = [specs[key] for key in wanted if not (current[key].is_replicate() or current[key] == wanted[key])]
+        return sum(spec.shape.numel() * spec.tensor_meta.dtype.itemsize + 1 for spec in moved if spec.tensor_meta)
+
+    # Writing an output must not communicate: a rank that raised over a bad index would strand the others.
+    options = [
+        rule
+        for rule in options
+        if all(made == placement or made.is_replicate() for made, placement in zip(rule.outputs, kept))
+    ]
+    if in_place := [rule for rule in options if kept and not kept[0].is_replicate() and rule.outputs[0] == kept[0]]:
+        return min(in_place, key=bytes_moved)
+    suggested = [rule for rule in options if any(current[key] == wanted for key, wanted in rule.inputs.items())]
+    return min([REPLICATED, *suggested], key=bytes_moved)
+
+
+def _split_like(rules: list[Rule], present: list[Placement]) -> Iterator[Rule]:
+    """The rules, and each again for every strided shard that is there."""
+    yield from rules
+    for model in filter(is_strided, present):
+
+        def split(placement: Placement, model: Placement = model) -> Placement:
+            return shard_like(model, placement.dim) if isinstance(placement, Shard) else placement
+
+        for rule in rules:
+            inputs = {key: split(placement) for key, placement in rule.inputs.items()}
+            yield rule._replace(inputs=inputs, outputs=tuple(map(split, rule.outputs)))

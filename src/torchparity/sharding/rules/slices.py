@@ -1,0 +1,67 @@
+"""Operators that take whole slices along one dimension: `index_select`, `index_add`, `index_copy`, `index_fill`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from torch.distributed.tensor import Shard
+
+from torchparity.sharding.rules.ownership import checked, on_own_part
+from torchparity.sharding.rules.rank import Rank
+from torchparity.sharding.rules.rule import (
+    ANY_PARTIAL,
+    LINEAR,
+    SUM,
+    Arguments,
+    Rule,
+    filling,
+    passing,
+    wrapped,
+)
+
+
+def index_select(arguments: Arguments) -> Iterator[Rule]:
+    if (dim := wrapped(arguments["dim"], arguments["self"])) is not None:
+        yield from _other_dims(arguments, dim, "self")
+        yield Rule({"index": Shard(0)}, (Shard(dim),))
+    yield from passing(ANY_PARTIAL, "self")
+
+
+def index_add(arguments: Arguments) -> Iterator[Rule]:
+    if (dim := _dim_of_update(arguments)) is not None:
+        yield from _other_dims(arguments, dim, "self", "source")
+        yield _owners_write(dim, may_be_negative=False)
+        yield Rule({"self": SUM, "index": Shard(0), "source": Shard(dim)}, (SUM,))
+    yield from passing(LINEAR, "self", "source")
+
+
+def index_copy(arguments: Arguments) -> Iterator[Rule]:
+    if (dim := _dim_of_update(arguments)) is not None:
+        yield from _other_dims(arguments, dim, "self", "source")
+        yield _owners_write(dim, may_be_negative=False)
+    yield from passing(ANY_PARTIAL, "self", "source")
+
+
+def index_fill(arguments: Arguments) -> Iterator[Rule]:
+    if (dim := wrapped(arguments["dim"], arguments["self"])) is not None:
+        yield from _other_dims(arguments, dim, "self")
+        yield _owners_write(dim, may_be_negative=True)
+    yield from filling(arguments["value"])
+
+
+def _dim_of_update(arguments: Arguments) -> int | None:
+    is_alike = len(arguments["self"].shape) == len(arguments["source"].shape)
+    return wrapped(arguments["dim"], arguments["self"]) if is_alike else None
+
+
+def _other_dims(arguments: Arguments, dim: int, *keys: str) -> Iterator[Rule]:
+    others = (Shard(other) for other in range(len(arguments["self"].shape)) if other != dim)
+    return (Rule(dict.fromkeys(keys, shard), (shard,)) for shard in others)
+
+
+def _owners_write(dim: int, may_be_negative: bool) -> Rule:
+    return Rule({"self": Shard(dim)}, (Shard(dim),), partial(_write_own_slices, dim, may_be_negative))
+
+
+def _write_own_slices(dim: int, may_be_negative: bool, rank: Rank) -> object:
+    index = checked(rank, dim, rank["index"], may_be_negative)
+    return on_own_part(rank, {dim: index}, lambda part, local: rank.run(self=part, index=local[dim]))

@@ -1,0 +1,135 @@
+"""Every private torch API that the shipped rules use, each behind a name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch._ops import OpOverload
+from torch._prims_common import make_contiguous_strides_for
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Shard
+
+from torchparity.errors import TorchparityError
+
+try:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+    from torch.distributed.tensor._ops.single_dim_strategy import _ShardingPlaceholder, register_single_dim_strategy
+    from torch.distributed.tensor._redistribute import redistribute_local_tensor
+    from torch.distributed.tensor._utils import ExplicitRedistributionContext
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+    from torch.distributed.tensor.parallel import loss
+    from torch.distributed.tensor.placement_types import _StridedShard
+except ImportError as error:
+    raise TorchparityError(
+        f"torchparity.sharding.rules is written for torch 2.13, and doesn't fit {torch.__version__}: {error}"
+    ) from error
+
+Operator: TypeAlias = "OpOverload[..., Any]"
+Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
+# A mesh, placements on it, and a global shape.
+Spec: TypeAlias = DTensorSpec
+
+
+def parameters(op: Operator) -> list[Any]:
+    return list(op._schema.arguments)
+
+
+def is_tensor_like(value: object) -> bool:
+    """Handlers are given tensors, and registered rules only their metadata."""
+    return isinstance(value, torch.Tensor | TensorMeta)
+
+
+def sharded_dim(placement: Placement) -> int | None:
+    return placement.dim if isinstance(placement, Shard | _StridedShard) else None
+
+
+def shard_like(model: Placement, dim: int) -> Placement:
+    """The same way of splitting, which may be the strided one of FSDP with tensor parallelism, on another dimension."""
+    return _StridedShard(dim, split_factor=model.split_factor) if isinstance(model, _StridedShard) else Shard(dim)
+
+
+def is_strided(placement: Placement) -> bool:
+    return isinstance(placement, _StridedShard)
+
+
+def spec_of(op: Operator, tensor: torch.Tensor, mesh: DeviceMesh) -> Spec:
+    """A plain tensor counts as replicated where DTensor allows that, and raises DTensor's error elsewhere."""
+    if isinstance(tensor, DTensor):
+        return tensor._spec
+    return DTensor._op_dispatcher._try_replicate_spec_for_scalar_tensor(op, tensor, mesh)
+
+
+def new_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Spec:
+    size = torch.Size(shape)
+    strides: Any = make_contiguous_strides_for(size)
+    return DTensorSpec(mesh, tuple(placements), TensorMeta(size, strides, dtype))
+
+
+def placed(spec: Spec, placements: Sequence[Placement]) -> Spec:
+    return DTensorSpec(spec.mesh, tuple(placements), spec.tensor_meta)
+
+
+def is_same_layout(first: Spec, second: Spec) -> bool:
+    return (first.placements, first.shard_order) == (second.placements, second.shard_order)
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    return _awaited(tensor._local_tensor if isinstance(tensor, DTensor) else tensor)
+
+
+def wrap(local: torch.Tensor, spec: Spec) -> DTensor:
+    return DTensor(local, spec, requires_grad=False)  # autograd runs above a handler, and sets this itself
+
+
+def redistribute(local: torch.Tensor, source: Spec, target: Spec, reason: Operator) -> torch.Tensor:
+    ExplicitRedistributionContext.observe_redistribution(source, target, f"Implicit redistribution for {reason}")  # type: ignore[arg-type]
+    return _awaited(redistribute_local_tensor(local, source, target))
+
+
+def all_gather(local: torch.Tensor, mesh: DeviceMesh, mesh_dim: int) -> torch.Tensor:
+    """Every rank's tensor, joined along dimension 0."""
+    return _awaited(collectives.all_gather_single(local.contiguous(), 0, (mesh, mesh_dim)))
+
+
+def all_sum(local: torch.Tensor, mesh: DeviceMesh, mesh_dim: int) -> torch.Tensor:
+    return _awaited(collectives.all_reduce(local, "sum", (mesh, mesh_dim)))
+
+
+def _awaited(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.wait() if isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
+
+
+def require(condition: torch.Tensor, message: str) -> None:
+    """Raises on the CPU. An accelerator asserts instead, and the host doesn't wait for it."""
+    torch._assert_async(condition, message)
+
+
+def set_handlers(handlers: dict[Operator, Handler]) -> None:
+    table: Any = DTensor._op_dispatcher._custom_op_handlers
+    table.update(handlers)
+    leave_loss_parallel = loss._disable_custom_loss_ops
+
+    # `loss_parallel()` puts in its own handlers for `nll_loss`, and leaves none behind.
+    def leave_and_restore() -> None:
+        leave_loss_parallel()
+        table.update({op: handler for op, handler in handlers.items() if op not in table})
+
+    loss._disable_custom_loss_ops = leave_and_restore
+
+
+def set_strategy(op: Operator, rows: Callable[[tuple[Any, ...], dict[str, Any]], list[list[Placement]]]) -> None:
+    """Each row is the placements of the outputs and then of the tensor arguments, on one dimension of a mesh."""
+
+    def strategy(_: Operator, args: Any, kwargs: Any) -> list[list[Any]]:
+        return [[_ShardingPlaceholder(p.dim) if isinstance(p, Shard) else p for p in row] for row in rows(args, kwargs)]
+
+    keywords = [parameter.name for parameter in parameters(op) if parameter.kwarg_only]
+    has_list = any(parameter.name == "indices" and "List" in str(parameter.type) for parameter in parameters(op))
+    every_argument_counts = RuntimeSchemaInfo(1, keywords or None, needs_pytree=has_list)
+    register_single_dim_strategy(op, every_argument_counts)(strategy)
+
+
+def forget_cached_decisions() -> None:
+    _clear_sharding_prop_cache()
