@@ -15,6 +15,7 @@ import torch
 from torchparity.engine import process, worker
 from torchparity.engine.worker import Recipe
 from torchparity.errors import TorchparityError, unknown
+from torchparity.releases.interpreter import clean_environment, interpreter_of
 from torchparity.targets.names import DEVICES
 
 START_VARIABLE = "TORCHPARITY_START"
@@ -34,16 +35,26 @@ class Launcher(Protocol):
     def close(self) -> None: ...
 
 
+def _spawn(recipe: Recipe, module: str, descriptors: tuple[int, ...], log: int) -> "subprocess.Popen[bytes]":
+    """In the interpreter that the target names, if it names one."""
+    python = interpreter_of(recipe.target)
+    return subprocess.Popen(
+        process.python_command(module, *descriptors, python=python),
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        pass_fds=descriptors,
+        env=clean_environment() if python else None,
+    )
+
+
 class Spawner:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self, channel: Connection, theirs: int, answers: int, log: int) -> None:
-        command = process.python_command("torchparity.engine.worker", theirs, answers)
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=(theirs, answers)
-        )
+        self._process = _spawn(self._recipe, "torchparity.engine.worker", (theirs, answers), log)
         channel.send(self._recipe)
 
     def status(self) -> int | None:
@@ -63,7 +74,12 @@ class ForkServer:
 
     def __init__(self, recipe: Recipe, preload: bool) -> None:
         self._control, theirs = process.channel_pair()
-        self._pid = os.fork()
+        if interpreter_of(recipe.target):
+            self._process = _spawn(recipe, __name__, (theirs,), subprocess.DEVNULL)
+            self._pid = self._process.pid
+            self._control.send((recipe, preload))
+        else:
+            self._pid = os.fork()
         if self._pid == 0:
             self._control.close()
             _run_server(recipe, preload, Connection(theirs))
@@ -167,3 +183,10 @@ def new_launcher(recipe: Recipe) -> Launcher:
             return server
         server.close()
     return Spawner(recipe)
+
+
+def main(descriptor: int) -> None:
+    """A fork server in another interpreter."""
+    control = Connection(descriptor)
+    recipe, preload = control.recv()
+    _run_server(recipe, preload, control)

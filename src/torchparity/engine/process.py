@@ -94,8 +94,25 @@ def describe_exit(code: int) -> str:
     return f"killed by signal {-code}"
 
 
-def python_command(module: str, *descriptors: int) -> list[str]:
-    """Call the module's `main`. -P keeps files in the working directory from shadowing the standard library."""
-    # Importing torch is a tenth quicker without the collector.
-    source = f"import gc; gc.disable(); from {module} import main; gc.freeze(); gc.enable(); main{descriptors}"
-    return [sys.executable, "-P", "-c", source]
+# Python 3.10 has no StrEnum. Only another interpreter's worker can be that old.
+_PRELUDE = """
+import sys
+sys.path[:] = [entry for entry in sys.path if entry]  # so that the working directory shadows nothing
+import enum, gc, importlib.util
+gc.disable()  # importing torch is a tenth quicker without the collector
+if not hasattr(enum, "StrEnum"):
+    class StrEnum(str, enum.Enum):
+        __str__ = str.__str__
+        _generate_next_value_ = staticmethod(lambda name, *_: name.lower())
+    enum.StrEnum = StrEnum
+spec = importlib.util.spec_from_file_location("torchparity", {package!r})
+spec.loader.exec_module(sys.modules.setdefault("torchparity", importlib.util.module_from_spec(spec)))
+"""
+
+
+def python_command(module: str, *descriptors: int, python: str | None = None) -> list[str]:
+    """Call the module's `main`, from this very copy of torchparity: the interpreter need not have it installed."""
+    prelude = _PRELUDE.format(package=str(Path(__file__).parent.parent / "__init__.py"))
+    source = f"{prelude}from {module} import main; gc.freeze(); gc.enable(); main{descriptors}"
+    # The -X option tells `record` and `watch` that this process is no part of the user's program.
+    return [python or sys.executable, "-X", "torchparity", "-c", source]

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -17,6 +17,7 @@ from torchparity.engine.answers import append_answer
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Conditions, Observation, Outcome
 from torchparity.judge.observe import observe
+from torchparity.releases.interpreter import PREFIX
 from torchparity.sources.backward import backward_calls
 from torchparity.sources.siblings import stem
 from torchparity.targets.base import Target
@@ -37,7 +38,10 @@ def load(recipe: Recipe) -> Loaded:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     try:
-        return load_target(recipe.target, recipe.imports)
+        if not recipe.target.startswith(PREFIX):
+            return load_target(recipe.target, recipe.imports)
+        target, facts = load_target("torchparity.targets.python:OtherPython", recipe.imports)
+        return target, replace(facts, name=recipe.target)
     except TorchparityError as error:
         return TorchparityError(str(error))
 

@@ -1,0 +1,1 @@
+"""Following the operator calls of a user's program, as `record` and `watch` both do."""

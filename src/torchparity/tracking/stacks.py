@@ -1,0 +1,60 @@
+"""Which lines of the user's code are running."""
+
+import os
+import sys
+import sysconfig
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_HIDDEN = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(os.path.abspath(__file__))))
+_STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen ", sysconfig.get_path("scripts") + os.sep)
+_INSTALLED = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
+_DEEPEST = 40
+
+# The file, line and function of each frame, innermost first, without those of torch and the standard library.
+Stack = tuple[tuple[str, int, str], ...]
+
+
+class _File(NamedTuple):
+    # Relative to where the program started, or to site-packages.
+    name: str
+    is_installed: bool
+
+
+class Stacks:
+    def __init__(self, root: str) -> None:
+        self._root = root.rstrip(os.sep) + os.sep
+        self._files: dict[str, _File | None] = {}
+
+    def current(self) -> Stack:
+        frames = []
+        files = self._files
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            path = code.co_filename
+            if files[path] if path in files else self._classify(path):
+                frames.append((path, frame.f_lineno, code.co_name))
+            frame = frame.f_back
+        return tuple(frames[:_DEEPEST])
+
+    def _classify(self, path: str) -> _File | None:
+        installed = next((path.rpartition(mark)[2] for mark in _INSTALLED if mark in path), None)
+        if path.startswith(_HIDDEN) or (installed is None and path.startswith(_STANDARD)):
+            self._files[path] = None
+        else:
+            self._files[path] = _File(installed or path.removeprefix(self._root), installed is not None)
+        return self._files[path]
+
+    def sites(self, stack: Stack) -> tuple[str, ...]:
+        """The user's own line, then that of the installed library which made the call for it, if one did."""
+        found: list[str] = []
+        for path, line, _ in stack:
+            file = self._files[path]
+            assert file is not None
+            if not file.is_installed:
+                return f"{file.name}:{line}", *found
+            found = found or [f"{file.name}:{line}"]
+        return tuple(found)
