@@ -2,8 +2,10 @@
 
 import ctypes
 import mmap
+import threading
 from collections import defaultdict
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from torchparity.ocl.devices import opencl
 
 _HUGE_PAGE = 2 << 20
 _SMALLEST = 512
+_IN_CALLERS_THREAD = 1 << 31
 
 
 class Queue:
@@ -22,7 +25,28 @@ class Queue:
         self.cl = opencl()
         self.context = self.cl.Context([device])
         self.commands = self.cl.CommandQueue(self.context)
-        self.finish = self.commands.finish
+        # A kernel's arguments and the status are shared between threads.
+        self.lock = threading.RLock()
+        self.is_busy = False
+        # Waking a worker thread costs more than a small kernel does, so those run in the caller's where that is offered.
+        is_offered = "cl_intel_exec_by_local_thread" in device.extensions
+        self._immediate = self.cl.CommandQueue(self.context, properties=_IN_CALLERS_THREAD) if is_offered else None
+
+    def launch(self, kernel: Any, items: tuple[int], group: tuple[int]) -> None:
+        """With the lock held."""
+        if self._immediate and items == (1,):
+            if self.is_busy:
+                self.finish()
+            self.cl.enqueue_nd_range_kernel(self._immediate, kernel, items, group)  # returns when it has run
+        else:
+            self.is_busy = True
+            self.cl.enqueue_nd_range_kernel(self.commands, kernel, items, group)
+
+    def finish(self) -> None:
+        with self.lock:
+            if self.is_busy:
+                self.commands.finish()
+                self.is_busy = False
 
 
 class Block:
@@ -73,6 +97,7 @@ class BufferBlock(Block):
         queue.cl.enqueue_migrate_mem_objects(
             queue.commands, [self.handle], queue.cl.mem_migration_flags.CONTENT_UNDEFINED
         )
+        queue.is_busy = True
         self.address, self.size, self._queue = BufferBlock._next_address, size, queue
         BufferBlock._next_address += size + _SMALLEST
 
@@ -83,7 +108,9 @@ class BufferBlock(Block):
         return mapped.ctypes.data, mapped
 
     def close(self, token: Any) -> None:
-        token.base.release(self._queue.commands)
+        with self._queue.lock:
+            token.base.release(self._queue.commands)
+            self._queue.is_busy = True
 
 
 class Lease:
@@ -99,6 +126,7 @@ class Lease:
         self._pool.free[self.block.size].append(self.block)
 
 
+@lru_cache(maxsize=1024)
 def size_class(nbytes: int) -> int:
     """Eight classes to each power of two, so at most an eighth is wasted."""
     unit = max(_SMALLEST, 1 << max(nbytes.bit_length() - 4, 0))

@@ -45,7 +45,7 @@ class Programs:
             if binary := _read(path):
                 with suppress(cl.Error):
                     return cl.Program(self._queue.context, [device], [binary]).build()
-            program = cl.Program(self._queue.context, source).build(cache_dir=False)
+            program = cl.Program(self._queue.context, source).build("-w", cache_dir=False)
         _write(path, program.binaries[0])
         return program
 

@@ -45,8 +45,9 @@ def rehearse(op: Operator, *args: Any, **kwargs: Any) -> tuple[Layout, ...]:
 
 def outputs(op: Operator, *args: Any, **outs: torch.Tensor) -> list[torch.Tensor]:
     """The tensors that a call writes its results to: new ones, or `outs`, resized."""
-    layouts = rehearse(op, *args, **outs)
-    return list(map(tensors.output, layouts, outs.values()) if outs else map(tensors.allocate, layouts))
+    if outs:
+        return list(map(tensors.output, rehearse(op, *args, **outs), outs.values()))
+    return list(map(tensors.allocate, _rehearse(op, (), *map(_described, args))))
 
 
 def _shapes_in(values: tuple[Any, ...]) -> Iterator[Shape]:

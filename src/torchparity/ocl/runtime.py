@@ -28,8 +28,6 @@ class Runtime:
         schedule = setting("SCHEDULE", "auto", "cpu", "gpu")
         self.lanes = 1 if (self.info.kind if schedule == "auto" else schedule) == "cpu" else _GPU_LANES
         self.extensions = frozenset(device.extensions.split())
-        # A kernel's arguments and the status are shared between threads.
-        self.lock = threading.RLock()
         # Where kernels report a bad index; and the same for those whose reports mean nothing.
         self.status: Block = kind(self.queue, ctypes.sizeof(_Status))
         self.unread_status: Block = kind(self.queue, ctypes.sizeof(_Status))

@@ -55,7 +55,9 @@ def view_on(
 
 def allocate(layout: Layout) -> torch.Tensor:
     dtype, shape, strides = layout
-    return view_on(new_storage(extent(shape, strides) * dtype.itemsize), dtype, 0, shape, strides)
+    tensor = bare_tensor((0,), dtype)
+    point_at(tensor, new_storage(extent(shape, strides) * dtype.itemsize), 0, shape, strides)
+    return tensor
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from torchparity.ocl.layout import Shape
 from torchparity.ocl.runtime import runtime
-from torchparity.ocl.tensors import locate
+from torchparity.ocl.tensors import DEVICE, locate
 
 # Plans that each kind of launch keeps.
 CACHED_PLANS = 512
@@ -95,32 +95,44 @@ class Launch:
         self._plan = cl.Buffer(device.queue.context, flags, hostbuf=struct.pack(f"{len(plan)}q", *plan))
         self._kernel = device.programs.kernel(name, {"LANES": device.lanes, **defines})
         self._sizes = (self.groups * device.lanes,), (device.lanes,)
-        self._enqueue = cl.enqueue_nd_range_kernel
 
     def __call__(self, *tensors: torch.Tensor | None, scalar: bytes = b"", status: Any = None) -> None:
         if not self.total:
             return
         device, kernel = runtime(), self._kernel
-        offsets = [0] * 6
-        with device.lock:
+        offsets: list[Any] = [0] * 6
+        with device.queue.lock:
             for number, tensor in enumerate(tensors):
-                if tensor is None or not tensor.numel():
-                    kernel.set_arg(3 + number, None)
-                    continue
-                if tensor.is_cpu:
-                    raise RuntimeError("Expected all tensors to be on the same device, but found ocl:0 and cpu.")
-                block, start = locate(tensor.untyped_storage())
-                offsets[number] = int(tensor.storage_offset()) + (start and start // tensor.element_size())
-                kernel.set_arg(3 + number, block.handle)
+                if tensor is None:
+                    kernel._set_arg_null(3 + number)
+                elif lease := getattr(tensor.untyped_storage(), "lease", None):
+                    offsets[number] = tensor.storage_offset()
+                    kernel.set_arg(3 + number, lease.block.handle)
+                else:
+                    offsets[number] = self._set_unusual(3 + number, tensor)
             kernel.set_arg(0, self._plan)
-            kernel.set_arg(1, _CALL.pack(*offsets, scalar))
+            # `set_arg` would find out that these are bytes by catching exceptions, which takes 10 microseconds.
+            kernel._set_arg_buf(1, _CALL.pack(*offsets, scalar))
             kernel.set_arg(2, (status or device.unread_status).handle)
-            self._enqueue(device.queue.commands, kernel, *self._sizes)
+            device.queue.launch(kernel, *self._sizes)
+
+    def _set_unusual(self, position: int, tensor: torch.Tensor) -> int:
+        """A tensor that has no memory of its own on the device. Returns its offset."""
+        if tensor.device != DEVICE:
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but found {DEVICE} and {tensor.device}."
+            )
+        if not tensor.numel():
+            self._kernel._set_arg_null(position)
+            return 0
+        block, start = locate(tensor.untyped_storage())
+        self._kernel.set_arg(position, block.handle)
+        return int(tensor.storage_offset()) + start // tensor.element_size()
 
     def checked(self, size: int, *tensors: torch.Tensor | None, scalar: bytes = b"") -> None:
         """Launch, wait, and raise if an index was out of range for a dimension of this size."""
         device = runtime()
-        with device.lock:
+        with device.queue.lock:
             self(*tensors, scalar=scalar, status=device.status)
             index = device.take_bad_index()
         if index is not None:

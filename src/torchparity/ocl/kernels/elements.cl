@@ -29,12 +29,6 @@ typedef struct __attribute__((packed)) { uint16 bits; } UnalignedLine;
 #define STREAM(bits, out) (*(global uint16 *)(out) = (bits))
 #endif
 
-#if LANES == 1 && defined(__clang__)
-#define FETCH(address) __builtin_prefetch((const void *)(size_t)(address))
-#else
-#define FETCH(address)
-#endif
-
 INLINE void fetch_row(global const Element *row, long length) {
     for (long i = 0; i < min(length, 8L * PER_LINE); i += PER_LINE) FETCH(row + i);
 }

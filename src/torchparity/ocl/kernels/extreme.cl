@@ -45,6 +45,7 @@ INLINE Best search_row(global const STORED *in, long length) {
     KEY16 best = keys_at(in), where = 0;
     long i = 16;
     for (; i + 16 <= length; i += 16) {
+        FETCH(in + i + 2048 / sizeof(STORED));
         KEY16 keys = keys_at(in + i);
         where = keys > best ? (KEY)i : where;
         best = keys > best ? keys : best;

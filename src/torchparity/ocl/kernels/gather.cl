@@ -1,24 +1,68 @@
-// a = b[c]: index, index_select and embedding. values: see indices.cl; then whether to stream; whether b is far
-// larger than the cache nearest to the core.
+// a = b[c]: index, index_select and embedding. values: see indices.cl; then whether to stream; and how the index is used.
 #include "walk.cl"
 #include "elements.cl"
 #include "indices.cl"
+
+// FAR: the table is much larger than the nearest caches. SHARED: every row has the same index, of at most MOST_SHARED.
+enum { NEAR, FAR, SHARED };
+#define MOST_SHARED 4096
 
 INLINE Element element_at(Axis axis, global const Element *table, long index) {
     return is_inside(axis, index) ? table[wrapped(axis, index) * axis.stride] : 0;
 }
 
-INLINE uint16 line_at(Axis axis, global const Element *table, global const INDEX *indices) {
+#if LANES == 1
+// From a contiguous table.
+INLINE uint16 line_at(Axis axis, global const Element *table, global const INDEX *indices, bool fetch) {
     Line line;
+    if (fetch) FETCH(indices + 256);
 #pragma unroll
-    for (int k = 0; k < PER_LINE; k++) line.items[k] = element_at(axis, table, indices[k]);
+    for (int k = 0; k < PER_LINE; k++) {
+        if (fetch) FETCH(table + indices[k + ELEMENTS_AHEAD]);
+        long index = indices[k];
+        line.items[k] = (ulong)index < (ulong)axis.size ? table[index] : element_at(axis, table, index);
+    }
     return line.bits;
 }
+
+INLINE uint16 line_by_offsets(global const Element *row, const uint *offsets) {
+    Line line;
+#pragma unroll
+    for (int k = 0; k < PER_LINE; k++) line.items[k] = row[offsets[k]];
+    return line.bits;
+}
+
+// The index is checked and scaled once, and not for every row.
+INLINE void gather_shared(global const Plan *plan, Axis axis, global Element *out, global const Element *table,
+                          global const INDEX *indices, bool stream) {
+    uint offsets[MOST_SHARED];
+    Dim inner = plan->dims[0];
+    for (long i = 0; i < inner.size; i++) {
+        long index = indices[i * inner.c];
+        if (!is_inside(axis, index)) return;
+        offsets[i] = wrapped(axis, index) * axis.stride;
+    }
+    FOR_EACH_RUN(run) {
+        global Element *to = out + run.a;
+        global const Element *row = table + run.b;
+        if (axis.size * axis.stride <= 8 * PER_LINE) fetch_row(row + ROWS_AHEAD * run.outer.b, axis.size * axis.stride);
+        if (SIZE >= 4 && inner.a == 1 && run.length >= PER_LINE)
+            WRITE_LINES(to, run.length, stream, row[offsets[i]], line_by_offsets(row, offsets + i));
+        else for (long i = 0; i < run.length; i++) to[i * inner.a] = row[offsets[i]];
+    }
+}
+#endif
 
 KERNEL gather(COMMON_PARAMETERS, global Element *out, global const Element *table, global const INDEX *indices) {
     out += call.s0, table += call.s1, indices += call.s2;
     Axis axis = indexed_axis(plan, status);
-    bool stream = plan->values[3], is_far = LANES == 1 && plan->values[4];
+    bool stream = plan->values[3], is_far = LANES == 1 && plan->values[4] == FAR;
+#if LANES == 1
+    if (plan->values[4] == SHARED) {
+        gather_shared(plan, axis, out, table, indices, stream);
+        return;
+    }
+#endif
     FOR_EACH_RUN(run) {
         global Element *to = out + run.a;
         global const Element *from = table + run.b;
@@ -33,21 +77,17 @@ KERNEL gather(COMMON_PARAMETERS, global Element *out, global const Element *tabl
                 copy_run(to, run.inner.a, from + wrapped(axis, row) * axis.stride, run.inner.b, run.length, stream);
             continue;
         }
-        long i = 0;
-        if (is_far && run.inner.b == 0) {
-            for (; i + ELEMENTS_AHEAD < run.length; i++) {
-                FETCH(from + wrapped(axis, index[(i + ELEMENTS_AHEAD) * run.inner.c]) * axis.stride);
-                to[i * run.inner.a] = element_at(axis, from, index[i * run.inner.c]);
-            }
-        }
+        long done = 0;
 #if LANES == 1 && SIZE >= 4
-        if (!i && stream && run.inner.a == 1 && run.inner.b == 0 && run.inner.c == 1 && run.length >= PER_LINE) {
-            if (axis.stride == 1) fetch_row(from + 8 * run.outer.b, axis.size);
-            WRITE_LINES(to, run.length, true, element_at(axis, from, index[i]), line_at(axis, from, index + i));
-            continue;
+        if (run.inner.a == 1 && run.inner.b == 0 && run.inner.c == 1 && axis.stride == 1 && run.length >= 128) {
+            done = run.length - ELEMENTS_AHEAD;
+            WRITE_LINES(to, done, stream, element_at(axis, from, index[i]), line_at(axis, from, index + i, is_far));
         }
 #endif
-        for (; i < run.length; i++)
+        for (long i = done; i < run.length; i++) {
+            if (is_far && i + ELEMENTS_AHEAD < run.length)
+                FETCH(from + wrapped(axis, index[(i + ELEMENTS_AHEAD) * run.inner.c]) * axis.stride);
             to[i * run.inner.a] = element_at(axis, from + i * run.inner.b, index[i * run.inner.c]);
+        }
     }
 }

@@ -15,6 +15,6 @@ INLINE bool is_inside(Axis axis, long index) {
     return false;
 }
 
-// For prefetching, which is harmless at any address.
-#define ROWS_AHEAD 16
+// How far ahead to prefetch.
+#define ROWS_AHEAD 12
 #define ELEMENTS_AHEAD 48

@@ -20,3 +20,16 @@ INLINE ulong marks_in(Run run, ulong word, long first) { return word >> (run.at 
 // On a GPU each lane takes one bit of a word.
 INLINE bool lane_is_marked(ulong word) { return word >> get_local_id(0) & 1; }
 INLINE long marks_before_lane(ulong word) { return popcount(word & ((1ul << get_local_id(0)) - 1)); }
+
+// For a long chunk a CPU takes eight marks at a time, through a table with eight lane numbers for each byte of marks:
+// which lanes are marked, or with `ranks` how many marked lanes come before each.
+INLINE bool tabulate(global const Plan *plan, ulong *table, bool ranks) {
+    if (min(plan->chunk, plan->total) < 1 << 14) return false;
+    table[0] = 0;
+    for (uint bits = 1; bits < 256; bits++) {
+        uint lane = lowest_mark(bits);
+        ulong rest = table[bits & (bits - 1)];
+        table[bits] = ranks ? rest + (0x0101010101010100ul << 8 * lane) : rest << 8 | lane;
+    }
+    return true;
+}

@@ -6,6 +6,10 @@
 KERNEL nonzero(COMMON_PARAMETERS, global long *out, global ulong *marks) {
     long step = plan->values[0], columns = plan->values[1];
     out += call.s0 + marks_before_chunk(marks) * step;
+#if LANES == 1
+    ulong table[256];
+    global long *end = out + (step == 1 && tabulate(plan, table, false) ? marks[get_group_id(0)] : 0);
+#endif
     global const ulong *words = words_of(marks);
     FOR_EACH_WORD(first) {
         ulong word = words[first / 64];
@@ -14,11 +18,20 @@ KERNEL nonzero(COMMON_PARAMETERS, global long *out, global ulong *marks) {
         FOR_EACH_ROW(run, first, 64) {
             ulong marked = marks_in(run, word, first);
             long position = run.at, start = peel(&position, run.inner.size), count = popcount(marked);
-            for (global long *to = out + run.inner.a; marked; marked &= marked - 1, to += step)
-                *to = start + lowest_mark(marked);
+            global long *to = out + run.inner.a;
+            if (count > 8 && out + 72 <= end) {  // eight at a time, which overshoots
+                for (int j = 0; j < 64; j += 8) {
+                    uint bits = marked >> j & 0xff;
+                    FETCH(to + 256);
+                    vstore8(convert_long8(as_uchar8(table[bits])) + (start + j), 0, to);
+                    to += popcount(bits);
+                }
+            } else {
+                for (; marked; marked &= marked - 1, to += step) *to = start + lowest_mark(marked);
+            }
             for (int d = 1; count && d < columns; d++) {
                 long coordinate = peel(&position, plan->dims[d].size);
-                global long *to = out + plan->dims[d].a;
+                to = out + plan->dims[d].a;
                 for (long i = 0; i < count; i++) to[i * step] = coordinate;
             }
             out += count * step;

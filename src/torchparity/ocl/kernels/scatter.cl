@@ -17,8 +17,31 @@ INLINE void update_run(global Element *out, long step, global const Element *in,
 }
 #endif
 
+#define BATCH 8
+#define BLOCK 512
+
 // Hashed, because indices that are much in use tend to be neighbours.
 INLINE bool is_mine(long row, uint owners) { return mul_hi((uint)row * 2654435761u, owners) == get_group_id(0); }
+
+// Returns how many it did: it stops at an index that is negative or too large. A batch's indices are all read first.
+// Where a processor may not load past a store whose address it doesn't know yet, as in many virtual machines, that
+// is four times as fast.
+INLINE long update_in_batches(global Element *table, ulong size, global const Element *in, long step,
+                              global const INDEX *indices, long length, Factor factor) {
+    long i = 0;
+    for (; i + BATCH + ELEMENTS_AHEAD <= length; i += BATCH, in += BATCH * step) {
+        ulong rows[BATCH];
+#pragma unroll
+        for (int k = 0; k < BATCH; k++)
+            if ((rows[k] = (long)indices[i + k]) >= size) return i;
+        FETCH(indices + i + 256);
+#pragma unroll
+        for (int k = 0; size * SIZE > 1 << 19 && k < BATCH; k++) FETCH(table + indices[i + k + ELEMENTS_AHEAD]);
+#pragma unroll
+        for (int k = 0; k < BATCH; k++) update(table + rows[k], in[k * step], factor);
+    }
+    return i;
+}
 
 KERNEL scatter(COMMON_PARAMETERS, global Element *table, global const Element *in, global const INDEX *indices,
                global const long *counts) {
@@ -41,13 +64,15 @@ KERNEL scatter(COMMON_PARAMETERS, global Element *table, global const Element *i
         if (is_inside(axis, index) && row != left_out) update(table + run.a + row * axis.stride, in[run.b], FACTOR(row));
     }
 #else
-    bool is_far = axis.size * axis.stride * SIZE > 1 << 20;
+    bool is_far = axis.size * axis.stride * SIZE > 1 << 19;
     FOR_EACH_ROW(run, owners ? 0 : get_group_id(0) * plan->chunk, plan->chunk) {
         global Element *to = table + run.a;
         global const Element *from = in + run.b;
         global const INDEX *at = indices + run.c;
         if (run.inner.c) {
-            for (long i = 0; i < run.length; i++) {
+            bool is_plain = run.inner.a == 0 && run.inner.c == 1 && axis.stride == 1 && left_out < 0 && !counts;
+            long i = is_plain ? update_in_batches(to, axis.size, from, run.inner.b, at, run.length, FACTOR(0)) : 0;
+            for (; i < run.length; i++) {
                 if (is_far && i + ELEMENTS_AHEAD < run.length)
                     FETCH(to + wrapped(axis, at[(i + ELEMENTS_AHEAD) * run.inner.c]) * axis.stride);
                 long index = at[i * run.inner.c], row = wrapped(axis, index);
@@ -56,16 +81,27 @@ KERNEL scatter(COMMON_PARAMETERS, global Element *table, global const Element *i
             }
             continue;
         }
-        if (run.row + ROWS_AHEAD < run.outer.size) {
-            long later = wrapped(axis, at[ROWS_AHEAD * run.outer.c]);
-            if (!owners || is_mine(later, owners)) {
-                fetch_row(to + ROWS_AHEAD * run.outer.a + later * axis.stride, run.length);
-                fetch_row(from + ROWS_AHEAD * run.outer.b, run.length);
-            }
+        // Whole rows, a block at a time. Picking one's own without branching leaves nothing to mispredict.
+        long block = run.length < run.inner.size ? 1 : min((run.end - run.at) / run.length, run.outer.size - run.row);
+        block = min(block, (long)BLOCK);
+        long rows[BLOCK], positions[BLOCK];
+        int count = 0;
+        for (int k = 0; k < block; k++) {
+            long index = at[k * run.outer.c], row = wrapped(axis, index);
+            rows[count] = row, positions[count] = k;
+            if (is_inside(axis, index)) count += (row != left_out) & (!owners | is_mine(row, owners));
         }
-        long index = *at, row = wrapped(axis, index);
-        if ((!owners || is_mine(row, owners)) && is_inside(axis, index) && row != left_out)
-            update_run(to + row * axis.stride, run.inner.a, from, run.inner.b, run.length, FACTOR(row));
+        for (int k = -ROWS_AHEAD; k < count; k++) {
+            if (k + ROWS_AHEAD < count) {
+                long later = positions[k + ROWS_AHEAD];
+                fetch_row(to + later * run.outer.a + rows[k + ROWS_AHEAD] * axis.stride, run.length);
+                fetch_row(from + later * run.outer.b, run.length);
+            }
+            if (k >= 0)
+                update_run(to + positions[k] * run.outer.a + rows[k] * axis.stride, run.inner.a,
+                           from + positions[k] * run.outer.b, run.inner.b, run.length, FACTOR(rows[k]));
+        }
+        skip_rows(&run, block - 1);
     }
 #endif
 }

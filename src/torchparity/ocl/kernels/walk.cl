@@ -8,6 +8,13 @@
 #define JOIN_(first, second) first##second
 #define JOIN(first, second) JOIN_(first, second)
 
+// Prefetching is harmless at any address. OpenCL's own `prefetch` does nothing on a CPU.
+#if LANES == 1 && defined(__clang__)
+#define FETCH(address) __builtin_prefetch((const void *)(size_t)(address))
+#else
+#define FETCH(address) ((void)0)
+#endif
+
 // A dimension's size, and each tensor's stride along it, in elements.
 typedef struct { long size, a, b, c; } Dim;
 
@@ -55,6 +62,12 @@ INLINE void next_row(global const Plan *plan, Run *run) {
     } else if (run->at < run->end) {
         seek(plan, run);
     }
+}
+
+// For whole rows, within the second dimension.
+INLINE void skip_rows(Run *run, long count) {
+    run->at += count * run->length, run->row += count;
+    run->a += count * run->outer.a, run->b += count * run->outer.b, run->c += count * run->outer.c;
 }
 
 #define FOR_EACH_ROW(run, first, count) \

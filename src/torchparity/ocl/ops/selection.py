@@ -14,7 +14,10 @@ from torchparity.ocl.runtime import runtime
 from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Dim, Launch, groups_for, in_memory_order, total_of
 
 # A table of more bytes than this is worth prefetching from.
-_FAR = 1 << 20
+_CACHE_BYTES = 1 << 20
+# As in gather.cl.
+_NEAR, _FAR, _SHARED = range(3)
+_MOST_SHARED = 4096
 # Shorter rows cost less to add than to share out.
 _SHORTEST_OWNED_ROW = 8
 _MOST_GPU_OWNERS = 256
@@ -89,8 +92,12 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 def _gathering(out: Layout, table: Layout, index: Layout, dims: tuple[int, ...], wraps: bool) -> tuple[Launch, int]:
     part, size = _select(table, dims, index, wraps), out.dtype.itemsize
     walk = in_memory_order(part.shape, out.broadcast_strides(part.shape), part.strides, part.index_strides)
-    values = *part.axis, total_of(walk) * size >= STREAMED_FROM, part.axis[0] * part.axis[1] * size > _FAR
-    return Launch("gather", {"SIZE": size, "INDEX": INDEX_TYPES[index.dtype]}, walk, values), part.axis[0]
+    span = part.axis[0] * part.axis[1]
+    is_shared = len(walk) > 1 and walk[0].size <= _MOST_SHARED and not (walk[0].b or any(dim.c for dim in walk[1:]))
+    use = _SHARED if is_shared and span < 2**32 else _FAR if span * size > _CACHE_BYTES else _NEAR
+    values = *part.axis, total_of(walk) * size >= STREAMED_FROM, use
+    defines = {"SIZE": size, "INDEX": INDEX_TYPES[index.dtype]}
+    return Launch("gather", defines, walk, values, unit=walk[0].size if use == _SHARED else 64), part.axis[0]
 
 
 def gather(out: Tensor, table: Tensor, index: Index) -> Tensor:
