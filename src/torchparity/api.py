@@ -23,6 +23,7 @@ def check(
     out: str | os.PathLike[str] | None = None,
     large: bool = False,
     world_size: int | None = None,
+    calls: str | os.PathLike[str] | None = None,
     resume: bool = False,
     shard: str | None = None,
     ray: str | None = None,
@@ -36,7 +37,7 @@ def check(
         raise TorchparityError(
             "Give the target by name, such as 'mps' or 'kernels.py:run': it runs in other processes."
         )
-    settings = make_settings(target, _listed(dtypes), effort, seed, timeout, _listed(imports), large, world_size)
+    settings = make_settings(target, _listed(dtypes), effort, seed, timeout, _listed(imports), large, world_size, calls)
     folder = None if out is None else Path(out)
     results = run_check(settings, _listed(ops), jobs, folder, Listener(), resume=resume, shard=shard, ray=ray)
     require_something_checked(results)

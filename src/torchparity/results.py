@@ -38,6 +38,8 @@ class Finding:
     stage: str | None = None
     #: With a recording, the lines of the user's code that made such calls, as "file:line".
     sites: tuple[str, ...] = ()
+    #: With a recording, whether one of its own calls fails this way, and not only a variation.
+    as_recorded: bool | None = None
     #: The example's results on both sides, element by element, for the HTML report.
     sides: dict[str, Any] | None = field(default=None, repr=False)
     #: Generated code by file suffix. Each is written beside the script, under the script's name with that suffix.
@@ -89,8 +91,9 @@ KINDS = ("crash", "hang", "mutation", "value", "shape", "type", "alias", "dtype"
 
 
 def rank(finding: Finding) -> tuple[Any, ...]:
-    """Errors first; then the gravest kinds; then those that the fewest special conditions trigger."""
-    return finding.severity != "error", KINDS.index(finding.kind), len(finding.traits), finding.op, finding.id
+    """Errors first; then what a recorded program meets; the gravest kinds; and those with the fewest conditions."""
+    urgency = finding.severity != "error", not finding.as_recorded
+    return *urgency, KINDS.index(finding.kind), len(finding.traits), finding.op, finding.id
 
 
 @dataclass
@@ -109,6 +112,8 @@ class Results:
     reference_faults: list[ReferenceFault] = field(default_factory=list)
     #: The operators on which torchparity itself failed, with the traceback. Their checks are not complete.
     internal_errors: dict[str, str] = field(default_factory=dict)
+    #: Against another interpreter, the operators that one side lacks or whose schema changed, each with which it is.
+    set_apart: dict[str, str] = field(default_factory=dict)
 
     @property
     def errors(self) -> list[Finding]:

@@ -15,10 +15,13 @@ from torchparity.engine.executor import LocalExecutor
 from torchparity.engine.ledger import Ledger
 from torchparity.engine.tasks import make_task, split_into_tasks
 from torchparity.errors import TorchparityError, unknown
+from torchparity.recording.catalogue import RecordedCatalogue
+from torchparity.recording.file import read_recording
+from torchparity.releases.interpreter import OtherTorch, interpreter_of
 from torchparity.reports.folder import OutputFolder
 from torchparity.results import OperatorResult, Results
 from torchparity.settings import Effort, Settings
-from torchparity.sources.catalogue import load_catalogue
+from torchparity.sources.catalogue import Catalogue, load_catalogue
 from torchparity.sources.patterns import select_ops
 
 if TYPE_CHECKING:
@@ -54,6 +57,7 @@ def make_settings(
     imports: Iterable[str],
     large: bool,
     world_size: int | None,
+    calls: str | os.PathLike[str] | None = None,
 ) -> Settings:
     if effort.upper() not in Effort.__members__:
         raise unknown("effort", effort, (name.lower() for name in Effort.__members__))
@@ -70,9 +74,8 @@ def make_settings(
         if ALIASES.get(name, name) not in DTYPES:
             raise unknown("dtype", name, DTYPES)
     chosen = tuple(dtype for dtype in DTYPES if dtype in (ALIASES.get(name, name) for name in names))
-    return Settings(
-        target, chosen, Effort[effort.upper()], seed, timeout, tuple(imports), large, world_size or Settings.world_size
-    )
+    ranks, recording = world_size or Settings.world_size, None if calls is None else os.fspath(calls)
+    return Settings(target, chosen, Effort[effort.upper()], seed, timeout, tuple(imports), large, ranks, recording)
 
 
 def _default_jobs(settings: Settings) -> int:
@@ -84,12 +87,16 @@ def _default_jobs(settings: Settings) -> int:
 def _executor(settings: Settings, jobs: int | None, operators: int, ray: str | None) -> "LocalExecutor | RayExecutor":
     if jobs is not None and jobs < 1:
         raise TorchparityError(f"The number of jobs must be at least 1, not {jobs}.")
-    module = "torchparity.engine.lane"
+    module = "torchparity.engine.lane" if settings.calls is None else "torchparity.recording.lane"
     if ray is None:
         return LocalExecutor(settings, min(jobs or _default_jobs(settings), operators), module)
     from torchparity.engine.ray_executor import RayExecutor
 
     return RayExecutor(ray, settings, jobs or (_default_jobs(settings) if ray == "local" else None), module)
+
+
+def _select(catalogue: Catalogue, patterns: list[str]) -> list[str]:
+    return catalogue.select(patterns) if isinstance(catalogue, RecordedCatalogue) else select_ops(catalogue, patterns)
 
 
 def run_check(
@@ -106,9 +113,13 @@ def run_check(
     started, part = time.monotonic(), Shard.parse(shard)
     if resume and out is None:
         raise TorchparityError("Resuming needs the output folder of the run.")
+    patterns = list(patterns)
+    recording = None if settings.calls is None else read_recording(Path(settings.calls))
+    other_torch = OtherTorch(python) if (python := interpreter_of(settings.target)) else None
     catalogue = load_catalogue(listener.note)
+    catalogue = RecordedCatalogue(recording, catalogue) if recording else catalogue
     # The user's imports may give samples of operators that the catalogue lacks.
-    ops = [] if settings.imports else select_ops(catalogue, patterns)
+    ops = [] if settings.imports else _select(catalogue, patterns)
     folder = OutputFolder(out) if out is not None else None
     collector = None
     try:
@@ -116,9 +127,12 @@ def run_check(
             ready = executor.prepare()
             for given in ready.given:
                 catalogue.add(given)
-            groups = split_into_tasks(ops or select_ops(catalogue, patterns), catalogue)
+            ops = ops or _select(catalogue, patterns)
+            apart = other_torch.set_apart(ops, everything=not (patterns or recording)) if other_torch else {}
+            groups = split_into_tasks([op for op in ops if op not in apart], catalogue)
             ledger = Ledger(out, describe(settings, ready.torch, groups, part), groups, part, resume, listener.note)
             results = Results(settings.target, ready.torch, settings.seed, settings.effort.name.lower())
+            results.set_apart = apart
             collector = Collector(results, folder, started)
             listener.start(ledger.operators)
             for result in ledger.replay(ready.preflight, collector):

@@ -22,3 +22,5 @@ class Settings:
     imports: tuple[str, ...] = ()
     large: bool = False
     world_size: int = 2
+    # The recording that the cases come from.
+    calls: str | None = None

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from torchparity.api import require_something_checked
+from torchparity.releases.interpreter import describe_set_apart
 from torchparity.reports.progress import ProgressDisplay
 from torchparity.reports.terminal import print_summary
 from torchparity.run import Interrupted, make_settings, run_check
@@ -26,6 +27,7 @@ from torchparity.run import Interrupted, make_settings, run_check
 @click.option("--exit-zero", is_flag=True, help="Exit 0 despite findings.")
 @click.option("--large", is_flag=True, help="Add tensors of more than 2^31 elements. Needs about 16 GB.")
 @click.option("--world-size", type=int, metavar="N", help="The number of ranks, for dtensor.  [default: 2]")
+@click.option("--calls", metavar="FILE", help="Check the calls that `record` saved, and their variations.")
 @click.option("--resume", is_flag=True, help="Go on with the run in --out, which had the same options.")
 @click.option("--shard", metavar="I/N", help="Run only part I of N, counted from 1. `merge` joins the parts.")
 @click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster; `local` starts one.")
@@ -43,6 +45,7 @@ def command(
     exit_zero: bool,
     large: bool,
     world_size: int | None,
+    calls: str | None,
     resume: bool,
     shard: str | None,
     ray: str | None,
@@ -53,7 +56,7 @@ def command(
 
     Exits 0 if there is no error, 1 if there is, and 2 if the run could not finish or checked nothing.
     """
-    settings = make_settings(target, dtypes, effort, seed, timeout, imports, large, world_size)
+    settings = make_settings(target, dtypes, effort, seed, timeout, imports, large, world_size, calls)
     try:
         with closing(ProgressDisplay()) as progress:
             results = run_check(settings, patterns, jobs, out, progress, resume=resume, shard=shard, ray=ray)
@@ -61,5 +64,10 @@ def command(
         print_summary(interruption.results, out)
         raise
     require_something_checked(results)
+    for line in describe_set_apart(results.set_apart):
+        click.echo(line)
     print_summary(results, out)
+    if calls is not None:
+        own = sum(bool(finding.as_recorded) for finding in results.errors)
+        click.echo(f"Errors in the recorded calls themselves: {own}. In their variations: {len(results.errors) - own}.")
     sys.exit(int(bool(results.errors or (strict and results.warnings)) and not exit_zero))

@@ -28,7 +28,7 @@ class Queue:
         # A kernel's arguments and the status are shared between threads.
         self.lock = threading.RLock()
         self.is_busy = False
-        # Waking a worker thread costs more than a small kernel does, so those run in the caller's where that is offered.
+        # Waking a worker thread costs more than a small kernel does, so those run in the caller's if they can.
         is_offered = "cl_intel_exec_by_local_thread" in device.extensions
         self._immediate = self.cl.CommandQueue(self.context, properties=_IN_CALLERS_THREAD) if is_offered else None
 

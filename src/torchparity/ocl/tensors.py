@@ -55,9 +55,13 @@ def view_on(
 
 def allocate(layout: Layout) -> torch.Tensor:
     dtype, shape, strides = layout
-    tensor = bare_tensor((0,), dtype)
-    point_at(tensor, new_storage(extent(shape, strides) * dtype.itemsize), 0, shape, strides)
-    return tensor
+    tensor, nbytes = bare_tensor(shape, dtype), extent(shape, strides) * dtype.itemsize
+    if nbytes and tensor.stride() == strides:  # filling its empty storage takes half as long as setting another
+        storage: Any = tensor.untyped_storage()
+        storage.lease = runtime().pool.take(nbytes)
+        torch_internals.swap_memory(storage, storage_at(storage.lease.block.address, DEVICE, nbytes))
+        return tensor
+    return view_on(new_storage(nbytes), dtype, 0, shape, strides)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

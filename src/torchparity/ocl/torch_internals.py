@@ -20,6 +20,8 @@ PRIVATE_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
 
 # (address, device, bytes) -> a storage that doesn't own its memory.
 storage_at: Callable[[int, torch.device, int], Any] = torch._C._construct_storage_from_data_pointer
+# (storage, storage), which must have equal sizes, or one be empty.
+swap_memory: Callable[[Any, Any], None] = torch.UntypedStorage._swap_data_ptr_
 # (shape, dtype) -> a tensor on the device, without memory.
 bare_tensor: Callable[[tuple[int, ...], torch.dtype], torch.Tensor] = _accelerator_api.create_empty_tensor
 
@@ -43,9 +45,9 @@ def cpu_kernel(op: Operator) -> Callable[..., Any]:
 
 
 def take_over_memory(storage: Any, donor: Any) -> None:
-    """Every view of `storage` follows. Swapping needs equal sizes or an empty side."""
-    storage._swap_data_ptr_(storage_at(0, storage.device, 0))
-    storage._swap_data_ptr_(donor)
+    """Every view of `storage` follows."""
+    swap_memory(storage, storage_at(0, storage.device, 0))
+    swap_memory(storage, donor)
 
 
 def storage_identity(storage: Any) -> int:

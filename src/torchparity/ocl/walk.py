@@ -119,9 +119,7 @@ class Launch:
     def _set_unusual(self, position: int, tensor: torch.Tensor) -> int:
         """A tensor that has no memory of its own on the device. Returns its offset."""
         if tensor.device != DEVICE:
-            raise RuntimeError(
-                f"Expected all tensors to be on the same device, but found {DEVICE} and {tensor.device}."
-            )
+            raise RuntimeError(f"Expected all tensors to be on the same device, but found ocl and {tensor.device}.")
         if not tensor.numel():
             self._kernel._set_arg_null(position)
             return 0

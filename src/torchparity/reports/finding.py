@@ -10,6 +10,8 @@ from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.engine.grouping import Group
 from torchparity.engine.traits import SMALL
 from torchparity.judge.verdict import Difference
+from torchparity.releases.interpreter import PREFIX
+from torchparity.releases.script import TwoInterpretersWriter
 from torchparity.reports import literals
 from torchparity.reports.ranks_script import RanksWriter
 from torchparity.reports.script import Writer, write_script
@@ -94,6 +96,7 @@ def write_finding(group: Group, facts: TargetFacts, timeout: float) -> Finding:
     sides = f"cpu: {difference.expected}; target: {actual}"
     name = re.sub(r"\W", "", call.op.split(".")[1], flags=re.ASCII).strip("_")
     heading = [f"{call.op} on {facts.name}: {difference.kind}; {needs}", sides]
+    writer = RanksWriter if facts.on_ranks else TwoInterpretersWriter if facts.name.startswith(PREFIX) else Writer
     return Finding(
         id=identifier,
         op=call.op,
@@ -111,5 +114,5 @@ def write_finding(group: Group, facts: TargetFacts, timeout: float) -> Finding:
         frequency=frequency,
         stderr=trial.actual.log,
         sides=describe_sides(trial),
-        script=write_script((RanksWriter if facts.on_ranks else Writer)(example, facts, timeout), heading),
+        script=write_script(writer(example, facts, timeout), heading),
     )

@@ -40,6 +40,7 @@ def to_document(results: Results) -> dict[str, Any]:
         "findings": [_finding_document(finding) for finding in results.findings],
         "reference_faults": [asdict(fault) for fault in results.reference_faults],
         "internal_errors": results.internal_errors,
+        "set_apart": results.set_apart,
     }
 
 

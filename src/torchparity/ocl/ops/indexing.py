@@ -44,6 +44,8 @@ def _as_positions(self: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor
 
 
 def _index(self: Tensor, positions: Sequence[Tensor | None]) -> Index:
+    if len(positions) == 1 and positions[0] is not None:
+        return Index(positions[0], (0,), True)
     given = {dim: index for dim, index in enumerate(positions) if index is not None}
     if len(given) > 1:
         return combined(self, given)
