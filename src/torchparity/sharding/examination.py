@@ -1,0 +1,342 @@
+"""The worker's job: try placements on one sample, and say what held."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+
+from torchparity.calls import roles
+from torchparity.calls.call import Call
+from torchparity.calls.signature import signature
+from torchparity.engine.derivation import derive
+from torchparity.judge.observation import USUAL, Conditions, Observation
+from torchparity.judge.observe import observe
+from torchparity.judge.promises import numerics
+from torchparity.judge.unspecified import entries_for
+from torchparity.sharding import dtensor_internals
+from torchparity.sharding.conditions import NO_INFINITY, NO_NAN, Condition, facts_of_call, facts_of_shards
+from torchparity.sharding.notation import PARTIALS, REPLICATED, Placements, Rule, shard, sharded_dim
+from torchparity.sharding.registry import Lookup, LookupFailed
+from torchparity.sharding.results import OperatorResult, Options
+from torchparity.sharding.samples import Values, redrawn, structure_of
+from torchparity.sharding.simulation import Kernel, Outcome, Refused, Trial, inputs_of
+from torchparity.sources.backward import backward_calls
+from torchparity.sources.siblings import stem
+from torchparity.targets.cpu import Cpu
+from torchparity.variations.preconditions import meets_preconditions
+
+# Sets of ordinary values for a sample. A tiny one gets more, since each shows less.
+_TRIALS, _TINY_TRIALS = 5, 10
+_MOST_OUTPUTS, _MOST_SEARCHED = 12, 80
+# PyTorch promises nothing about NaN and infinity where the judge needs one of these.
+_OPEN_IF_NOT_FINITE = (
+    numerics.free_if_not_finite,
+    numerics.non_finite_may_spread,
+    numerics.infinity_may_be_nan,
+    numerics.free_if_scaled_by_zero_or_infinity,
+)
+
+# For each output, the placements that it has had in every trial.
+Survivors = tuple[frozenset[str], ...]
+
+
+class Job(NamedTuple):
+    op: str
+    # The call itself, or the one that it follows from: see `engine.derivation`.
+    root: Call
+    options: Options
+    seed: int
+    # Also try placements that have no rule.
+    search: bool = False
+    # Try these inputs and no others, each where its condition is met.
+    focus: frozenset[tuple[Placements, Condition]] | None = None
+
+
+class Failure(NamedTuple):
+    """Enough to see a registered rule fail again."""
+
+    root: Call
+    ranks: int
+    # Of the splits.
+    seed: int
+    raised: bool
+
+
+@dataclass
+class Evidence:
+    """What one sample showed on one number of ranks."""
+
+    root: Call
+    call: Call
+    ranks: int
+    output_ranks: tuple[int, ...]
+    registered: set[Rule]
+    # By which of `NO_NAN` and `NO_INFINITY` the values break, if either, and then by the inputs' placements.
+    survivors: dict[str | None, dict[Placements, Survivors]] = field(default_factory=lambda: {None: {}})
+    failures: dict[Rule, Failure] = field(default_factory=dict)
+    # Whether the results changed with the values. If not, nearly any rule holds.
+    varied: bool = False
+    boolean_outputs: tuple[bool, ...] = ()
+
+
+class Skipped(NamedTuple):
+    reason: str
+    # The draft was no valid call, which says nothing about the operator.
+    invalid: bool = False
+
+
+class _InThisProcess:
+    """What `derive` needs of a sandbox. The worker is one already."""
+
+    def run(self, job: str, calls: list[Call], wanted: str) -> list[list[Call]]:
+        return [backward_calls(call, lambda op: stem(op) == wanted)[:1] for call in calls]
+
+    def observe(self, calls: list[Call], conditions: Conditions = USUAL) -> list[Observation]:
+        return [observe(Cpu(), call, conditions) for call in calls]
+
+
+def call_from(op: str, root: Call) -> Call:
+    if root.op == op and not root.signature.outs:
+        call: Call | None = root
+    else:
+        (call,) = derive(op, [root], cast(Any, _InThisProcess()))
+    if call is None or not meets_preconditions(call):
+        raise Refused("its arguments don't fit together")
+    return call.replace_all({s: t._replace(host=roles.stays_on_host(call, s)) for s, t in call.tensors()})
+
+
+def first_trial(call: Call, device: torch.device) -> Trial:
+    """Raises Refused for a call that is invalid, or whose result PyTorch leaves open."""
+    is_random = "nondeterministic_seeded" in call.signature.tags
+    state = torch.get_rng_state() if is_random else None
+    trial = Trial(call, Kernel(call, device))
+    if state is not None and (device.type != "cpu" or not torch.equal(state, torch.get_rng_state())):
+        raise Refused("its results are random")
+    if trial.output_count > _MOST_OUTPUTS:
+        raise Refused(f"it has more than {_MOST_OUTPUTS} outputs")
+    return trial
+
+
+def introduce(op: str) -> OperatorResult:
+    """What can be said of an operator before any sample of it has run."""
+    facts = signature(op)
+    result = OperatorResult(op, dtensor_internals.method_of(facts.operator))
+    if result.method == dtensor_internals.HANDLER:
+        result.not_compared = "DTensor runs a handler for it, which no rule describes; use `torchparity check dtensor`"
+    elif not any("Tensor" in parameter.type and not parameter.is_out for parameter in facts.parameters):
+        result.not_compared = "it takes no tensor"
+    elif facts.family.startswith(("empty", "new_empty", "resize")) and op.startswith("aten."):
+        result.not_compared = "its results are uninitialised memory"
+    elif dtensor_internals.is_shadowed(facts.operator):
+        result.note = (
+            "DTensor ignores your `register_sharding` for it, because it has a single-dim strategy. "
+            "These verdicts are about that strategy; `register_single_dim_strategy` replaces it."
+        )
+    return result
+
+
+def examine(job: Job) -> list[Evidence] | Skipped:
+    with np.errstate(all="ignore"):
+        try:
+            return _Examination(job).run()
+        except Refused as refusal:
+            return Skipped(str(refusal), invalid=str(refusal).startswith(("it raises", "its arguments")))
+        except LookupFailed as failure:
+            return Skipped(f"looking up its rules raises {failure}")
+
+
+def placements_for(output: Any) -> frozenset[str]:
+    return frozenset((REPLICATED, *PARTIALS, *map(shard, range(output.ndim))))
+
+
+def applies(inputs: Placements, ranks_of_tensors: tuple[int, ...]) -> bool:
+    """Whether there are as many tensors as placements, and each has the dimension that is sharded."""
+    if len(inputs) != len(ranks_of_tensors):
+        return False
+    return all((sharded_dim(p) or 0) < rank or sharded_dim(p) is None for p, rank in zip(inputs, ranks_of_tensors))
+
+
+def _searched(trial: Trial) -> Iterator[Placements]:
+    """Shards of equally long dimensions, or partials of one kind, each with replicas among them."""
+    shapes = [tensor.shape for tensor in trial.inputs]
+    choices = [
+        [[*(shard(dim) for dim, size in enumerate(shape) if size == length), REPLICATED] for shape in shapes]
+        for length in sorted({size for shape in shapes for size in shape if size > 1})
+    ]
+    indices = {slot for slot, _ in roles.with_role(trial.call, roles.Role.INDEX, roles.Role.STRUCTURE)}
+    for kind in PARTIALS:
+        choices.append([[REPLICATED] if slot in indices else [kind, REPLICATED] for slot, _ in inputs_of(trial.call)])
+    for options in choices:
+        for inputs in itertools.islice(itertools.product(*options), _MOST_SEARCHED // 2):
+            if set(inputs) != {REPLICATED}:
+                yield inputs
+
+
+class _Examination:
+    def __init__(self, job: Job) -> None:
+        self._job, self._rng = job, Random(job.seed)
+        self._device = torch.device(job.options.device)
+        self._call = call_from(job.op, job.root)
+        if not inputs_of(self._call):
+            raise Refused("it takes no tensor")
+
+    def run(self) -> list[Evidence]:
+        job = self._job
+        focus = {ranks: self._in_focus(ranks) for ranks in job.options.world_sizes} if job.focus else {}
+        if job.focus and not any(focus.values()):
+            return []
+        self._check_is_specified(self._call)
+        first = first_trial(self._call, self._device)
+        pairs = [self._start(first, ranks, focus.get(ranks)) for ranks in job.options.world_sizes]
+        for number, (root, trial, broken) in enumerate(self._trials(first)):
+            varied = broken is None and any(a.tobytes() != b.tobytes() for a, b in zip(trial.expected, first.expected))
+            for evidence, lookup in pairs:
+                evidence.varied |= varied
+                self._try(evidence, lookup, root, trial, broken, job.seed + number)
+            if not any(_is_alive(s) for evidence, _ in pairs for s in evidence.survivors[None].values()):
+                break
+        for evidence, lookup in pairs:
+            # The probes may not have covered these.
+            lookup.find(inputs for inputs, survivors in evidence.survivors[None].items() if _is_alive(survivors))
+            evidence.registered |= {rule for rule in lookup.rules if self._held(evidence, rule)}
+        return [evidence for evidence, _ in pairs]
+
+    @staticmethod
+    def _held(evidence: Evidence, rule: Rule) -> bool:
+        found = [table[rule.inputs] for table in evidence.survivors.values() if rule.inputs in table]
+        return bool(found) and all(all(map(frozenset.__contains__, each, rule.outputs)) for each in found)
+
+    @staticmethod
+    def _check_is_specified(call: Call) -> None:
+        for entry in entries_for(call):
+            if entry.promise is None:
+                raise Refused(f"its arguments leave the result open: {entry.what}")
+
+    def _in_focus(self, ranks: int) -> set[Placements]:
+        call, inputs = self._call, inputs_of(self._call)
+        facts = {NO_NAN, NO_INFINITY, *facts_of_call(call, inputs)}
+        dims = tuple(tensor.rank for _, tensor in inputs)
+        return {
+            placements
+            for placements, condition in self._job.focus or ()
+            if applies(placements, dims)
+            and (
+                facts.issuperset(condition)
+                or {*condition} <= {*facts, *facts_of_shards(call, inputs, placements, ranks)}
+            )
+        }
+
+    def _start(self, trial: Trial, ranks: int, focus: set[Placements] | None) -> tuple[Evidence, Lookup]:
+        lookup, outputs = Lookup(trial, ranks, self._device), trial.expected[: trial.output_count]
+        if focus is None:
+            lookup.find_all()
+            registered = set(lookup.rules)
+        else:
+            lookup.find(sorted(focus))
+            registered = {rule for rule in lookup.rules if rule.inputs in focus}
+        evidence = Evidence(self._job.root, self._call, ranks, tuple(output.ndim for output in outputs), registered)
+        evidence.boolean_outputs = tuple(output.dtype == bool for output in outputs)
+        is_open = not self._job.options.incorrect_only
+        anything = tuple(placements_for(output) if is_open else frozenset() for output in outputs)
+        table = evidence.survivors[None]
+        table |= dict.fromkeys(sorted(focus or ()) or (_searched(trial) if self._job.search else ()), anything)
+        for rule in sorted(registered):
+            if rule.can_be_simulated:
+                table[rule.inputs] = tuple(s | {p} for s, p in zip(table.get(rule.inputs, anything), rule.outputs))
+        return evidence, lookup
+
+    def _trials(self, first: Trial) -> Iterator[tuple[Call, Trial, str | None]]:
+        """Each with its root, and with which of the facts about values it breaks."""
+        values = Values(self._job.root, self._rng)
+        wanted = _TINY_TRIALS if self._call.numel < 8 else _TRIALS
+        deferred: list[tuple[Call, Trial]] = []
+        for root in itertools.islice(values.ordinary(), 2 * wanted):
+            if trial := first if root is self._job.root else self._variant(root, first):
+                if _broken_fact(trial):
+                    deferred.append((root, trial))
+                    continue
+                yield root, trial, None
+                if not (wanted := wanted - 1):
+                    break
+        if any(entry.promise in _OPEN_IF_NOT_FINITE for entry in entries_for(self._call)):
+            return
+        for name in ("nan", "infinity"):
+            if (special := values.special(name)) and (trial := self._variant(special, first)):
+                deferred.append((special, trial))
+        yield from ((root, trial, broken) for root, trial in deferred if (broken := _broken_fact(trial)))
+
+    def _variant(self, root: Call, first: Trial) -> Trial | None:
+        try:
+            call = self._with_values_of(root)
+            self._check_is_specified(call)
+            trial = Trial(call, first.kernel)
+        except Refused:
+            return None
+        return trial if [a.ndim for a in trial.expected] == [a.ndim for a in first.expected] else None
+
+    def _with_values_of(self, root: Call) -> Call:
+        call = self._call
+        if stem(root.op) == stem(call.op) and len(tensors := root.tensors()) == len(slots := inputs_of(call)):
+            call = call.replace_all({slot: tensor for (slot, _), (_, tensor) in zip(slots, tensors)})
+        else:
+            call = with_other_gradients(call_from(call.op, root))
+        if structure_of(call) != structure_of(self._call) or not meets_preconditions(call):
+            raise Refused("its arguments changed with the values")
+        return call
+
+    def _try(self, evidence: Evidence, lookup: Lookup, root: Call, trial: Trial, broken: str | None, seed: int) -> None:
+        ordinary = evidence.survivors[None]
+        table = evidence.survivors.setdefault(broken, {})
+        for inputs, before in list(ordinary.items()):
+            before = table.get(inputs, before)
+            if not _is_alive(before):
+                continue
+            outcome = trial.run(inputs, evidence.ranks, seed, lookup.kernels.get(inputs, ()))
+            if outcome is None:
+                ordinary.pop(inputs, None)
+                continue
+            claims = [rule for rule in evidence.registered if rule.inputs == inputs and rule.can_be_simulated]
+            after = table[inputs] = _survivors(trial, outcome, before, claims)
+            for rule in claims if after != before else ():
+                if rule not in evidence.failures and not all(map(frozenset.__contains__, after, rule.outputs)):
+                    evidence.failures[rule] = Failure(root, evidence.ranks, seed, outcome.error is not None)
+
+
+def with_other_gradients(call: Call) -> Call:
+    """Tracing gives every call of one shape the same incoming gradients. These depend on the other values alone."""
+    if call.origin is None:
+        return call
+    rng = Random(b"".join(tensor.data[:64] for _, tensor in call.origin.tensors()))
+    gradients = [(slot, tensor) for slot, tensor in inputs_of(call) if "grad" in call.parameter(slot).name]
+    return call.replace_all({slot: redrawn(tensor, (-4, 4), rng) for slot, tensor in gradients})
+
+
+def _is_alive(survivors: Survivors) -> bool:
+    return all(survivors)
+
+
+def _survivors(trial: Trial, outcome: Outcome, before: Survivors, claims: list[Rule]) -> Survivors:
+    nothing = (frozenset[str](),) * len(before)
+    if outcome.error is not None:
+        return nothing
+    for number, position in enumerate(trial.kept, trial.output_count):
+        if not trial.holds(outcome, number, outcome.placements[position], bool(claims)):
+            return nothing
+    after = []
+    for number, placements in enumerate(before):
+        claimed = [rule.outputs[number] for rule in claims]
+        after.append(frozenset([p for p in placements if trial.holds(outcome, number, p, p in claimed)]))
+        if not after[-1]:
+            return nothing
+    return tuple(after)
+
+
+def _broken_fact(trial: Trial) -> str | None:
+    for tensor in trial.inputs:
+        if tensor.is_floating_point() and tensor.element_size() > 1 and not np.isfinite(float(tensor.sum())):
+            return NO_NAN if any(other.isnan().any() for other in trial.inputs) else NO_INFINITY
+    return None

@@ -1,0 +1,192 @@
+"""Which rules DTensor has for one call."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from torchparity.calls.call import Call
+from torchparity.calls.elements import dtype_name
+from torchparity.calls.signature import signature
+from torchparity.sharding import dtensor_internals as internals
+from torchparity.sharding.notation import PARTIALS, REPLICATED, UNPLACED, Placements, Rule, shard, sharded_dim
+from torchparity.sharding.simulation import Kernel, Trial, describe_error, replicated
+from torchparity.sharding.splitting import can_be_partial
+
+_MOST_PROBES = 64
+
+
+class LookupFailed(Exception):
+    """DTensor raises for this call, however its inputs are placed."""
+
+
+class Lookup:
+    """The rules for one call's shapes and arguments, on one number of ranks."""
+
+    def __init__(self, trial: Trial, ranks: int, device: torch.device) -> None:
+        self._trial, self._ranks, self._device = trial, ranks, device
+        self._operator = trial.call.signature.operator
+        self._method = internals.method_of(self._operator)
+        self._rewrites = internals.rewrites_arguments(self._operator)
+        count = len(trial.inputs)
+        self._metas = [internals.tensor_meta(tensor) for tensor in (*trial.inputs, *trial.afterwards[count:])]
+        self._asked: set[Placements] = set()
+        self._errors: list[Exception] = []
+        self.rules: set[Rule] = set()
+        # By input placements, for an operator whose ranks each get their own sizes.
+        self.kernels: dict[Placements, list[Kernel]] = {}
+
+    def find_all(self, directly: bool = True) -> None:
+        """`directly` reads a single-dim strategy without the propagator, which is thirty times as fast."""
+        if self._method is None:
+            return
+        if directly and self._is_direct:
+            self._read_rows()
+            return
+        probes = list(self._probes())
+        while probes:
+            self.ask(probes)
+            # A strategy that follows its inputs may offer more once they lie as it wanted.
+            follow_up = self._method != internals.DECOMPOSITION
+            probes = [r.inputs for r in self.rules if follow_up and r.can_be_simulated and r.inputs not in self._asked]
+        if len(self._errors) == len(self._asked):
+            raise LookupFailed(_cause(self._errors[0]))
+
+    def find(self, wanted: Iterable[Placements]) -> None:
+        """At least the rules that have these inputs."""
+        if self._method is not None and not self._is_direct:
+            self.ask(wanted)
+        elif not self._asked:
+            self.find_all()
+
+    @property
+    def _is_direct(self) -> bool:
+        is_list = self._trial.call.op.startswith(("aten._foreach_", "aten._amp_foreach_", "aten._fused_"))
+        return self._method == internals.SINGLE_DIM and not self._rewrites and not is_list
+
+    def _read_rows(self) -> None:
+        trial = self._trial
+        self._asked.add(())
+        try:
+            rows = internals.single_dim_rows(self._operator, *trial.kernel.arguments(self._metas))
+        except Exception as error:
+            raise LookupFailed(_cause(error)) from None
+        outputs = internals.count_returned_tensors(self._operator)
+        shortest = 0 if internals.allows_short_dimensions(self._operator) else self._ranks
+        for row in rows:
+            if len(row) != outputs + len(self._metas):
+                raise LookupFailed(
+                    f"a row of its strategy has {len(row)} placements, for {outputs} outputs "
+                    f"and {len(self._metas)} tensor arguments"
+                )
+            strategy = internals.Strategy(row[outputs:], row[:outputs])
+            if trial.call.op.split(".")[1].endswith("_") and outputs and row[0] != row[outputs]:
+                continue  # in place, a tensor keeps its placement
+            if all(_is_shardable(meta.shape, p, shortest) for meta, p in zip(self._metas, strategy.inputs)):
+                self._add(strategy)
+
+    def _probes(self) -> Iterator[Placements]:
+        tensors, everywhere = self._trial.inputs, replicated(len(self._trial.inputs))
+        choices = [
+            [
+                *map(shard, range(tensor.dim())),
+                *(kind for kind in (*PARTIALS, "P(product)") if can_be_partial(dtype_name(tensor.dtype), kind)),
+            ]
+            for tensor in tensors
+        ]
+        kinds = dict.fromkeys(itertools.chain(*choices))
+        if self._method == internals.DECOMPOSITION:
+            # It tries every mixture of the kinds that it is shown, and all shards are one kind.
+            kinds = {kind: None for kind in kinds if kind in ("S(0)", *PARTIALS)}
+        alike = [tuple(kind if kind in options else REPLICATED for options in choices) for kind in kinds]
+        alone = [(*everywhere[:n], p, *everywhere[n + 1 :]) for n, options in enumerate(choices) for p in options]
+        if self._method in (internals.DECOMPOSITION, internals.SINGLE_DIM) and not self._rewrites:
+            alone = []  # the offer depends only on the kinds, and in place on the first tensor
+        yield from itertools.islice(dict.fromkeys([everywhere, *alike, *alone]), _MOST_PROBES)
+
+    def ask(self, probes: Iterable[Placements]) -> None:
+        for probe in probes:
+            if probe in self._asked:
+                continue
+            self._asked.add(probe)
+            try:
+                answer = self._propagate(probe, 0)
+                rule = self._rule(answer.chosen)
+                if answer.rewritten and rule and rule.inputs not in self.kernels:
+                    answers = [answer, *(self._propagate(probe, rank) for rank in range(1, self._ranks))]
+                    self.kernels[rule.inputs] = [self._kernel(*each.rewritten or ()) for each in answers]
+                elif self._rewrites and rule and rule.inputs in self.kernels:
+                    continue
+            except Exception as error:  # refusing a placement is DTensor's right
+                self._errors.append(error)
+                continue
+            for strategy in (answer.chosen, *(() if self._rewrites else answer.offered)):
+                self._add(strategy)
+
+    def _propagate(self, probe: Placements, rank: int) -> internals.Answer:
+        trial = self._trial
+        meta = _map_returned(trial.returned)
+
+        def ask(outs: Placements) -> internals.Answer:
+            specs = [internals.placed(m, p, self._ranks, rank) for m, p in zip(self._metas, probe + outs)]
+            return internals.propagate(self._operator, *trial.kernel.arguments(specs), meta)
+
+        outs = self._metas[len(probe) :]
+        if not outs:
+            return ask(())
+        # DTensor offers only what agrees with the `out=` arguments, so those are tried as the inputs lie.
+        kind = next((p for p in probe if p != REPLICATED), REPLICATED)
+        return ask(tuple(kind if _is_shardable(out.shape, kind, 0) else REPLICATED for out in outs))
+
+    def _kernel(self, op: str, args: tuple[Any, ...]) -> Kernel:
+        call = self._trial.call
+        keywords = {p.name: value for _, p, value in call.named() if p.keyword_only}
+        plain = [call.args[n] if internals.is_spec(value) else _frozen(value) for n, value in enumerate(args)]
+        known = signature(op).position
+        return Kernel(Call.of(op, *plain, **{k: v for k, v in keywords.items() if k in known}), self._device)
+
+    def _add(self, strategy: internals.Strategy) -> None:
+        if (rule := self._rule(strategy)) and not rule.only_replicates:
+            self.rules.add(rule)
+
+    def _rule(self, strategy: internals.Strategy) -> Rule | None:
+        """None for a strategy that shards a dimension which an input lacks: DTensor can't choose it."""
+        trial, given = self._trial, strategy.outputs
+        inputs = tuple(_wrapped(p, len(meta.shape)) for p, meta in zip(strategy.inputs, self._metas))
+        if len(inputs) < len(self._metas) or UNPLACED in inputs:
+            return None
+        if not all(_is_shardable(meta.shape, p, 0) for meta, p in zip(self._metas, inputs)):
+            return None
+        outputs = [
+            given[0] if len(given) == 1 else given[n] if n < len(given) else UNPLACED for n in trial.returned_outputs
+        ]
+        outputs += [inputs[n] for n in trial.written_outputs]
+        return Rule(
+            inputs[: len(trial.inputs)], tuple(_wrapped(p, result.dim()) for p, result in zip(outputs, trial.results))
+        )
+
+
+def _wrapped(placement: str, rank: int) -> str:
+    dim = sharded_dim(placement)
+    return shard(dim + rank) if dim is not None and -rank <= dim < 0 else placement
+
+
+def _is_shardable(shape: tuple[int, ...], placement: str, shortest: int) -> bool:
+    dim = sharded_dim(placement)
+    return dim is None or (-len(shape) <= dim < len(shape) and shape[dim] >= shortest)
+
+
+def _map_returned(returned: Any) -> Any:
+    if isinstance(returned, list | tuple):
+        metas = map(_map_returned, returned)
+        return list(metas) if isinstance(returned, list) else tuple(metas)
+    return internals.tensor_meta(returned) if isinstance(returned, torch.Tensor) else None
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list | tuple) else value
+
+
+def _cause(error: BaseException) -> str:
+    return describe_error(error.__cause__ or error)

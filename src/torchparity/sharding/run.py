@@ -1,0 +1,92 @@
+"""A whole run of the validator. Imports no torch."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from torchparity.engine.executor import LocalExecutor
+from torchparity.errors import TorchparityError
+from torchparity.files import write_atomically
+from torchparity.reports.folder import OutputFolder
+from torchparity.sharding.report import Printer
+from torchparity.sharding.results import Options, Registered, Results, Task, to_document
+from torchparity.sources.catalogue import Catalogue, load_catalogue
+from torchparity.sources.patterns import normalise, select_ops, split_patterns
+
+_LANE = "torchparity.sharding.lane"
+
+
+class Selection(NamedTuple):
+    patterns: Sequence[str]
+    all_registered: bool
+    # Also the operators that a name only passes through.
+    composite: bool
+
+
+def read_registry(options: Options) -> Registered:
+    with LocalExecutor(options, 1, _LANE) as executor:
+        registered: Registered = executor.prepare()
+        return registered
+
+
+def run_sharding(options: Options, selection: Selection, jobs: int | None, out: Path, printer: Printer) -> Results:
+    started = time.monotonic()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    jobs = jobs or min(cores, 16)
+    catalogue = load_catalogue(printer.note)
+    # A misspelt name is refused before torch is imported, unless the user's files could define it.
+    known = _named(catalogue, selection) if selection.patterns and not (options.imports or options.calls) else None
+    folder = OutputFolder(out)
+    with LocalExecutor(options, min(jobs, len(known) if known else 1), _LANE) as executor:
+        registered: Registered = executor.prepare()
+        for given in registered.given:
+            catalogue.add(given)
+        ops = _select(catalogue, selection, registered, options)
+        results = Results(options, registered.torch)
+        printer.start(ops, options)
+        executor.grow(min(jobs, len(ops)))
+        try:
+            for result in executor.run(_task(op, catalogue, options) for op in ops):
+                results.ops.append(result)
+                printer.advance(result)
+            results.complete = True
+        finally:
+            results.seconds = time.monotonic() - started
+            results.ops.sort(key=lambda result: result.op)
+            _write(results, folder)
+    return results
+
+
+def _named(catalogue: Catalogue, selection: Selection) -> list[str]:
+    ops = set(select_ops(catalogue, selection.patterns))
+    if selection.composite:
+        for name in map(normalise, split_patterns(selection.patterns)):
+            ops.update(catalogue.names.get(name) or catalogue.names.get(f"nn.functional.{name}", ()))
+    # `add` also names the addition of Python numbers.
+    return sorted([op for op in ops if catalogue.ops[op]["tensors"]] or ops)
+
+
+def _select(catalogue: Catalogue, selection: Selection, registered: Registered, options: Options) -> list[str]:
+    if options.calls:
+        named = _named(catalogue, selection) if selection.patterns else registered.recorded
+        if not (ops := sorted(set(registered.recorded).intersection(named))):
+            raise TorchparityError(f"{options.calls} holds no call{' of those operators' * bool(selection.patterns)}.")
+        return ops
+    if selection.all_registered:
+        return sorted(op for method, ops in registered.by_method.items() if method != "decomposition" for op in ops)
+    return _named(catalogue, selection)
+
+
+def _task(op: str, catalogue: Catalogue, options: Options) -> Task:
+    custom = catalogue.given.get(op) if not op.startswith("aten.") else None
+    return Task(op, None if options.calls else catalogue.seeds(op), custom)
+
+
+def _write(results: Results, folder: OutputFolder) -> None:
+    try:
+        write_atomically(folder.results_path, json.dumps(to_document(results), indent=1) + "\n")
+    except OSError as error:
+        raise TorchparityError(f"Cannot write {folder.results_path}: {error.strerror}.") from None

@@ -1,0 +1,284 @@
+"""Running one call whole and on simulated ranks, and judging where each result lies."""
+
+import enum
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchparity.calls.build import build_arguments, build_tensor
+from torchparity.calls.call import Call, Slot
+from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.elements import dtype_name, torch_dtype
+from torchparity.calls.placement import Placement
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.sharding import dtensor_internals
+from torchparity.sharding.notation import ADDITIVE, REPLICATED, UNPLACED, Placements, sharded_dim
+from torchparity.sharding.splitting import Array, Splitter, reduced, to_array
+from torchparity.sources.siblings import functional_form
+
+# Batch norm writes these, and some of its schemas don't say so.
+_SECRETLY_WRITTEN = ("running_mean", "running_var")
+_WIDER = {"float": torch.float64, "complex": torch.complex128}
+
+
+class Refused(Exception):
+    """The call cannot serve as a sample. The message says why."""
+
+
+class Fit(enum.IntEnum):
+    RIGHT = 0
+    # Wrong by so little that it may be rounding.
+    NEAR = 1
+    WRONG = 2
+    MISSHAPEN = 3
+
+
+def is_out(call: Call, slot: Slot) -> bool:
+    return call.parameter(slot).is_out and functional_form(call.op) is not None
+
+
+def inputs_of(call: Call) -> list[tuple[Slot, TensorSpec]]:
+    """The tensors on the left of a rule. An `out=` argument lies as its result does, and is left out."""
+    return [(slot, spec) for slot, spec in call.tensors() if not is_out(call, slot)]
+
+
+class Kernel:
+    """A call with its tensors left open."""
+
+    def __init__(self, call: Call, device: torch.device) -> None:
+        self._operator, self._device = call.signature.operator, device
+        self._moves = device.type != "cpu"
+        tensors, inputs = call.tensors(), inputs_of(call)
+        self._hosts = [spec.host for _, spec in inputs]
+        self._outs = [torch_dtype(spec.dtype) for slot, spec in tensors if is_out(call, slot)]
+        slots = [slot for slot, _ in inputs] + [slot for slot, _ in tensors if is_out(call, slot)]
+        holes: Any = [_Hole(slots.index(slot)) for slot, _ in tensors]
+        self._args, self._kwargs = build_arguments(call, holes, device)
+        parameters = [call.parameter(slot) for slot, _ in inputs]
+        # Positions among the inputs.
+        self.written = [n for n, p in enumerate(parameters) if p.written or p.name in _SECRETLY_WRITTEN]
+
+    def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """`tensors` has the inputs, and then the `out=` arguments."""
+        args = tuple([_filled(value, tensors) for value in self._args])
+        return args, {name: _filled(value, tensors) for name, value in self._kwargs.items()}
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+        """What the operator returns, and its tensor arguments afterwards."""
+        tensors = list(inputs)
+        for position in self.written:
+            tensors[position] = tensors[position].clone()
+        if self._moves:
+            tensors = [tensor if host else tensor.to(self._device) for tensor, host in zip(tensors, self._hosts)]
+        for dtype in self._outs:
+            tensors.append(torch.empty(0, dtype=dtype, device=self._device))
+        args, kwargs = self.arguments(tensors)
+        return self._operator(*args, **kwargs), tensors
+
+
+class _Hole(int):
+    """The position of the tensor that belongs here."""
+
+
+def _filled(value: Any, tensors: Sequence[Any]) -> Any:
+    kind = type(value)
+    return tensors[value] if kind is _Hole else [_filled(item, tensors) for item in value] if kind is list else value
+
+
+def _flat(returned: Any) -> list[Any]:
+    return [leaf for item in returned for leaf in _flat(item)] if isinstance(returned, list | tuple) else [returned]
+
+
+class Outcome(NamedTuple):
+    """What the ranks made of their inputs."""
+
+    placements: Placements
+    # By rank, and then by input.
+    inputs: list[tuple[torch.Tensor, ...]]
+    kernels: Sequence[Kernel]
+    # By rank, and then by result. It stops before a rank that raised.
+    results: list[list[Array]]
+    error: Exception | None
+
+
+class Trial:
+    """One call with its values. Its results are the rule's outputs, and then other arguments that it writes."""
+
+    def __init__(self, call: Call, kernel: Kernel, inputs: list[torch.Tensor] | None = None) -> None:
+        self.call, self.kernel = call, kernel
+        self.inputs = inputs or [build_tensor(spec.plain()) for _, spec in inputs_of(call)]
+        try:
+            self.returned, self.afterwards = kernel.run(self.inputs)
+        except Exception as error:
+            raise Refused(f"it raises {describe_error(error)}") from None
+        leaves = _flat(self.returned)
+        # Positions among the returned values and then the tensor arguments.
+        self._picks = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        unreturned = [n for n in kernel.written if all(self.afterwards[n] is not leaf for leaf in leaves)]
+        # An operator that returns nothing, such as `_foreach_add_`, has what it writes for outputs.
+        self.kept = unreturned if self._picks else []
+        if not self._picks:
+            unreturned += range(len(self.inputs), len(self.afterwards))
+        self.written_outputs = [] if self._picks else unreturned
+        self.returned_outputs = list(self._picks)
+        self._picks += [len(leaves) + n for n in unreturned]
+        if not self._picks:
+            raise Refused("it returns no tensor")
+        everything = leaves + self.afterwards
+        if any(everything[n].layout != torch.strided for n in self._picks):
+            raise Refused("it returns a sparse tensor")
+        self.results: list[torch.Tensor] = [everything[n] for n in self._picks]
+        self.expected = [to_array(result) for result in self.results]
+        self.output_count = len(self._picks) - len(self.kept)
+        self._splitters = [Splitter(tensor) for tensor in self.inputs]
+        self._parts: dict[tuple[int, str, int, int, bool], list[torch.Tensor] | None] = {}
+        self._wanted: dict[tuple[int, str, int], list[Array] | None] = {}
+
+    def run(
+        self, placements: Placements, ranks: int, seed: int, kernels: Sequence[Kernel] = (), simple: bool = False
+    ) -> Outcome | None:
+        """None if the inputs can't be placed so. The split depends only on the arguments and the values."""
+        columns = []
+        for number, placement in enumerate(placements):
+            if (key := (number, placement, ranks, seed, simple)) not in self._parts:
+                self._parts[key] = self._splitters[number].split(placement, ranks, seed * 64 + number, simple)
+            if (parts := self._parts[key]) is None:
+                return None
+            columns.append(parts)
+        return self._run_ranks(placements, list(zip(*columns)), kernels or [self.kernel] * ranks)
+
+    def _run_ranks(
+        self, placements: Placements, inputs: list[tuple[torch.Tensor, ...]], kernels: Sequence[Kernel]
+    ) -> Outcome:
+        results: list[list[Array]] = []
+        try:
+            for tensors, kernel in zip(inputs, kernels):
+                returned, afterwards = kernel.run(tensors)
+                everything = ([returned] if type(returned) is torch.Tensor else _flat(returned)) + afterwards
+                if len(everything) != self._length:
+                    raise ValueError(f"the number of results is {len(everything) - len(afterwards)}")
+                results.append([to_array(everything[n]) for n in self._picks])
+        except Exception as error:
+            return Outcome(placements, inputs, kernels, results, error.with_traceback(None))
+        return Outcome(placements, inputs, kernels, results, None)
+
+    @cached_property
+    def _length(self) -> int:
+        return len(_flat(self.returned)) + len(self.afterwards)
+
+    def holds(self, outcome: Outcome, number: int, placement: str, thorough: bool) -> bool:
+        """Whether result `number` lies as `placement` says. `thorough` rules out rounding even for a large error."""
+        fit = self.fit(outcome, number, placement)
+        if fit is Fit.NEAR or (fit is Fit.WRONG and thorough and self.expected[number].dtype.kind in "fc"):
+            return self._is_rounding(outcome, number, placement, fit)
+        return fit is Fit.RIGHT
+
+    def _is_rounding(self, outcome: Outcome, number: int, placement: str, fit: Fit) -> bool:
+        """Rounding errors shrink in float64, and a wrong rule's error stays."""
+        if wide := self._widened:
+            inputs = [tuple(map(_widen, tensors)) for tensors in outcome.inputs]
+            kernels = [wide.kernel if kernel is self.kernel else kernel for kernel in outcome.kernels]
+            again = wide._run_ranks(outcome.placements, inputs, kernels)
+            if again.error is None:
+                eps = DTYPES[dtype_name(wide.results[number].dtype)].eps
+                return wide.fit(again, number, placement, max(1e-7, 8 * eps)) is Fit.RIGHT
+        eps = DTYPES[dtype_name(self.results[number].dtype)].eps
+        return fit is Fit.NEAR and self.fit(outcome, number, placement, eps**0.5) is Fit.RIGHT
+
+    @cached_property
+    def _widened(self) -> "Trial | None":
+        wider = {"float": "float64", "complex": "complex128"}
+        call = self.call.map_tensors(lambda spec: spec._replace(dtype=wider.get(spec.kind, spec.dtype)))
+        try:
+            return Trial(call, Kernel(call, torch.device("cpu")), [_widen(tensor) for tensor in self.inputs])
+        except Refused:
+            return None
+
+    def fit(self, outcome: Outcome, number: int, placement: str, leeway: float = 0) -> Fit:
+        """`leeway` is an error that any element may have, as a share of the largest."""
+        if placement == UNPLACED:
+            return Fit.RIGHT
+        parts = [results[number] for results in outcome.results]
+        if (wanted := self.wanted(number, placement, len(parts))) is None:
+            return Fit.MISSHAPEN
+        for part, goal in zip(parts, wanted):
+            if part.shape != goal.shape and (part.size or goal.size):
+                return Fit.MISSHAPEN
+        if not self.expected[number].size:
+            return Fit.RIGHT
+        is_additive = any(placed in ADDITIVE for placed in outcome.placements)
+        if is_partial(placement):
+            try:
+                return _compare(reduced(placement, parts), wanted[0], parts, is_additive, leeway)
+            except TypeError:  # bitwise on floats
+                return Fit.WRONG
+        worst = Fit.RIGHT
+        for part, goal in zip(parts, wanted):
+            if goal.size and (worst := max(worst, _compare(part, goal, (), is_additive, leeway))) is Fit.WRONG:
+                break
+        return worst
+
+    def wanted(self, number: int, placement: str, ranks: int) -> list[Array] | None:
+        """Each rank's share of a result, or all of it. None if it has no such dimension."""
+        if (key := (number, placement, ranks)) not in self._wanted:
+            self._wanted[key] = self._shares(number, placement, ranks)
+        return self._wanted[key]
+
+    def _shares(self, number: int, placement: str, ranks: int) -> list[Array] | None:
+        whole = self.expected[number]
+        if placement.startswith("_S("):
+            return list(map(to_array, dtensor_internals.strided_shards(self.results[number].cpu(), placement, ranks)))
+        if (dim := sharded_dim(placement)) is None:
+            return [whole] * ranks
+        if not 0 <= dim < whole.ndim:
+            return None
+        spans = (Placement(ranks).span(whole.shape[dim], rank) for rank in range(ranks))
+        return [whole[(slice(None),) * dim + (slice(start, start + length),)] for start, length in spans]
+
+
+def is_partial(placement: str) -> bool:
+    return placement.startswith(("P(", "_NormP("))
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(_WIDER.get(DTYPES[dtype_name(tensor.dtype)].kind, tensor.dtype))
+
+
+def _compare(got: Array, goal: Array, parts: Sequence[Array], is_additive: bool, leeway: float) -> Fit:
+    if got.dtype == goal.dtype and got.tobytes() == goal.tobytes():
+        return Fit.RIGHT
+    if goal.dtype.kind not in "fc":
+        return Fit.RIGHT if (got == goal).all() else Fit.WRONG
+    error, size = np.abs(got - goal), np.abs(goal)
+    if not np.isfinite(largest := error.max()):
+        # With parts of either sign, one rank's infinity meets another's, whatever the rule.
+        alike = (
+            ~np.isfinite(got)
+            if is_additive or goal.dtype.kind == "c"
+            else (got == goal) | np.isnan(got) & np.isnan(goal)
+        )
+        finite = np.isfinite(goal)
+        if not np.where(finite, np.isfinite(error), alike).all():
+            return Fit.WRONG
+        error, size = np.where(finite, error, 0), np.where(finite, size, 0)
+        parts, largest = (), error.max()
+    scale = max(size.max(), 1)
+    if largest <= leeway * scale or largest == 0:
+        return Fit.RIGHT
+    if largest > 0.05 * scale:
+        return Fit.WRONG
+    for part in parts:
+        size = size + np.abs(part)
+    return Fit.RIGHT if (error <= 2e-6 * size).all() else Fit.NEAR
+
+
+def describe_error(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0][:200]}"
+
+
+def replicated(count: int) -> Placements:
+    return (REPLICATED,) * count

@@ -1,0 +1,265 @@
+"""One operator's verdicts. This runs in the lane, and leaves every kernel to the worker."""
+
+import itertools
+import time
+from collections.abc import Iterable
+from random import Random
+from typing import Any, NamedTuple
+
+from torchparity.calls.call import Call
+from torchparity.engine.sandbox import Sandbox
+from torchparity.judge.observation import Observation
+from torchparity.sharding import conditions
+from torchparity.sharding.conditions import Condition
+from torchparity.sharding.counterexample import Request, describe_call, explain
+from torchparity.sharding.examination import Evidence, Failure, Job, Skipped, examine, introduce
+from torchparity.sharding.ledger import Ledger
+from torchparity.sharding.notation import REPLICATED, Placements, Rule
+from torchparity.sharding.results import Counterexample, OperatorResult, Options, RuleResult, Verdict
+from torchparity.sharding.samples import Sampler, structure_of
+
+# Samples for an operator, and how many of them are searched for missing rules. Pointwise operators are all alike.
+_SAMPLES, _SEARCHED, _POINTWISE_SAMPLES = 80, 48, 28
+# A condition must survive this many rows that played no part in choosing it.
+_FRESH_ROWS = 12
+_ROUNDS = 4
+_MOST_BASES = 6
+
+
+class _Hypothesis(NamedTuple):
+    rule: Rule
+    # Whether it is about where an incorrect rule holds, as opposed to a missing one.
+    is_registered: bool
+
+
+class _Claim(NamedTuple):
+    condition: Condition
+    # The size of the ledger when the condition was chosen.
+    since: int
+
+
+class Validation:
+    def __init__(self, op: str, seeds: list[Call], options: Options, worker: Sandbox) -> None:
+        self._op, self._seeds, self._options, self._worker = op, seeds, options, worker
+        self._result = OperatorResult(op)
+        self._ledger = Ledger()
+        self._rng = Random(f"{op} {options.seed}")
+        self._roots: list[Call] = []
+        self._refusal = "its samples are too large"
+
+    def run(self) -> OperatorResult:
+        started = time.monotonic()
+        result: OperatorResult = self._worker.run("call", [self._op], introduce)[0]
+        self._result = result
+        if not result.not_compared and not self._seeds:
+            result.not_compared = "there is no sample of it; `torchparity.add_sample` in an --import file gives one"
+        if not result.not_compared:
+            self._sampler = Sampler(self._op, self._seeds, self._options)
+            self._survey()
+            self._give_verdicts(self._settle())
+            result.not_compared = self._why_not_compared()
+        result.seconds = time.monotonic() - started
+        return result
+
+    def _why_not_compared(self) -> str | None:
+        result = self._result
+        if result.method is None:
+            return "DTensor has no sharding rule for it"
+        if not result.samples:
+            return result.skipped.most_common(1)[0][0] if result.skipped else f"no sample is valid: {self._refusal}"
+        if any(rule.verdict != "missing" for rule in result.rules):
+            return None
+        if result.untested_rules:
+            return "its rules use placements that cannot be simulated"
+        return "DTensor has no sharding rule for it but to replicate everything"
+
+    def _survey(self) -> None:
+        """Test the registered rules on every sample, and look for others on the first ones."""
+        is_pointwise = self._seeds[0].signature.pointwise
+        most = self._options.max_samples or (_POINTWISE_SAMPLES if is_pointwise else _SAMPLES)
+        seeds = iter(self._sampler.seeds())
+        # Every seed of the user's is tested. PyTorch's many similar ones leave room for variations.
+        is_given = self._options.calls or not self._op.startswith("aten.")
+        self._sample(seeds, most if self._options.max_samples else 1000 if is_given else most // 3)
+        if self._roots:
+            wanted = most if self._options.max_samples else max(most, len(self._roots) + most // 2)
+            self._sample(itertools.islice(self._sampler.variants(list(self._roots)), 8 * most), wanted)
+
+    def _sample(self, drafts: Iterable[Call], wanted: int) -> None:
+        drafts = iter(drafts)
+        while batch := list(itertools.islice(drafts, max(wanted - len(self._roots), 0))):
+            room = 0 if self._options.incorrect_only else _SEARCHED - len(self._roots)
+            jobs = [self._job(root, search=number < room) for number, root in enumerate(batch)]
+            for job, answer in zip(jobs, self._worker.run("call", jobs, examine)):
+                if isinstance(answer, Observation) and job.search:  # shapes that don't match can kill a kernel
+                    (answer,) = self._worker.run("call", [job._replace(search=False)], examine)
+                if self._take(answer):
+                    self._roots.append(job.root)
+                    self._result.samples += 1
+            if self._result.skipped.total() > 3 * wanted:
+                return
+
+    def _job(self, root: Call, **details: Any) -> Job:
+        return Job(self._op, root, self._options, self._rng.getrandbits(24), **details)
+
+    def _take(self, answer: list[Evidence] | Skipped | Observation) -> bool:
+        if isinstance(answer, Observation):
+            self._result.skipped[f"the process that ran it {_ending(answer)}"] += 1
+        elif isinstance(answer, Skipped) and answer.invalid:
+            self._refusal = answer.reason
+        elif isinstance(answer, Skipped):
+            self._result.skipped[answer.reason] += 1
+        else:
+            for evidence in answer:
+                self._ledger.add(evidence)
+            return bool(answer)
+        return False
+
+    def _settle(self) -> dict[_Hypothesis, Condition]:
+        """Choose each rule's widest condition, try to refute it on new samples, and choose again where that worked."""
+        ledger = self._ledger
+        failing = {rule for evidence in ledger.evidence for rule in evidence.failures}
+        open_ones = [_Hypothesis(rule, True) for rule in sorted(failing)]
+        open_ones += [
+            _Hypothesis(rule, False) for rule in ([] if self._options.incorrect_only else sorted(ledger.proposals))
+        ]
+        claims: dict[_Hypothesis, _Claim] = {}
+        for turn in range(_ROUNDS):
+            doubtful = {}
+            for hypothesis in open_ones:
+                condition = self._widest(hypothesis)
+                if condition is None:
+                    claims.pop(hypothesis, None)
+                    continue
+                if hypothesis not in claims or claims[hypothesis].condition != condition:
+                    is_last = turn == _ROUNDS - 1 and hypothesis in claims
+                    if not (is_last and self._stands(hypothesis, claims[hypothesis])):
+                        claims[hypothesis] = _Claim(condition, ledger.size)
+                if not self._stands(hypothesis, claims[hypothesis]):
+                    doubtful[hypothesis] = claims[hypothesis].condition
+            if not doubtful:
+                break
+            self._challenge(doubtful)
+        return {hypothesis: claim.condition for hypothesis, claim in claims.items() if self._stands(hypothesis, claim)}
+
+    def _standing(self, hypothesis: _Hypothesis) -> tuple[int, int, int]:
+        """The rows that speak against it, those that it is meant for, and all in which the rule held."""
+        record = self._ledger.record(hypothesis.rule)
+        if hypothesis.is_registered:
+            return record.failed & record.registered, record.telling & record.registered, record.held
+        return record.failed, self._ledger.proposals[hypothesis.rule], record.held
+
+    def _widest(self, hypothesis: _Hypothesis) -> Condition | None:
+        rule = hypothesis.rule
+        against, wanted, held = self._standing(hypothesis)
+        if not wanted or (against and set(rule.outputs) == {REPLICATED} and not hypothesis.is_registered):
+            return None  # an input that is sometimes ignored is no reason for a rule
+        return conditions.widest(self._ledger.facts(rule.inputs), against, wanted, held)
+
+    def _stands(self, hypothesis: _Hypothesis, claim: _Claim) -> bool:
+        against, wanted, held = self._standing(hypothesis)
+        meeting = self._ledger.meeting(hypothesis.rule.inputs, claim.condition)
+        fresh = (held & meeting) >> claim.since
+        return not against & meeting and bool(wanted & meeting) and fresh.bit_count() >= _FRESH_ROWS
+
+    def _challenge(self, doubtful: dict[_Hypothesis, Condition]) -> None:
+        """Try each on the samples that haven't seen its inputs yet, and around samples on which it held."""
+        ledger = self._ledger
+        focus = frozenset((hypothesis.rule.inputs, condition) for hypothesis, condition in doubtful.items())
+        tried: dict[Any, set[Placements]] = {}
+        for evidence in ledger.evidence:
+            tried.setdefault(structure_of(evidence.root), set()).update(evidence.survivors[None])
+        jobs = []
+        for root in self._roots:
+            seen = tried[structure_of(root)]
+            if unseen := frozenset(entry for entry in focus if entry[0] not in seen):
+                jobs.append(self._job(root, focus=unseen))
+        for base, entries in self._bases(doubtful):
+            jobs += [self._job(root, focus=entries) for root in self._sampler.neighbours(base)]
+        for answer in self._worker.run("call", jobs, examine):
+            if isinstance(answer, list):
+                self._take(answer)
+
+    def _bases(self, doubtful: dict[_Hypothesis, Condition]) -> list[tuple[Call, frozenset[Any]]]:
+        """Few samples, so that each hypothesis held on one of them."""
+        roots: dict[int, Call] = {}
+        support: dict[int, set[tuple[Placements, Condition]]] = {}
+        for hypothesis, condition in doubtful.items():
+            inputs = hypothesis.rule.inputs
+            for evidence, _ in self._ledger.rows(
+                self._standing(hypothesis)[1] & self._ledger.meeting(inputs, condition)
+            ):
+                roots[id(evidence.root)] = evidence.root
+                support.setdefault(id(evidence.root), set()).add((inputs, condition))
+        left = set().union(*support.values())
+        keys = list(support)
+        self._rng.shuffle(keys)
+        bases = []
+        while left and len(bases) < _MOST_BASES:
+            key = max(keys, key=lambda key: len(support[key] & left))
+            bases.append((roots[key], frozenset(support[key] & left)))
+            left -= support[key]
+        return bases
+
+    def _give_verdicts(self, settled: dict[_Hypothesis, Condition]) -> None:
+        ledger, result = self._ledger, self._result
+        if any(evidence.failures for evidence in ledger.evidence):
+            self._worker.refresh()  # a failure counts only if it comes back in a process that ran no odd shapes
+        for rule in ledger.registered():
+            record = ledger.record(rule)
+            failures = [evidence.failures[rule] for evidence in ledger.evidence if rule in evidence.failures]
+            if not failures and record.held & record.registered:
+                self._add(rule, "correct", None, record.held & record.registered)
+            elif failures and (counterexample := self._counterexample(rule, failures)):
+                condition = settled.get(_Hypothesis(rule, True))
+                self._add(rule, "incorrect", condition, record.failed & record.registered, counterexample)
+            elif failures or not rule.can_be_simulated or not record.registered:
+                result.untested_rules.append(str(rule))
+        for hypothesis, condition in settled.items():
+            if not hypothesis.is_registered:
+                rows = self._standing(hypothesis)[2] & ledger.meeting(hypothesis.rule.inputs, condition)
+                self._add(hypothesis.rule, "missing", condition, rows)
+
+    def _counterexample(self, rule: Rule, failures: list[Failure]) -> Counterexample | None:
+        """From a plain failure if there is one: wrong numbers, on few ranks, without empty tensors or NaN."""
+
+        def oddness(failure: Failure) -> tuple[Any, ...]:
+            tensors = [tensor for _, tensor in failure.root.tensors()]
+            is_finite = all(value - value == 0 for tensor in tensors for value in tensor.values)
+            shortest = min((size for tensor in tensors for size in tensor.shape), default=0)
+            is_short = shortest < failure.ranks and not failure.raised
+            return failure.raised, not is_finite, is_short, failure.ranks, failure.root.numel
+
+        for failure in sorted(failures, key=oddness)[:3]:
+            (found,) = self._worker.run("call", [Request(self._op, rule, failure, self._options)], explain)
+            if isinstance(found, Counterexample):
+                return found
+        return None
+
+    def _add(
+        self,
+        rule: Rule,
+        verdict: Verdict,
+        condition: Condition | None,
+        rows: int,
+        counterexample: Counterexample | None = None,
+    ) -> None:
+        evidence = [row.evidence for row in self._ledger.rows(rows)]
+        calls = list({structure_of(each.call): each.call for each in evidence}.values())
+        shown = 0 if verdict == "correct" else len(calls) if self._options.repros < 0 else self._options.repros
+        self._result.rules.append(
+            RuleResult(
+                self._op,
+                str(rule),
+                verdict,
+                conditions.spell(condition or ()),
+                sorted({each.ranks for each in evidence}),
+                len(calls),
+                counterexample,
+                [describe_call(call, with_shapes=True) for call in calls[:shown]],
+            )
+        )
+
+
+def _ending(death: Observation) -> str:
+    return f"{death.message}: {death.log.splitlines()[-1]}" if death.log else death.message
