@@ -1,5 +1,6 @@
 """Choosing a rule for each dimension of the mesh. All ranks choose alike, as only global facts count."""
 
+import math
 from collections.abc import Iterator
 
 from torch.distributed.tensor import Placement, Replicate, Shard
@@ -33,7 +34,7 @@ def _cheapest(rules: list[Rule], specs: dict[Key, Spec], written: list[Spec], me
     def bytes_moved(rule: Rule) -> int:
         wanted = {key: rule.inputs.get(key, Replicate()) for key in specs if key not in rule.unread}
         moved = [specs[key] for key in wanted if not (current[key].is_replicate() or current[key] == wanted[key])]
-        return sum(spec.shape.numel() * spec.tensor_meta.dtype.itemsize + 1 for spec in moved if spec.tensor_meta)
+        return sum(math.prod(spec.shape) * spec.tensor_meta.dtype.itemsize + 1 for spec in moved if spec.tensor_meta)
 
     # Writing an output must not communicate: a rank that raised over a bad index would strand the others.
     options = [

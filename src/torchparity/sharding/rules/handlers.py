@@ -44,8 +44,9 @@ def handler(op: Operator, rules: Rules, functional: Operator) -> Handler:
         chosen = choose(applicable(rules, arguments), specs, destinations)
         results = _run(functional if outs else op, arguments, specs, chosen, mesh)
         for tensor, destination, result in zip(written, destinations, results):
-            if result is not None:
-                _write(op, tensor, destination, *result)
+            if result is None:
+                raise RuntimeError(f"{op} has an out tensor for a result that it was told not to compute.")
+            _write(op, tensor, destination, *result)
         tensors = written or [result and torch_internals.wrap(result[0].contiguous(), result[1]) for result in results]
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
 

@@ -27,7 +27,7 @@ def checked(rank: Rank, dim: int, index: torch.Tensor, may_be_negative: bool) ->
 
 
 def on_own_part(rank: Rank, indices: Indices, write: Callable[[torch.Tensor, Indices], torch.Tensor]) -> torch.Tensor:
-    """`indices` are global, by sharded dimension. `write` gets them local, with the part of `self` that they address."""
+    """`indices` are global, by sharded dimension. `write` gets a part of `self`, and indices into that."""
     part, offsets = rank["self"], rank.offsets("self")
     own = tuple(slice(length) for length in part.shape)
     grown = part.new_zeros([length + (dim in indices) for dim, length in enumerate(part.shape)])

@@ -30,7 +30,7 @@ class Rank:
 
     def shape(self, key: Key) -> torch.Size:
         """Of the whole tensor."""
-        return self.specs[key].shape
+        return torch.Size(self.specs[key].shape)
 
     def offsets(self, key: Key) -> list[int]:
         """Where this rank's part starts in the whole tensor."""

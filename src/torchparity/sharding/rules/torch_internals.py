@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from torchparity.errors import TorchparityError
 
@@ -58,7 +58,15 @@ def spec_of(op: Operator, tensor: torch.Tensor, mesh: DeviceMesh) -> Spec:
     """A plain tensor counts as replicated where DTensor allows that, and raises DTensor's error elsewhere."""
     if isinstance(tensor, DTensor):
         return tensor._spec
+    if _is_in_gradient_of_index_put():  # its formula makes plain zeros, as large as the whole of `values`
+        return new_spec(mesh, [Replicate()] * mesh.ndim, tensor.shape, tensor.dtype)
     return DTensor._op_dispatcher._try_replicate_spec_for_scalar_tensor(op, tensor, mesh)
+
+
+def _is_in_gradient_of_index_put() -> bool:
+    node = torch._C._current_autograd_node()
+    # An update through a view is wrapped in `CopySlices`.
+    return node is not None and node.name().endswith(("IndexPutBackward0", "IndexPutImplBackward0", "CopySlices"))
 
 
 def new_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Spec:
