@@ -111,6 +111,21 @@ def test_pinning_and_copies_that_would_not_block():
     assert batch.to("ocl", non_blocking=True).to("cpu", non_blocking=True).tolist() == [0, 1, 2, 3]
 
 
+def test_the_accelerator_module_stands_for_the_device():
+    x = torch.ones(2, device=torch.accelerator.current_accelerator())
+    torch.accelerator.synchronize()
+    assert torch.accelerator.memory_allocated() == torch.ocl.memory_allocated() >= x.nbytes
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.LSTMCell])
+def test_recurrent_layers_and_their_gradients(layer):
+    on_cpu, x = layer(3, 2), torch.randn(4, 3)
+    on_ocl = copy.deepcopy(on_cpu).to("ocl")
+    on_cpu(x)[0].sum().backward()
+    on_ocl(x.to("ocl"))[0].sum().backward()
+    torch.testing.assert_close(*([p.grad.cpu() for p in side.parameters()] for side in (on_ocl, on_cpu)))
+
+
 def test_the_fallback_warns_once_or_raises(monkeypatch):
     x = torch.ones(2, device="ocl")
     with warnings.catch_warnings(record=True) as caught:

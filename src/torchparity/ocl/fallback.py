@@ -149,3 +149,16 @@ def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
         if "not resizable" not in str(error):
             raise
     return attempt(written)  # on copies, which can grow
+
+
+def run_on_cpu_with_gradients(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    """For a composite operator, which has no derivative of its own: autograd follows it to the CPU and back."""
+
+    def moved(value: Any, device: torch.device) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(moved(item, device) for item in value)
+        return value.to(device) if isinstance(value, torch.Tensor) else value
+
+    _announce(op)
+    _refuse_other_devices(op, dict(zip(_schema(op).names, args)))
+    return moved(op(*moved(args, CPU), **kwargs), tensors.DEVICE)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch._tensor_str
 
-from torchparity.ocl import tensors
+from torchparity.ocl import module, tensors
 from torchparity.ocl.guard import interrupted
 from torchparity.ocl.tensors import NAME
 
@@ -17,6 +17,7 @@ def apply() -> None:
     _guard_backward()
     _print_from_the_host()
     _pin_by_copying()
+    _serve_the_accelerator_module()
 
 
 def _allocate_storages() -> None:
@@ -96,3 +97,10 @@ def _pin_by_copying() -> None:
     library = torch.library.Library("aten", "IMPL")
     library.impl("_pin_memory", lambda self, device=None: self.clone(), "CPU")
     _libraries.append(library)
+
+
+def _serve_the_accelerator_module() -> None:
+    """`torch.accelerator` now stands for ocl, and its own versions of these need a guard and an allocator in C++."""
+    for name in module.__all__:
+        if "memory" in name or name in ("synchronize", "empty_cache"):
+            setattr(torch.accelerator, name, getattr(module, name))

@@ -1,5 +1,7 @@
 """Telling PyTorch about the device."""
 
+import itertools
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from torchparity.ocl import guard, torch_internals
 _KEY = "PrivateUse1"
 # Their generic kernels look at the device, and have no way for one that they don't know.
 _GENERIC_ONLY_IN_NAME = frozenset({"convolution", "_convolution", "convolution_backward"})
+# Composite operators that would call fused kernels which the CPU lacks.
+_FUSED_ON_DEVICES = ("lstm.input", "lstm.data", "lstm_cell", "gru.input", "gru.data", "gru_cell")
 # A library takes its kernels with it when it is collected.
 _libraries: list[torch.library.Library] = []
 
@@ -17,7 +21,7 @@ def register() -> None:
     torch_internals.name_device("ocl")
     # These need the name.
     from torchparity.ocl import module, patches
-    from torchparity.ocl.fallback import run_on_cpu
+    from torchparity.ocl.fallback import run_on_cpu, run_on_cpu_with_gradients
     from torchparity.ocl.ops import KERNELS
 
     torch_internals.create_device(module, guard.Guard())
@@ -35,4 +39,6 @@ def register() -> None:
     # A generic kernel outranks the fallback, and may round or refuse unlike the CPU's own.
     for name in (torch_internals.operators_with_a_cpu_and_a_generic_kernel() | _GENERIC_ONLY_IN_NAME) - KERNELS.keys():
         aten.impl(name, falling_back(name), _KEY)
+    for name, key in itertools.product(_FUSED_ON_DEVICES, (_KEY, f"Autograd{_KEY}")):
+        aten.impl(name, partial(run_on_cpu_with_gradients, torch_internals.find_operator(name)), key)
     patches.apply()
