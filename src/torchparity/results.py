@@ -27,13 +27,19 @@ class Finding:
     #: The trigger as data: the traits that a call needs, and the dtypes that fail (all of them if empty).
     traits: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
+    #: Every trait that the example has, needed or not.
+    example_traits: tuple[str, ...] = field(default=(), repr=False)
     #: How many of the run's cases failed this way.
     cases: int = 1
     #: For a failure that comes and goes, such as "3 of 200 runs".
     frequency: str | None = None
     #: The end of the output of a worker that crashed or hung.
     stderr: str = ""
+    #: Whether the baseline excuses it, and the reason given there.
     known: bool = False
+    reason: str = ""
+    #: Excused though not listed: it took other cases than the baseline's, and those show no change in the operator.
+    discovered: bool = False
     #: On a compiler, the stage that failed: export, lowering or run.
     stage: str | None = None
     #: With a recording, the lines of the user's code that made such calls, as "file:line".
@@ -74,6 +80,12 @@ class Counts:
     not_checked: Counter[str] = field(default_factory=Counter)
     #: For each dtype that cases computed with, how many passed, failed or were unsupported.
     dtypes: dict[str, Counter[str]] = field(default_factory=dict)
+    #: True if these are only the few cases of a device's preflight.
+    preflight: bool = False
+
+    @property
+    def checked(self) -> bool:
+        return bool(self.compared or self.failed)
 
 
 @dataclass
@@ -97,6 +109,21 @@ def rank(finding: Finding) -> tuple[Any, ...]:
 
 
 @dataclass
+class BaselineOutcome:
+    """How a run stands to its baseline, apart from the findings that are `known`. Entries are given as their lines."""
+
+    path: str
+    #: Whether the run rewrote the file, and the entries that it gained.
+    updated: bool = False
+    added: list[str] = field(default_factory=list)
+    #: What the target no longer supports, by operator. This fails the run, unless that updated the file.
+    lost: dict[str, str] = field(default_factory=dict)
+    #: Entries whose fault is gone, and those that didn't show, but might with other options.
+    fixed: list[str] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Results:
     """The outcome of `check`."""
 
@@ -114,6 +141,19 @@ class Results:
     internal_errors: dict[str, str] = field(default_factory=dict)
     #: Against another interpreter, the operators that one side lacks or whose schema changed, each with which it is.
     set_apart: dict[str, str] = field(default_factory=dict)
+    #: Whether warnings fail the run.
+    strict: bool = False
+    baseline: BaselineOutcome | None = None
+
+    @property
+    def failures(self) -> list[Finding]:
+        """The findings that fail the run: errors that no baseline knows, and such warnings too if it is strict."""
+        return [found for found in self.findings if not found.known and (self.strict or found.severity == "error")]
+
+    @property
+    def failed(self) -> bool:
+        """Whether the command exits 1."""
+        return bool(self.failures or (self.baseline and self.baseline.lost and not self.baseline.updated))
 
     @property
     def errors(self) -> list[Finding]:
@@ -126,4 +166,4 @@ class Results:
     @property
     def checked_anything(self) -> bool:
         """False if the target ran no valid case, so that the lack of findings means nothing."""
-        return any(counts.compared or counts.failed for counts in self.ops.values())
+        return any(counts.checked for counts in self.ops.values())

@@ -1,6 +1,7 @@
-"""The output folder: `results.json` and the scripts. Nothing else in it is touched."""
+"""The output folder: `results.json`, the reports and the scripts. Nothing else in it is touched."""
 
 import json
+import logging
 import re
 import tempfile
 from dataclasses import asdict, replace
@@ -10,6 +11,10 @@ from typing import Any
 from torchparity.errors import TorchparityError
 from torchparity.files import write_atomically
 from torchparity.reports.decoding import decode
+from torchparity.reports.html import render_html
+from torchparity.reports.junit import render_junit
+from torchparity.reports.markdown import render_markdown
+from torchparity.reports.wording import MARK
 from torchparity.results import KINDS, SEVERITIES, Finding, Results
 
 FORMAT = 1
@@ -41,6 +46,8 @@ def to_document(results: Results) -> dict[str, Any]:
         "reference_faults": [asdict(fault) for fault in results.reference_faults],
         "internal_errors": results.internal_errors,
         "set_apart": results.set_apart,
+        "strict": results.strict,
+        "baseline": asdict(results.baseline) if results.baseline else None,
     }
 
 
@@ -90,11 +97,23 @@ def _read_script(results_path: Path, name: str) -> str:
         ) from None
 
 
+def is_users_file(path: Path) -> bool:
+    """Whether something other than a report of ours has this name."""
+    if not path.is_file():
+        return path.is_symlink() or path.exists()
+    try:
+        with path.open("rb") as file:
+            return MARK.encode() not in file.read(200)
+    except OSError:
+        return True
+
+
 class OutputFolder:
     def __init__(self, path: Path) -> None:
         """Fails now, and not after the run, if the folder can't be used."""
         self.path = path
         self.results_path = path / "results.json"
+        self._left_alone: set[Path] = set()
         try:
             path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path).close()
@@ -130,5 +149,16 @@ class OutputFolder:
     def write_results(self, results: Results) -> None:
         try:
             write_atomically(self.results_path, json.dumps(to_document(results), indent=1) + "\n")
+            self._write_report("report.html", render_html({results.target: results}))
+            self._write_report("junit.xml", render_junit(results))
+            self._write_report("summary.md", render_markdown(results))
         except OSError as error:
             raise self._unwritable(error) from None
+
+    def _write_report(self, name: str, text: str) -> None:
+        path = self.path / name
+        if not is_users_file(path):
+            write_atomically(path, text)
+        elif path not in self._left_alone:
+            self._left_alone.add(path)
+            logging.getLogger("torchparity").warning("%s is not torchparity's, so that report was not written.", path)

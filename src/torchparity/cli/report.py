@@ -1,0 +1,54 @@
+"""`torchparity report`."""
+
+from pathlib import Path
+
+import click
+
+from torchparity.errors import TorchparityError
+from torchparity.files import write_atomically
+from torchparity.reports.folder import is_users_file, read_results
+from torchparity.reports.html import render_html
+from torchparity.reports.wording import caveat, extent, headline, printable
+from torchparity.results import Results
+
+
+@click.command("report")
+@click.argument("folders", nargs=-1, required=True, type=Path, metavar="DIR...")
+@click.option(
+    "--out",
+    type=Path,
+    metavar="FILE",
+    help="The page.  [default: DIR/report.html; of several, torchparity-report.html]",
+)
+def command(folders: tuple[Path, ...], out: Path | None) -> None:
+    """Write one page that sets the runs in these folders side by side."""
+    runs = _labelled({folder: read_results(folder) for folder in folders})
+    if out is None and len(runs) == 1:
+        out = folders[0].parent if folders[0].is_file() else folders[0]
+    page = out or Path("torchparity-report.html")
+    if page.is_dir() or not page.suffix:
+        page /= "report.html"
+    if is_users_file(page):
+        raise TorchparityError(f"{page} was not written by torchparity. Move it, or choose another --out.")
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(page, render_html(runs))
+    except OSError as error:
+        raise TorchparityError(f"Cannot write {page}: {error.strerror}. Choose another --out.") from None
+    width = max(map(len, runs))
+    for label, results in runs.items():
+        line = f"{label:{width}}  {headline(results)} in {extent(results)}. {caveat(results) or ''}"
+        click.echo(printable(line.rstrip()))
+    click.echo(f"The report is {page}")
+
+
+def _labelled(runs: dict[Path, Results]) -> dict[str, Results]:
+    """By the least that tells the runs apart."""
+    for form in ("{target}", "{target}, torch {torch}", "{target} in {name}", "{target} in {folder}"):
+        labelled = {
+            form.format(target=results.target, torch=results.torch, name=folder.name, folder=folder): results
+            for folder, results in runs.items()
+        }
+        if len(labelled) == len(runs):
+            break
+    return labelled

@@ -1,0 +1,62 @@
+"""A summary for a pull request. It stays under GitHub's limit for a comment, of 65,536 characters."""
+
+import re
+from collections.abc import Iterator
+
+from torchparity.reports.wording import MARK, caveat, count, extent, headline, printable
+from torchparity.results import Finding, Results
+
+_MOST_ITEMS, _LONGEST_TEXT = 10, 160
+
+
+def _code(text: str) -> str:
+    """In a code span, a target's words can be no link, mention or markup."""
+    text = " ".join(printable(text[: _LONGEST_TEXT + 1]).split())
+    text = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def _finding(finding: Finding) -> str:
+    return (
+        f"{_code(finding.op)} **{finding.kind}** {finding.severity}, {_code(finding.trigger)}\n"
+        f"  - {_code(finding.call)}\n"
+        f"  - cpu {_code(finding.expected)}, target {_code(finding.actual)}\n"
+        f"  - {_code(finding.repro)}"
+    )
+
+
+def _section(title: str, items: list[str], is_folded: bool = False) -> Iterator[str]:
+    if items:
+        lines = [f"- {item}" for item in items[:_MOST_ITEMS]]
+        lines += [f"- and {len(items) - _MOST_ITEMS:,} more"] * (len(items) > _MOST_ITEMS)
+        body, title = "\n".join(lines), f"{title} ({len(items):,})"
+        yield f"<details><summary>{title}</summary>\n\n{body}\n\n</details>" if is_folded else f"### {title}\n\n{body}"
+
+
+def render_markdown(results: Results) -> str:
+    problem = caveat(results)
+    state = "failed" if results.failed else "has no verdict" if problem else "passed"
+    unchecked = sum(not counts.checked for counts in results.ops.values())
+    parts = [
+        MARK,
+        f"## torchparity on {_code(results.target)} {state}",
+        *filter(None, [problem]),
+        f"**{headline(results)}** in {extent(results)}"
+        + f", with {count(unchecked, 'more operator')} not checked" * bool(unchecked)
+        + f" (torch {_code(results.torch)}, effort {_code(results.effort)}, seed {results.seed}).",
+    ]
+    outcome = results.baseline
+    if outcome:
+        parts += _section("No longer supported", [f"{_code(op)}: {_code(how)}" for op, how in outcome.lost.items()])
+    for severity in ("error", "warning"):
+        fresh = [_finding(found) for found in results.findings if found.severity == severity and not found.known]
+        title = f"New {severity}s" if outcome else f"{severity.title()}s"
+        parts += _section(title, fresh, is_folded=severity == "warning" and not results.strict)
+    if outcome:
+        discoveries = [_finding(finding) for finding in results.findings if finding.discovered]
+        parts += _section("Discovered beyond the baseline's cases", discoveries)
+        parts += _section("Fixed", list(map(_code, outcome.fixed)))
+    parts += _section("torchparity itself failed on", list(map(_code, results.internal_errors)))
+    parts.append("`report.html`, in the run's output folder, has everything.")
+    return "\n\n".join(parts) + "\n"
