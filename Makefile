@@ -17,6 +17,7 @@ test: setup
 
 bench: setup
 	$(BIN)/python benchmarks/checker.py
+	$(BIN)/python benchmarks/compilers.py speed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -26,5 +27,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-with-extras: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,ocl-cpu]"
+	$(INSTALL) ".[dev,ocl-cpu,ray,inductor,torch-mlir,iree,onnxruntime]"
 	touch $@ .venv/.installed

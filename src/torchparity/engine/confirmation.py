@@ -47,12 +47,12 @@ class Confirmer:
 
     def confirm(self, failure: Trial, shrunk: Shrunk, history: list[Call]) -> Example | Verdict:
         """An example, or the verdict that replaces the failure."""
-        if doubt := self._doubt_the_cpu(shrunk.trial):
+        if doubt := self.doubt_the_cpu(shrunk.trial):
             return doubt
         trials = self._afresh(shrunk.trial, _REPEATS)
         if all(trial.fails_like(shrunk.trial) for trial in trials):
             return self._example(shrunk._replace(trial=trials[0]))
-        if doubt := self._doubt_the_cpu(failure):
+        if doubt := self.doubt_the_cpu(failure):
             return doubt
         trials = self._afresh(failure, _REPEATS_FOR_A_RACE if failure.call.numel < 20_000 else _REPEATS)
         failures = [trial.fails_like(failure) for trial in trials]
@@ -84,7 +84,7 @@ class Confirmer:
             )
         return trials
 
-    def _doubt_the_cpu(self, trial: Trial) -> Verdict | None:
+    def doubt_the_cpu(self, trial: Trial) -> Verdict | None:
         """A call that corrupts the CPU's heap, or is just slow, may seem to be the target's fault."""
         self._reference.refresh()
         start = time.monotonic()

@@ -50,17 +50,18 @@ class Group:
         return bool(self.example.prelude or self.example.frequency)
 
 
-def _trigger(shrunk: Shrunk) -> Trigger:
+def trigger_of(shrunk: Shrunk) -> Trigger:
     difference = shrunk.trial.difference
     traits = frozenset(shrunk.needed) - COMMONPLACE
     return Trigger(difference.kind, difference.severity, traits, frozenset(shrunk.failing), frozenset(shrunk.passing))
 
 
-class Grouper:
-    def __init__(self, op: str, confirmer: Confirmer) -> None:
+class Groups:
+    """The findings of one operator so far."""
+
+    def __init__(self, op: str) -> None:
         self.groups: list[Group] = []
-        self._op, self._confirmer = op, confirmer
-        self._shrinks: Counter[tuple[str, str]] = Counter()
+        self._op = op
 
     def findings(self) -> list[Group]:
         """Without the warnings about values that a wrong value in the same circumstances explains."""
@@ -80,47 +81,18 @@ class Grouper:
                 return group.trigger.kind
         return None
 
-    def add(self, failure: Trial, history: list[Call]) -> Verdict:
-        """Count the failure with a finding, new or old. Returns another verdict if it doesn't hold up."""
-        sort = failure.difference.kind, failure.difference.severity
-        profile = Profile.of(failure.call, failure.expected)
-        group = self._matching(sort, profile)
-        stateful = next((group for group in self.groups if group.is_stateful), None)
-        if group is None and self._shrinks[sort] >= (3 if stateful else MOST_SHRINKS):
-            alike = [group for group in self.groups if (group.trigger.kind, group.trigger.severity) == sort]
-            group = stateful or min(alike, key=lambda group: len(group.trigger.traits - profile.traits), default=None)
-        if group is None:
-            return self._investigate(failure, history, sort, stateful)
-        group.cases += 1
-        return failure.verdict
-
-    def _matching(self, sort: tuple[str, str], profile: Profile) -> Group | None:
+    def matching(self, sort: tuple[str, str], profile: Profile) -> Group | None:
         return next((group for group in self.groups if group.matches(*sort, profile)), None)
 
-    def _investigate(
-        self, failure: Trial, history: list[Call], sort: tuple[str, str], stateful: Group | None
-    ) -> Verdict:
-        self._shrinks[sort] += 1
-        shrunk = self._confirmer.shrink(failure)
-        if not self._absorb(shrunk):
-            example = self._confirmer.confirm(failure, shrunk, history)
-            if isinstance(example, Verdict):
-                return example
-            if not (example.prelude or example.frequency):
-                if not self._absorb(example.shrunk):
-                    self._open(example, _trigger(example.shrunk))
-            elif stateful:  # hidden state shows in many ways, and what the call itself needs says little
-                stateful.cases += 1
-            else:
-                traits = frozenset({NEEDS_EARLIER_CALL if example.prelude else COMES_AND_GOES})
-                self._open(example, Trigger(*sort, traits))
-        return failure.verdict
+    def most_like(self, sort: tuple[str, str], profile: Profile) -> Group | None:
+        alike = [group for group in self.groups if group.trigger[:2] == sort]
+        return min(alike, key=lambda group: len(group.trigger.traits - profile.traits), default=None)
 
-    def _absorb(self, shrunk: Shrunk) -> bool:
+    def absorb(self, shrunk: Shrunk) -> bool:
         """Whether an old finding explains the shrunk failure."""
-        trigger, trial = _trigger(shrunk), shrunk.trial
+        trigger, trial = trigger_of(shrunk), shrunk.trial
         same_id = (g for g in self.groups if g.trigger.identifier(self._op) == trigger.identifier(self._op))
-        group = next(same_id, None) or self._matching(trigger[:2], Profile.of(trial.call, trial.expected))
+        group = next(same_id, None) or self.matching(trigger[:2], Profile.of(trial.call, trial.expected))
         if group is None:
             return False
         if trigger.traits == group.trigger.traits:
@@ -130,7 +102,7 @@ class Grouper:
         group.cases += 1
         return True
 
-    def _open(self, example: Example, trigger: Trigger) -> None:
+    def open(self, example: Example, trigger: Trigger) -> None:
         new = Group(example, trigger, [])
         for old in list(self.groups):
             if new.matches(old.trigger.kind, old.trigger.severity, old.profile) and not old.is_stateful:
@@ -138,3 +110,44 @@ class Grouper:
                 new.cases += old.cases
                 new.variants += [old.trigger, *old.variants]
         self.groups.append(new)
+
+
+class Grouper(Groups):
+    """Investigates each failure that no finding explains."""
+
+    def __init__(self, op: str, confirmer: Confirmer) -> None:
+        super().__init__(op)
+        self._confirmer = confirmer
+        self._shrinks: Counter[tuple[str, str]] = Counter()
+
+    def add(self, failure: Trial, history: list[Call]) -> Verdict:
+        """Count the failure with a finding, new or old. Returns another verdict if it doesn't hold up."""
+        sort = failure.difference.kind, failure.difference.severity
+        profile = Profile.of(failure.call, failure.expected)
+        group = self.matching(sort, profile)
+        stateful = next((group for group in self.groups if group.is_stateful), None)
+        if group is None and self._shrinks[sort] >= (3 if stateful else MOST_SHRINKS):
+            group = stateful or self.most_like(sort, profile)
+        if group is None:
+            return self._investigate(failure, history, sort, stateful)
+        group.cases += 1
+        return failure.verdict
+
+    def _investigate(
+        self, failure: Trial, history: list[Call], sort: tuple[str, str], stateful: Group | None
+    ) -> Verdict:
+        self._shrinks[sort] += 1
+        shrunk = self._confirmer.shrink(failure)
+        if not self.absorb(shrunk):
+            example = self._confirmer.confirm(failure, shrunk, history)
+            if isinstance(example, Verdict):
+                return example
+            if not (example.prelude or example.frequency):
+                if not self.absorb(example.shrunk):
+                    self.open(example, trigger_of(example.shrunk))
+            elif stateful:  # hidden state shows in many ways, and what the call itself needs says little
+                stateful.cases += 1
+            else:
+                traits = frozenset({NEEDS_EARLIER_CALL if example.prelude else COMES_AND_GOES})
+                self.open(example, Trigger(*sort, traits))
+        return failure.verdict

@@ -80,6 +80,11 @@ class Lane:
             batches = Planner(op, seeds, self._settings, reference).batches()
             if self._target.facts.on_ranks:
                 batches = distribute(op, batches, self._settings)
+            if self._target.facts.compiler:
+                from torchparity.engine.compiled.check import CompiledCheck  # other targets needn't pay for its imports
+
+                yield CompiledCheck(op, seeds, self._target, reference, task.limits, self._settings).run(batches)
+                continue
             yield OperatorCheck(op, seeds, self._target, reference, task.limits).run(batches)
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ from torchparity.judge.judge import Judge, judge_reference
 from torchparity.judge.observation import USUAL, Observation, Snapshot
 from torchparity.judge.verdict import PASSED, Status, Verdict, skipped
 from torchparity.reports.finding import describe_call, write_finding
-from torchparity.results import Counts, OperatorResult, ReferenceFault
+from torchparity.results import Counts, Finding, OperatorResult, ReferenceFault
 
 _OUR_BUG = skipped("torchparity itself failed on it")
 
@@ -39,15 +39,19 @@ class OperatorCheck:
     def run(self, batches: Iterable[list[Case]]) -> OperatorResult:
         with self._surviving_our_bugs():
             self._run_all(iter(batches))
-        findings = []
-        for group in self.grouper.findings():
-            with self._surviving_our_bugs():
-                findings.append(write_finding(group, self._target.facts, self._target.timeout))
+        findings = self._findings()
         faults = [
             ReferenceFault(self._op, sort[0], summary, describe_call(call), self._fault_counts[sort])
             for sort, (summary, call) in self._faults.items()
         ]
         return OperatorResult(self._op, self._counts, findings, faults, self._internal_error)
+
+    def _findings(self) -> list[Finding]:
+        findings = []
+        for group in self.grouper.findings():
+            with self._surviving_our_bugs():
+                findings.append(write_finding(group, self._target.facts, self._target.timeout))
+        return findings
 
     @contextmanager
     def _surviving_our_bugs(self) -> Iterator[None]:
@@ -115,7 +119,7 @@ class OperatorCheck:
             else:
                 self._count(case, verdict)
         # The plainest failure shrinks fastest, and its trigger explains the most others.
-        for failure, position in sorted(failures, key=lambda entry: _complexity(entry[0])):
+        for failure, position in sorted(failures, key=lambda entry: complexity(entry[0])):
             verdict = _OUR_BUG
             with self._surviving_our_bugs():
                 verdict = self.grouper.add(failure, history[:position])
@@ -154,7 +158,7 @@ def _short(verdict: Verdict) -> str:
     )
 
 
-def _complexity(failure: Trial) -> tuple[Any, ...]:
+def complexity(failure: Trial) -> tuple[Any, ...]:
     return (
         failure.difference.severity != "error",
         len(Profile.of(failure.call, failure.expected).traits),

@@ -45,6 +45,8 @@ class Shrunk(NamedTuple):
     # The dtypes in which the example fails, and those in which it is valid and passes.
     failing: tuple[str, ...]
     passing: tuple[str, ...]
+    # False if shrinking stopped short, so that some of the traits may not be needed after all.
+    is_minimal: bool = True
 
 
 # Runs a call whose CPU result is known on the target, and judges it.
@@ -124,21 +126,26 @@ class Shrinker:
         key = call.key()
         if key in self._known or key in self._left_behind:
             return self._known.get(key)
-        if self._tries <= 0 or self._failures <= 0 or not meets_preconditions(call):
-            return None
-        if self._best.call.mesh and not (call.mesh and is_distributable(call)):
+        if self._tries <= 0 or self._failures <= 0 or not self._is_sound(call):
             return None
         self._tries -= 1 + min(call.numel // 16_000, 20)
         (expected,) = self._reference.observe([call])
         trial = None
-        # A valid call can't shrink to an invalid one, unless all that matters is that the target dies.
-        if expected.returned or not self._best.expected.returned:
-            gained = traits_of(call, expected).keys() - self._traits.keys() - BY_PRODUCTS
-            if despite_traits or not any(not name.endswith("=False") for name in gained):
-                trial = self._attempt(call, expected)
-                self._failures -= trial.actual.fatal
+        if self._is_a_step(call, expected, despite_traits):
+            trial = self._attempt(call, expected)
+            self._failures -= trial.actual.fatal
         self._known[key] = trial
         return trial
+
+    def _is_sound(self, call: Call) -> bool:
+        return meets_preconditions(call) and (not self._best.call.mesh or bool(call.mesh and is_distributable(call)))
+
+    def _is_a_step(self, call: Call, expected: Observation, despite_traits: bool = False) -> bool:
+        # A valid call can't shrink to an invalid one, unless all that matters is that the target dies.
+        if self._best.expected.returned and not expected.returned:
+            return False
+        gained = traits_of(call, expected).keys() - self._traits.keys() - BY_PRODUCTS
+        return despite_traits or all(name.endswith("=False") for name in gained)
 
     def _dtypes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         own = roles.dtypes_of(self._best.call)
@@ -166,8 +173,8 @@ class Shrinker:
             for simpler in simplify(root):
                 if (derived := self._derive(call.op, simpler)) is not None:
                     if "resized out" in self._traits:
-                        yield _with_flat_outs(_transplant(call, derived, keep_out_shapes=False))
-                    yield _transplant(call, derived, keep_out_shapes="resized out" in self._traits)
+                        yield _with_flat_outs(transplant(call, derived, keep_out_shapes=False))
+                    yield transplant(call, derived, keep_out_shapes="resized out" in self._traits)
             if simplify is steps.shapes and call.origin is None:
                 yield from simplify(call)  # the functional form may refuse what the `out=` form takes
 
@@ -181,7 +188,7 @@ class Shrinker:
     def _refit(self, call: Call) -> Iterator[Call]:
         if "resized out" in self._traits:
             if derived := self._derive(call.op, root_of(call)):
-                yield _transplant(call, derived, keep_out_shapes=False)
+                yield transplant(call, derived, keep_out_shapes=False)
             outs = roles.with_role(call, roles.Role.OUT)
             yield call.replace_all({slot: out.plain().with_shape((0,)) for slot, out in outs})
 
@@ -191,7 +198,7 @@ def _with_flat_outs(call: Call) -> Call:
     return call.replace_all({slot: out.with_shape((out.numel,)) for slot, out in outs})
 
 
-def _transplant(old: Call, new: Call, keep_out_shapes: bool) -> Call:
+def transplant(old: Call, new: Call, keep_out_shapes: bool) -> Call:
     """`new` with the dtypes, layouts and output mask that were given to `old` directly."""
     before = dict(old.tensors())
     changes: dict[Any, Any] = {}

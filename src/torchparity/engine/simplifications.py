@@ -187,12 +187,12 @@ def _cropped(tensor: TensorSpec, shape: Shape, start: int = 0) -> TensorSpec:
     if len(shape) != tensor.rank:
         return new.with_data(elements.to_bytes(values)) if values.numel() == new.numel else new
     if any(size > old for size, old in zip(shape, tensor.shape)):
-        return new.with_data(elements.to_bytes(values.expand(shape))) if _broadcasts(tensor.shape, shape) else new
+        return new.with_data(elements.to_bytes(values.expand(shape))) if broadcasts(tensor.shape, shape) else new
     window = tuple(slice(start, start + size) if size < old else slice(size) for size, old in zip(shape, tensor.shape))
     return new.with_data(elements.to_bytes(values[window]))
 
 
-def _broadcasts(small: Shape, large: Shape) -> bool:
+def broadcasts(small: Shape, large: Shape) -> bool:
     return len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1]))
 
 
@@ -239,7 +239,7 @@ def _evened_out(call: Call, current: dict[Any, Shape]) -> Iterator[Call]:
         yield reshape(call, current | dict.fromkeys(chosen, (1,)), None, _cropped)
     for slot, tensor in tensors:
         for shape in dict.fromkeys(other.shape for _, other in tensors):
-            if shape != tensor.shape and _broadcasts(tensor.shape, shape) and math.prod(shape) <= SMALL:
+            if shape != tensor.shape and broadcasts(tensor.shape, shape) and math.prod(shape) <= SMALL:
                 yield reshape(call, current | {slot: shape}, None, _cropped)
 
 

@@ -7,12 +7,14 @@ from torchparity.calls import build
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.engine.confirmation import Example
 from torchparity.engine.grouping import Group
 from torchparity.engine.traits import SMALL
 from torchparity.judge.verdict import Difference
 from torchparity.releases.interpreter import PREFIX
 from torchparity.releases.script import TwoInterpretersWriter
 from torchparity.reports import literals
+from torchparity.reports.compiled_script import CompiledWriter
 from torchparity.reports.ranks_script import RanksWriter
 from torchparity.reports.script import Writer, write_script
 from torchparity.reports.sides import describe_sides
@@ -71,6 +73,7 @@ def _describe_trigger(group: Group) -> str:
         f"needs {', '.join(phrases)}" if phrases else "needs only arguments like these",
         group.trigger.describe_dtypes(),
     ]
+    parts += ["not fully shrunk"] * (not example.shrunk.is_minimal)
     parts += ["reads uninitialised memory"] * example.needs_dirty_memory
     return "; ".join(filter(None, parts))
 
@@ -83,7 +86,21 @@ def _locate(difference: Difference, call: Call, results: int) -> str:
     return f" in {call.label(call.tensors()[place.number][0])}" if place.is_input else f" in result {place.number}"
 
 
-def write_finding(group: Group, facts: TargetFacts, timeout: float) -> Finding:
+def _writer(example: Example, facts: TargetFacts, timeout: float, symbolic: bool) -> Writer:
+    if facts.on_ranks:
+        return RanksWriter(example, facts, timeout)
+    if facts.name.startswith(PREFIX):
+        return TwoInterpretersWriter(example, facts, timeout)
+    call = example.shrunk.trial.call
+    is_transfer = call.op == "aten.copy_.default" and any(tensor.host for _, tensor in call.tensors())
+    if facts.compiler and not is_transfer:
+        return CompiledWriter(example, facts, timeout, symbolic)
+    return Writer(example, facts, timeout)
+
+
+def write_finding(
+    group: Group, facts: TargetFacts, timeout: float, symbolic: bool = False, stage: str | None = None
+) -> Finding:
     example, trigger = group.example, group.trigger
     trial = example.shrunk.trial
     call, difference = trial.call, trial.difference
@@ -96,7 +113,8 @@ def write_finding(group: Group, facts: TargetFacts, timeout: float) -> Finding:
     sides = f"cpu: {difference.expected}; target: {actual}"
     name = re.sub(r"\W", "", call.op.split(".")[1], flags=re.ASCII).strip("_")
     heading = [f"{call.op} on {facts.name}: {difference.kind}; {needs}", sides]
-    writer = RanksWriter if facts.on_ranks else TwoInterpretersWriter if facts.name.startswith(PREFIX) else Writer
+    if facts.compiler:
+        heading.append("; ".join(filter(None, [stage and f"stage: {stage}", facts.compiler.versions])))
     return Finding(
         id=identifier,
         op=call.op,
@@ -113,6 +131,7 @@ def write_finding(group: Group, facts: TargetFacts, timeout: float) -> Finding:
         cases=group.cases,
         frequency=frequency,
         stderr=trial.actual.log,
+        stage=stage and str(stage),
         sides=describe_sides(trial),
-        script=write_script(writer(example, facts, timeout), heading),
+        script=write_script(_writer(example, facts, timeout, symbolic), heading),
     )

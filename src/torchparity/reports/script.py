@@ -1,7 +1,6 @@
 """A finding as a script that needs only torch and the target. It fails while the fault is there."""
 
 import inspect
-import keyword
 import re
 from collections.abc import Callable
 from functools import partial
@@ -21,19 +20,11 @@ from torchparity.judge.observe import sample_positions
 from torchparity.judge.verdict import Place
 from torchparity.judge.wording import unravel
 from torchparity.reports import literals
+from torchparity.reports.names import operator_source as operator_source
+from torchparity.reports.names import variable_name
 from torchparity.targets.loading import TargetFacts
 
 _MOST_LINES = 25
-_TAKEN = frozenset(
-    {"op", "device", "place", "result", "torch", "target", "run", "gradients", "sys", "storage", "mesh", "dist", "rank"}
-)
-
-
-def operator_source(op: str) -> str:
-    source = "torch.ops"
-    for part in op.split("."):
-        source = f"getattr({source}, {part!r})" if keyword.iskeyword(part) else f"{source}.{part}"
-    return source
 
 
 def helper_source(function: Callable[..., Any]) -> list[str]:
@@ -47,7 +38,7 @@ class Body:
     def __init__(self, call: Call, facts: TargetFacts) -> None:
         self._call, self._facts = call, facts
         self._device = "device" if facts.device != "cpu" and not facts.script.place else None
-        self.names = [_variable(call.label(slot)) for slot, _ in call.tensors()]
+        self.names = [variable_name(call.label(slot)) for slot, _ in call.tensors()]
         self.lines = self._tensors()
         remaining = iter(self.names)
 
@@ -85,15 +76,6 @@ class Body:
     def with_gradients(self) -> str:
         inputs = [name for name, needs in zip(self.names, differentiable(self._call)) if needs]
         return f"gradients(result, [{', '.join(inputs)}])"
-
-
-def _variable(label: str) -> str:
-    name = re.sub(r"\W", "", label, flags=re.ASCII)
-    return (
-        "x" + name[4:]
-        if name.startswith("self")
-        else name + "_" * (name in _TAKEN or keyword.iskeyword(name) or name == "x")
-    )
 
 
 def _path(structure: str, number: int) -> str:
@@ -168,6 +150,8 @@ def indented(lines: list[str]) -> list[str]:
 
 class Writer:
     """A script defines `run`, which makes the call and returns what is wrong with it, and tries that on both sides."""
+
+    may_be_long = False
 
     def __init__(self, example: Example, facts: TargetFacts, timeout: float) -> None:
         self._example, self._facts, self._timeout = example, facts, timeout
@@ -276,6 +260,8 @@ def fitted(statements: list[str], compact: bool) -> list[str]:
 
 def write_script(writer: Writer, heading: list[str]) -> str:
     lines = writer.lines(compact=False)
+    if writer.may_be_long:
+        return "\n".join([*map(_comment, heading), *lines]) + "\n"
     if len(heading) + len(lines) > _MOST_LINES:
         lines = [line for line in lines if line]
     if len(heading) + len(lines) > _MOST_LINES:

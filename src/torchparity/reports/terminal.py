@@ -7,7 +7,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from torchparity.calls.dtypes import DTYPES
 from torchparity.results import Finding, Results
+from torchparity.targets.compilers.facts import NO_LOWERING
 
 _MOST_IN_FULL = 5
 _MOST_IN_BRIEF = 6
@@ -66,7 +68,7 @@ class _Summary:
     def _in_full(self, fold: list[Finding]) -> None:
         first = fold[0]
         target = self._results.target if len(self._results.target) <= 12 else "target"
-        self._heading(fold)
+        self._heading(fold, f", at stage {first.stage}" if first.stage else "")
         self._line(_INDENT, first.call)
         cpu, other = ("cpu  ", "dim"), (f"{target}  ", "dim")
         if len(first.expected) + len(first.actual) + len(target) + 22 <= self._width:
@@ -112,6 +114,18 @@ class _Summary:
             example = f"{faults[0].op}: {faults[0].summary}"
             self._line(("CPU's faults ", "bold"), f"{len(faults):,}, not charged to the target, such as {example}")
 
+    def no_lowering(self) -> None:
+        """The dtypes in which a compiler took none of an operator's calls."""
+        lines = []
+        for op, counts in self._results.ops.items():
+            lacking = [dtype for dtype in DTYPES if counts.dtypes.get(dtype, Counter()).keys() == {"unsupported"}]
+            if counts.not_checked[NO_LOWERING] and lacking:
+                lines.append(f"{op}: {', '.join(lacking) if counts.compared or counts.failed else 'any dtype'}")
+        if len(lines) > _MOST_REASONS:
+            lines[_MOST_REASONS - 1 :] = [f"and {len(lines) - _MOST_REASONS + 1:,} more operators: see their `dtypes`"]
+        for number, line in enumerate(lines):
+            self._line(("Unsupported  " if number == 0 else " " * 13, "bold"), line)
+
     def totals(self) -> None:
         results = self._results
         checked = sum(bool(counts.compared or counts.failed) for counts in results.ops.values())
@@ -130,5 +144,6 @@ class _Summary:
 def print_summary(results: Results, folder: Path) -> None:
     summary = _Summary(results, folder, Console(highlight=False))
     summary.findings()
+    summary.no_lowering()
     summary.not_checked()
     summary.totals()

@@ -39,6 +39,7 @@ class Target:
     #: True if it promises the CPU's strides, which makes a difference an error instead of a warning.
     exact_strides: bool = False
     _runs_on_ranks = False
+    _compiles = False
 
     def supports(self, op: Operator) -> bool:
         """False saves planning the operator's cases."""

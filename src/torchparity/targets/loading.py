@@ -10,6 +10,8 @@ import torch
 from torchparity.calls import torch_internals
 from torchparity.errors import TorchparityError, unknown
 from torchparity.targets.base import Script, Target
+from torchparity.targets.compilers import requirements
+from torchparity.targets.compilers.facts import CompilerFacts
 from torchparity.targets.device import Device
 from torchparity.targets.function import Function
 from torchparity.targets.importing import import_source, import_user_code, is_file
@@ -25,6 +27,7 @@ class TargetFacts:
     exact_strides: bool
     script: Script
     on_ranks: bool = False
+    compiler: CompilerFacts | None = None
 
     @property
     def is_accelerator(self) -> bool:
@@ -32,7 +35,7 @@ class TargetFacts:
 
 
 def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, TargetFacts]:
-    if provider := OWN_DEVICES.get(name.partition(":")[0]):
+    if provider := OWN_DEVICES.get(name.removeprefix("inductor:").partition(":")[0]):
         imports = (provider, *imports)
     setup = tuple(line for module in imports for line in import_source(module, import_user_code(module)))
     target, own_setup = _resolve(name)
@@ -43,14 +46,22 @@ def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, Targe
         context="target.context()",
     )
     script = replace(script, setup=tuple(dict.fromkeys(setup + script.setup)))
-    return target, TargetFacts(
+    facts = TargetFacts(
         name, target.device, target.has_data, target.has_gradients, target.exact_strides, script, target._runs_on_ranks
     )
+    if target._compiles:
+        from torchparity.engine.compiled.workshop import open_workshop  # imports torch.fx
+
+        made = (*own_setup, "target = target()") if own_setup else ()
+        facts = replace(facts, compiler=open_workshop(target, name, tuple(dict.fromkeys(setup + made))))
+    return target, facts
 
 
 def _resolve(name: str) -> tuple[Target, tuple[str, ...]]:
     if name in BUILT_IN:
         return pkgutil.resolve_name(BUILT_IN[name][0])(), ()
+    if name in requirements.COMPILERS or name.startswith("inductor:"):
+        return _compiler(*name.split(":", 1)), ()
     module, colon, attribute = name.rpartition(":")
     if colon and not attribute.isdigit():
         return _from_user_code(module, attribute)
@@ -64,8 +75,21 @@ def _resolve(name: str) -> tuple[Target, tuple[str, ...]]:
     except RuntimeError:
         private = {torch_internals.private_backend_name()} - {"privateuseone"}
         hint = "For a device that a package registers, add --import PACKAGE."
-        raise unknown("target", name, [*BUILT_IN, *DEVICES, *OWN_DEVICES, *installed, *private], hint) from None
+        known = [*BUILT_IN, *requirements.COMPILERS, *DEVICES, *OWN_DEVICES, *installed, *private]
+        raise unknown("target", name, known, hint) from None
     return _resolve(device.type) if device.type in BUILT_IN else (Device(name), ())
+
+
+def _compiler(name: str, *device: str) -> Target:
+    requirements.require(name)
+    try:
+        compiler: Target = pkgutil.resolve_name(requirements.COMPILERS[name].location)(*device)
+    except (ImportError, AttributeError) as error:
+        raise TorchparityError(
+            f"The target {name} cannot use {requirements.versions(name)} with torch {torch.__version__}: {error}. "
+            f"Try {requirements.install_command(name)} --upgrade"
+        ) from error
+    return compiler
 
 
 def _from_user_code(source: str, attribute: str) -> tuple[Target, tuple[str, ...]]:

@@ -1,0 +1,155 @@
+"""The compiler targets: `speed` beside one case a graph, `agreement` with that route, and the cost of a `sweep`.
+
+Run `speed` alone on the machine.
+"""
+
+import argparse
+import ctypes
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from random import Random
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as in a lane, which must be able to fork
+
+import torch
+
+from torchparity.calls.codec import from_json
+from torchparity.calls.signature import signature
+from torchparity.engine.compiled.budget import budget_for
+from torchparity.engine.compiled.check import CompiledCheck
+from torchparity.engine.compiled.packing import Packer
+from torchparity.engine.limits import Limits
+from torchparity.engine.planner import Planner
+from torchparity.engine.sandbox import Sandbox
+from torchparity.engine.worker import Recipe
+from torchparity.judge.observation import USUAL
+from torchparity.reports.finding import describe_call
+from torchparity.settings import Effort, Settings
+from torchparity.sources.catalogue import load_catalogue
+from torchparity.targets.compilers.requirements import COMPILERS
+
+# Pointwise, reducing, indexing, writing, padding and backward operators. Each compiler gets some of them wrong.
+MIX = (
+    "remainder.Tensor max.dim index_put.default floor_divide_.Tensor constant_pad_nd.default nll_loss_backward.default"
+)
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Mix:
+    """The cases that `check` runs for the operators of the mix, with their verdicts."""
+
+    def __init__(self, target: str, effort: Effort) -> None:
+        torch.set_num_threads(1)
+        settings, catalogue = Settings(target, effort=effort), load_catalogue()
+        self._reference = Sandbox(Recipe("cpu", memory=96 << 20), 5)
+        self._target = Sandbox(Recipe(target), settings.timeout)
+        self.trials = []
+        start = time.perf_counter()
+        for op in (f"aten.{name}" for name in MIX.split()):
+            seeds = [from_json(document) for document in json.loads(catalogue.seeds(op))]
+            check = CompiledCheck(op, seeds, self._target, self._reference, Limits(), settings)
+            packer = Packer(self._target)
+            cases = check.candidates(Planner(op, seeds, settings, self._reference).batches())
+            self.trials += [
+                (check, packer, trial) for trial in check.trials(cases, packer, budget_for(op, effort).plan)
+            ]
+        self.seconds = time.perf_counter() - start
+        self.one_for_each_graph = list({entry[1].key(entry[2].call): entry for entry in self.trials[::-1]}.values())
+        self.failing = [entry for entry in self.trials if entry[2].verdict.difference]
+        self._public = Packer(self._target)
+
+    def alone(self, entry):
+        """The same case in a graph of its own, through the public route, in a worker that stays warm."""
+        check, packer, trial = entry
+        return check.judged(packer, trial.call, trial.expected, self._public.by_public_route(trial.call, USUAL)[0])
+
+    def close(self) -> None:
+        self._reference.close()
+        self._target.close()
+
+
+def speed(target: str, options: argparse.Namespace) -> None:
+    mix = Mix(target, Effort[options.effort.upper()])
+    warm_up, *sample = Random(0).sample(mix.trials, (options.count or 25) + 1)
+    mix.alone(warm_up)
+    start = time.perf_counter()
+    for entry in sample:
+        mix.alone(entry)
+    public = len(sample) / (time.perf_counter() - start)
+    cases, graphs = len(mix.trials), len(mix.one_for_each_graph)
+    print(
+        f"{target}: {cases:,} cases ({len(mix.failing):,} failing) on {graphs} graphs in {mix.seconds:.1f} s: "
+        f"{cases / mix.seconds:.0f} cases/s against {public:.2f} alone, {cases / mix.seconds / public:.0f}x; "
+        f"counting only graphs, {graphs / mix.seconds / public:.1f}x"
+    )
+    mix.close()
+
+
+def _verdict(trial) -> str:
+    difference = trial.verdict.difference
+    return f"{difference.kind} {difference.severity}" if difference else trial.verdict.status
+
+
+def agreement(target: str, options: argparse.Namespace) -> None:
+    """A third of the sample failed, a third is spread over the graphs, and the rest is drawn from all cases."""
+    mix, rng, count = Mix(target, Effort[options.effort.upper()]), Random(options.seed), options.count or 300
+    pools = (mix.failing, mix.one_for_each_graph)
+    sample = {id(entry): entry for pool in pools for entry in rng.sample(pool, min(count // 3, len(pool)))}
+    rest = [entry for entry in mix.trials if id(entry) not in sample]
+    verdicts = Counter()
+    for entry in [*sample.values(), *rng.sample(rest, count - len(sample))]:
+        packed, single = entry[2], mix.alone(entry)
+        agree = _verdict(packed) == _verdict(single)
+        verdicts[_verdict(packed) if agree else "disagreement"] += 1
+        if not agree:
+            sides = (f"{_verdict(trial)} {trial.actual.message[:150]}" for trial in (packed, single))
+            print(
+                f"  {describe_call(packed.call)[:300]}\n    packed: {next(sides)}\n    alone: {next(sides)}", flush=True
+            )
+    print(f"{target}: {count - verdicts['disagreement']} of {count} agree: {dict(verdicts)}")
+    mix.close()
+
+
+def sweep(target: str, options: argparse.Namespace) -> None:
+    """Processor time of all processes, so that other load matters little. Linux only."""
+    core = [op for op in load_catalogue().ops if "core" in signature(op).tags]
+    ops = Random(options.seed).sample(core, min(options.count or len(core), len(core)))
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # workers are orphaned, and their time must still count
+    with tempfile.TemporaryDirectory() as temporary:
+        out = options.out / target if options.out else Path(temporary, "out")
+        command = [sys.executable, "-m", "torchparity", "check", target, "--effort", "quick", "--op", ",".join(ops)]
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run([*command, "--jobs", str(options.jobs), "--out", out, "--exit-zero"], check=True)
+        with suppress(ChildProcessError):
+            while True:
+                os.wait()
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    print(
+        f"{target}: {len(ops)} of {len(core)} core operators in {seconds:.0f} processor seconds, "
+        f"so all on two cores in {seconds / len(ops) * len(core) / 120:.1f} minutes; "
+        f"largest process so far {after.ru_maxrss >> 10} MB"
+    )
+
+
+if __name__ == "__main__":
+    measures = {measure.__name__: measure for measure in (speed, agreement, sweep)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("targets", nargs="*", default=list(COMPILERS))
+    parser.add_argument("--count", type=int, help="cases to compile alone, or operators to sweep")
+    parser.add_argument("--effort", default="quick", choices=("quick", "normal"), help="of the mix")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=2, help="of the sweep")
+    parser.add_argument("--out", type=Path, help="keep the sweep's findings here")
+    arguments = parser.parse_args()
+    for name in arguments.targets:
+        measures[arguments.measure](name, arguments)

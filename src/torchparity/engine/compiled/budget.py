@@ -1,0 +1,57 @@
+"""How much compiling one operator gets, in the nominal milliseconds of `Costs`."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from torchparity.calls import torch_internals
+from torchparity.calls.signature import signature
+from torchparity.settings import Effort
+
+# For one overload, and for all the forms of one name together.
+_ALLOWED = {Effort.QUICK: (8_000, 30_000), Effort.NORMAL: (50_000, 150_000), Effort.DEEP: (200_000, 600_000)}
+_SHARE_OF_PLAN = 0.55
+# Other values for each graph, and failures that are shrunk.
+_VALUES = {Effort.QUICK: 5, Effort.NORMAL: 14, Effort.DEEP: 25}
+_SHRINKS = {Effort.QUICK: 4, Effort.NORMAL: 16, Effort.DEEP: 48}
+
+
+class Budget(NamedTuple):
+    plan: float
+    findings: float
+    values: int
+    shrinks: int
+
+
+def _weight(op: str) -> float:
+    """Forms that write to an argument become the functional form and a copy, before a compiler sees them."""
+    form = signature(op)
+    if form.is_scalar:
+        return 0.05
+    return 0.25 if any(parameter.written for parameter in form.parameters) else 1
+
+
+def _forms(op: str) -> set[str]:
+    namespace, family = op.partition(".")[0], signature(op).family
+    forms = {op}
+    for base in (family, f"{family}_"):
+        with suppress(AttributeError):
+            forms.update(
+                f"{namespace}.{base}.{name}" for name in torch_internals.find_packet(namespace, base).overloads()
+            )
+    return forms
+
+
+def _total_weight(op: str) -> float:
+    total = 0.0
+    for form in sorted(_forms(op)):
+        with suppress(Exception):  # a schema that the checker cannot read has no cases either
+            total += _weight(form)
+    return total
+
+
+def budget_for(op: str, effort: Effort) -> Budget:
+    """It depends on the schemas alone, so an overload gets the same cases whatever else is being checked."""
+    for_one, for_all = _ALLOWED[effort]
+    share = min(_weight(op) * for_all / _total_weight(op), for_one)
+    shrinks = max(round(_SHRINKS[effort] * (share / for_one) ** 0.5), 3)
+    return Budget(share * _SHARE_OF_PLAN, share * (1 - _SHARE_OF_PLAN), _VALUES[effort], shrinks)

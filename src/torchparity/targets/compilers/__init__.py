@@ -1,0 +1,1 @@
+"""Compilers as targets, one short file each. `engine/compiled` is what makes checking them cheap."""

@@ -1,0 +1,60 @@
+"""What the checking process knows about a compiler. Plain data, without torch."""
+
+import enum
+from typing import NamedTuple
+
+
+class Stage(enum.StrEnum):
+    EXPORT = enum.auto()
+    LOWERING = enum.auto()
+    RUN = enum.auto()
+
+
+class Mode(enum.Enum):
+    STATIC = enum.auto()
+    # Compiled for other sizes than it runs at.
+    SYMBOLIC = enum.auto()
+    # The inputs are Python numbers.
+    NUMBERS = enum.auto()
+
+
+class Route(NamedTuple):
+    """The compiler's public way from `model` and `example` inputs to a function, as Python source."""
+
+    definitions: str
+    # An expression for `program`.
+    export: str
+    # An expression that compiles `program`.
+    compile: str
+
+
+class Costs(NamedTuple):
+    """Nominal milliseconds. Budgets are spent in these and never in time, so that results don't depend on load."""
+
+    # To export and lower one graph.
+    lowering: int
+    # To link one pack, and each graph in it.
+    pack: int
+    member: int
+    # In one pack.
+    most_graphs: int
+
+    @property
+    def graph(self) -> int:
+        return self.lowering + self.member
+
+
+class CompilerFacts(NamedTuple):
+    has_layouts: bool
+    has_numbers: bool
+    missing_dtypes: frozenset[str]
+    costs: Costs
+    # Whether a pack is one graph, so that running one member runs them all.
+    merges: bool
+    # Whether an abort is the compiled code's only way to refuse a call.
+    refuses_by_aborting: bool
+    routes: dict[Mode, Route]
+    versions: str
+
+
+NO_LOWERING = "the compiler has no lowering for it"
