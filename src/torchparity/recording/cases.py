@@ -71,13 +71,18 @@ class RecordedCases:
     def _case(self, call: Call, reference: Sandbox) -> Case:
         if max(map(size_in_bytes, (call, call.origin or call))) > self._most_bytes:
             raise Unusable(f"a recorded call holds more than {self._most_bytes >> 30} GiB")
-        call = _with_forward_values(call, reference)
-        if _lacks_its_forward(call):
-            raise Unusable("a recorded backward call needs values from a forward call that is not known")
-        (expected,) = reference.observe([call]) if meets_preconditions(call) else (None,)
-        if expected is None or not (expected.returned or expected.fatal):
-            raise Unusable("the CPU refuses a recorded call, or the values made up for it")
-        return Case(call, expected)
+        return as_case(call, reference)
+
+
+def as_case(call: Call, reference: Sandbox) -> Case:
+    """Raises Unusable unless the call, with its made-up values, is valid."""
+    call = _with_forward_values(call, reference)
+    if _lacks_its_forward(call):
+        raise Unusable("a recorded backward call needs values from a forward call that is not known")
+    (expected,) = reference.observe([call]) if meets_preconditions(call) else (None,)
+    if expected is None or not (expected.returned or expected.fatal):
+        raise Unusable("the CPU refuses a recorded call, or the values made up for it")
+    return Case(call, expected)
 
 
 def _identity(call: Call) -> Any:

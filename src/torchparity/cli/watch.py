@@ -1,0 +1,60 @@
+"""`torchparity watch`."""
+
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from torchparity.engine.executor import LocalExecutor
+from torchparity.errors import TorchparityError
+from torchparity.reports.folder import OutputFolder
+from torchparity.results import Results
+from torchparity.settings import Settings
+from torchparity.tracking.launch import NOT_FOLLOWED, errors_in, run_program, shell_status, spool_for
+from torchparity.watching.log import gather, interrupted_calls
+from torchparity.watching.naming import anchored, anchored_target
+from torchparity.watching.report import report
+from torchparity.watching.suspects import LANE
+
+
+@click.command("watch", context_settings={"allow_interspersed_args": False})
+@click.option("--target", help="Repeat a CPU program's operators on this target instead.")
+@click.option("--import", "imports", multiple=True, metavar="MODULE_OR_FILE", help="What registers the faulty kernel.")
+@click.option("--out", type=Path, default="torchparity-out", metavar="DIR", show_default=True, help="For the results.")
+@click.argument("program", nargs=-1, required=True, metavar="-- COMMAND...")
+def command(target: str | None, imports: tuple[str, ...], out: Path, program: tuple[str, ...]) -> None:
+    """Run COMMAND, repeat each of its device operators on the CPU, and report the first that differs.
+
+    Exits with the program's status if that is not 0. Otherwise 1 if an operator differs, and 2 if none was compared.
+    """
+    folder, started = OutputFolder(out), time.monotonic()
+    settings = Settings(anchored_target(target) or "cpu", imports=tuple(map(anchored, imports)))
+    if target is not None or imports:  # a mistake in these should not cost a run of the program
+        with LocalExecutor((settings, []), 1, LANE) as executor:
+            executor.prepare()
+    options = {"target": target and settings.target, "imports": settings.imports}
+    with spool_for("torchparity.watching.starting:in_program", **options) as spool:
+        status = shell_status(run_program(program, spool))
+        results, errors, interrupted = gather(spool), errors_in(spool), interrupted_calls(spool)
+    for line in [*errors, *(f"A process of the program ended during {call}" for call in interrupted)]:
+        click.echo(line, err=True)
+    try:
+        _conclude(results, target, folder, time.monotonic() - started, complete=not status)
+    except TorchparityError as error:
+        if not status:
+            raise
+        click.echo(f"Error: {error}", err=True)
+    sys.exit(status or int(bool(results and results.findings)))
+
+
+def _conclude(
+    results: Results | None, target: str | None, folder: OutputFolder, seconds: float, complete: bool
+) -> None:
+    if results is None:
+        raise TorchparityError(f"Nothing of the program was watched. {NOT_FOLLOWED}")
+    results.target, results.seconds, results.complete = target or results.target, seconds, complete
+    report(results, folder)
+    if not results.checked_anything:
+        hint = "" if target or results.ops else " It ran no operator on a device; for a CPU program, give --target."
+        raise TorchparityError(f"Nothing of the program was compared.{hint}")

@@ -1,0 +1,104 @@
+"""What a watcher has seen, and how that reaches the command from each of the program's processes. Imports no torch."""
+
+import mmap
+import os
+import pickle
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from torchparity.files import write_atomically
+from torchparity.results import Counts, Finding, Results
+
+STACK_SUFFIX = ".stack.txt"
+_SECONDS_BETWEEN_SAVES = 1
+_MARK_SIZE = 1024
+_MOST_REASONS = 8
+
+
+class Log:
+    def __init__(self, target: str | None, torch: str) -> None:
+        self.results = Results(target or "", torch, 0, "watch")
+
+    def count(self, op: str, status: str, reason: str = "") -> None:
+        counts = self.results.ops.get(op) or self.results.ops.setdefault(op, Counts())
+        counts.cases += 1
+        setattr(counts, status, getattr(counts, status) + 1)
+        counts.compared += status == "passed"
+        if reason:  # an error's words may differ from call to call
+            is_listed = reason in counts.not_checked or len(counts.not_checked) < _MOST_REASONS
+            counts.not_checked[reason if is_listed else reason.partition(":")[0]] += 1
+
+    def found(self, finding: Finding) -> None:
+        self.results.findings.append(finding)
+        self.count(finding.op, "failed")
+
+    def enter(self, op: str, sites: tuple[str, ...]) -> None:
+        """The operator is about to run."""
+
+    def leave(self) -> None: ...
+
+
+class SpooledLog(Log):
+    """Saves as it goes, since a process may die or leave through `os._exit`."""
+
+    def __init__(self, spool: Path, target: str | None, torch: str) -> None:
+        super().__init__(target, torch)
+        self._spool = spool
+        self._begin()
+        os.register_at_fork(after_in_child=self._begin)
+
+    def _begin(self) -> None:
+        self.results.ops, self.results.findings = {}, []
+        self._name, self._saved, self._found = f"{os.getpid()}-{uuid.uuid4().hex}", 0.0, 0.0
+        self._mark: mmap.mmap | None = None
+
+    def count(self, op: str, status: str, reason: str = "") -> None:
+        super().count(op, status, reason)
+        if self.results.ops[op].cases == 1 or time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES:
+            self.save()
+
+    def found(self, finding: Finding) -> None:
+        self._found = time.time()
+        super().found(finding)
+        self.save()
+
+    def save(self) -> None:
+        self._saved = time.monotonic()
+        with suppress(OSError, RuntimeError):  # the command has ended, or another thread is counting
+            write_atomically(self._spool / f"{self._name}.results", pickle.dumps((self._found, self.results)))
+
+    def enter(self, op: str, sites: tuple[str, ...]) -> None:
+        if self._mark is None:
+            with (self._spool / f"{self._name}.running").open("w+b") as file:
+                file.truncate(_MARK_SIZE)
+                self._mark = mmap.mmap(file.fileno(), _MARK_SIZE)
+        text = " at ".join((op, *sites[:1])).encode(errors="replace")[: _MARK_SIZE - 1] + b"\0"
+        self._mark[: len(text)] = text
+
+    def leave(self) -> None:
+        if self._mark is not None:
+            self._mark[0] = 0
+
+
+def gather(spool: Path) -> Results | None:
+    """The results of all processes, with the findings in the order in which they were made."""
+    parts = sorted((pickle.loads(path.read_bytes()) for path in spool.glob("*.results")), key=lambda part: part[0])
+    if not parts:
+        return None
+    whole = Results(next((part.target for _, part in parts if part.target), ""), parts[0][1].torch, 0, "watch")
+    for _, part in parts:
+        whole.findings += [new for new in part.findings if all(new.id != old.id for old in whole.findings)]
+        whole.internal_errors |= part.internal_errors
+        for op, counts in part.ops.items():
+            total = whole.ops.setdefault(op, Counts())
+            for name in ("cases", "passed", "failed", "unsupported", "skipped", "compared", "not_checked"):
+                setattr(total, name, getattr(total, name) + getattr(counts, name))
+    return whole
+
+
+def interrupted_calls(spool: Path) -> list[str]:
+    """The calls that were running when their processes ended."""
+    marks = (path.read_bytes().partition(b"\0")[0] for path in spool.glob("*.running"))
+    return sorted({mark.decode(errors="replace") for mark in marks if mark})
