@@ -113,6 +113,7 @@ def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: i
     if recipe.memory:
         process.limit_memory(recipe.memory)
     while True:
+        process.fill_fresh_memory(0)  # or each read of a long message would fill a buffer for all the rest of it
         try:
             job, items, option = channel.recv()
         except (EOFError, OSError):

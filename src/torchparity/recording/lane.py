@@ -23,6 +23,7 @@ from torchparity.recording.cases import RecordedCases
 from torchparity.recording.file import MOST_SITES
 from torchparity.recording.filling import why_never_run
 from torchparity.recording.schemas import describe_if_defined
+from torchparity.recording.screening import ScreeningJudge
 from torchparity.results import Counts, Finding, OperatorResult
 from torchparity.settings import Settings
 from torchparity.sources.catalogue import GivenSeeds
@@ -39,6 +40,7 @@ class _RecordedCheck(OperatorCheck):
     def __init__(self, recorded: RecordedCases, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._recorded = recorded
+        self._judge = ScreeningJudge(self._judge)  # type: ignore[assignment]
         self._failures: list[tuple[Difference, Profile, list[str]]] = []
 
     def _count(self, case: Case, verdict: Verdict) -> None:

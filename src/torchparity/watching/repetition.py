@@ -12,8 +12,8 @@ from torchparity.calls.signature import signature
 from torchparity.judge.observation import SAMPLED_ABOVE, Observation, Outcome, Snapshot
 from torchparity.judge.observe import sample_positions
 from torchparity.targets.base import Target
+from torchparity.tracking import screen
 from torchparity.tracking.sketches import empty_call
-from torchparity.watching import screen
 from torchparity.watching.twins import Scratch, copies, leaves, with_tensors
 
 # The judge makes some twenty copies of a call, in float64.

@@ -23,11 +23,12 @@ from torchparity.results import Finding
 from torchparity.settings import Settings
 from torchparity.targets.base import Target
 from torchparity.targets.loading import load_target
+from torchparity.tracking import screen
 from torchparity.tracking.provenance import Provenance
 from torchparity.tracking.sketches import sketch, tensors_of
 from torchparity.tracking.stacks import Stack
 from torchparity.tracking.torch_internals import without_function_modes
-from torchparity.watching import exemptions, screen
+from torchparity.watching import exemptions
 from torchparity.watching.exemptions import CPU_CANNOT, RANDOM, SILENT
 from torchparity.watching.log import STACK_SUFFIX, Log
 from torchparity.watching.naming import unwatchable

@@ -34,7 +34,7 @@ def largest_allowance(eps: float) -> float:
 
 
 def distance(expected: Any, actual: Any) -> float:
-    """The largest error, relative to the element plus a typical small one. Infinite if it isn't a matter of rounding."""
+    """The largest error, relative to the element plus a typical small one. Infinite unless it could be rounding."""
     if not (isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)):
         return 0 if type(expected) is type(actual) and repr(expected) == repr(actual) else math.inf
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):

@@ -1,0 +1,48 @@
+"""Running a user's script on one release."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from torchparity.engine import process
+from torchparity.releases.interpreter import OTHER_VARIABLE, clean_environment
+
+# As for `git bisect run`.
+_CANNOT_TELL = 125
+
+
+class Outcome(NamedTuple):
+    passed: bool | None
+    detail: str = ""
+
+
+def run_script(script: Path, python: Path, timeout: float) -> Outcome:
+    environment = clean_environment()
+    if OTHER_VARIABLE.encode() in script.read_bytes():  # from `check python:PATH`: this torch stays the reference
+        python, environment = Path(sys.executable), os.environ | {OTHER_VARIABLE: str(python)}
+    log = process.scratch_file()
+    child = subprocess.Popen(
+        [python, script.absolute()],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        start_new_session=True,
+    )
+    try:
+        status = child.wait(timeout)
+        said = process.tail(log, lines=1)[:200]
+    except subprocess.TimeoutExpired:
+        return Outcome(False, f"still running after {timeout:g} s")
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+        os.close(log)
+    if status == 0:
+        return Outcome(True)
+    return Outcome(None if status == _CANNOT_TELL else False, process.describe_exit(status) + f": {said}" * bool(said))
