@@ -1,6 +1,6 @@
 """Find where a PyTorch device, kernel or compiler departs from CPU eager.
 
-The names here are the public API. Importing them doesn't import torch, apart from `Target`, `Script` and `add_sample`.
+The names here are the public API. Only `Target`, `Script`, `add_sample` and `watch` import torch.
 """
 
 from importlib import import_module
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torchparity.results import Counts, Finding, ReferenceFault, Results
     from torchparity.sources.given import add_sample
     from torchparity.targets.base import Script, Target
+    from torchparity.watching.starting import watch
 
 __all__ = [
     "Counts",
@@ -23,6 +24,7 @@ __all__ = [
     "TorchparityError",
     "add_sample",
     "check",
+    "watch",
 ]
 
 _HOMES = {
@@ -31,6 +33,7 @@ _HOMES = {
     "TorchparityError": "errors",
     "Script": "targets.base",
     "Target": "targets.base",
+    "watch": "watching.starting",
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
+from torchparity.baselines.gate import Gate
 from torchparity.errors import TorchparityError
 from torchparity.results import Results
 from torchparity.run import Listener, make_settings, run_check
@@ -27,6 +28,9 @@ def check(
     resume: bool = False,
     shard: str | None = None,
     ray: str | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    update_baseline: bool = False,
+    strict: bool = False,
 ) -> Results:
     """Check `target` against CPU eager. The arguments mean what the command's options do.
 
@@ -39,13 +43,16 @@ def check(
         )
     settings = make_settings(target, _listed(dtypes), effort, seed, timeout, _listed(imports), large, world_size, calls)
     folder = None if out is None else Path(out)
-    results = run_check(settings, _listed(ops), jobs, folder, Listener(), resume=resume, shard=shard, ray=ray)
+    gate = Gate(None if baseline is None else Path(baseline), update_baseline, strict)
+    results = run_check(
+        settings, _listed(ops), jobs, folder, Listener(), resume=resume, shard=shard, ray=ray, gate=gate
+    )
     require_something_checked(results)
     return results
 
 
 def require_something_checked(results: Results) -> None:
-    if not results.checked_anything:
+    if not (results.checked_anything or (results.baseline and results.baseline.lost)):
         reasons = {reason for counts in results.ops.values() for reason in counts.not_checked}
         because = "; ".join(sorted(reasons)[:3]) or "the CPU refused every call, perhaps for its dtype"
         raise TorchparityError(f"Nothing was checked on {results.target}: {because}.")

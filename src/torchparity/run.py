@@ -5,9 +5,12 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchparity.baselines.entries import Scope
+from torchparity.baselines.gate import Gate
 from torchparity.calls.dtypes import ALIASES, DTYPES
 from torchparity.engine.collector import Collector
 from torchparity.engine.configuration import Shard, describe
@@ -109,8 +112,13 @@ def run_check(
     resume: bool = False,
     shard: str | None = None,
     ray: str | None = None,
+    gate: Gate | None = None,
 ) -> Results:
-    started, part = time.monotonic(), Shard.parse(shard)
+    def rerun(ops: list[str], scope: Scope) -> Results:
+        listener.note(f"Checking {len(ops)} of the operators again, with the cases that the baseline was made with.")
+        return run_check(scope.applied_to(settings), ops, jobs, None, Listener(), ray=ray)
+
+    started, part, gate = time.monotonic(), Shard.parse(shard), gate or Gate()
     if resume and out is None:
         raise TorchparityError("Resuming needs the output folder of the run.")
     patterns = list(patterns)
@@ -143,10 +151,13 @@ def run_check(
                 ledger.record(result, time.monotonic() - collector.started)
                 listener.advance(result)
             results.complete = True
+        collector.sort()
+        gate.apply(results, asdict(settings), rerun)
     except BaseException as error:
         if collector is None:
             raise
         with suppress(TorchparityError):  # the first error says more
+            gate.mark(collector.results)
             collector.write()
         raise Interrupted(collector.results) if isinstance(error, KeyboardInterrupt) else error from None
     collector.write()

@@ -7,13 +7,15 @@ from pathlib import Path
 import click
 
 from torchparity.api import require_something_checked
+from torchparity.baselines.gate import Gate
+from torchparity.cli._defaults import WithProjectDefaults
 from torchparity.releases.interpreter import describe_set_apart
 from torchparity.reports.progress import ProgressDisplay
 from torchparity.reports.terminal import print_summary
 from torchparity.run import Interrupted, make_settings, run_check
 
 
-@click.command("check")
+@click.command("check", cls=WithProjectDefaults)
 @click.argument("target")
 @click.option("--op", "patterns", multiple=True, metavar="PATTERN", help="An overload, a name, a glob or a comma list.")
 @click.option("--dtype", "dtypes", multiple=True, metavar="NAME", help="Only cases that compute with this dtype.")
@@ -23,6 +25,8 @@ from torchparity.run import Interrupted, make_settings, run_check
 @click.option("--timeout", default=30.0, metavar="SECONDS", show_default=True, help="A slower case is a hang.")
 @click.option("--import", "imports", multiple=True, metavar="MODULE_OR_FILE", help="Import it before the target.")
 @click.option("--out", type=Path, default="torchparity-out", metavar="DIR", show_default=True, help="For the results.")
+@click.option("--baseline", type=Path, metavar="FILE", help="The findings in it are known, and don't fail the run.")
+@click.option("--update-baseline", is_flag=True, help="Write this run's findings to --baseline.")
 @click.option("--strict", is_flag=True, help="Exit 1 on warnings too.")
 @click.option("--exit-zero", is_flag=True, help="Exit 0 despite findings.")
 @click.option("--large", is_flag=True, help="Add tensors of more than 2^31 elements. Needs about 16 GB.")
@@ -41,6 +45,8 @@ def command(
     timeout: float,
     imports: tuple[str, ...],
     out: Path,
+    baseline: Path | None,
+    update_baseline: bool,
     strict: bool,
     exit_zero: bool,
     large: bool,
@@ -54,12 +60,13 @@ def command(
 
     TARGET is a torch device (mps, cuda:1), meta, fake, decomp, dtensor, an installed target, or FILE.py:FUNCTION.
 
-    Exits 0 if there is no error, 1 if there is, and 2 if the run could not finish or checked nothing.
+    Exits 0 if there is no new error, 1 if there is, and 2 if the run could not finish or checked nothing.
     """
     settings = make_settings(target, dtypes, effort, seed, timeout, imports, large, world_size, calls)
+    gate = Gate(baseline, update_baseline, strict)
     try:
         with closing(ProgressDisplay()) as progress:
-            results = run_check(settings, patterns, jobs, out, progress, resume=resume, shard=shard, ray=ray)
+            results = run_check(settings, patterns, jobs, out, progress, resume=resume, shard=shard, ray=ray, gate=gate)
     except Interrupted as interruption:
         print_summary(interruption.results, out)
         raise
@@ -70,4 +77,4 @@ def command(
     if calls is not None:
         own = sum(bool(finding.as_recorded) for finding in results.errors)
         click.echo(f"Errors in the recorded calls themselves: {own}. In their variations: {len(results.errors) - own}.")
-    sys.exit(int(bool(results.errors or (strict and results.warnings)) and not exit_zero))
+    sys.exit(int(results.failed and not exit_zero))

@@ -6,26 +6,35 @@ from pathlib import Path
 import click
 
 from torchparity.api import require_something_checked
+from torchparity.baselines.gate import Gate, discoveries_in
+from torchparity.cli._defaults import WithProjectDefaults
+from torchparity.engine.journal import Journal
 from torchparity.errors import TorchparityError
 from torchparity.merging import merge
 from torchparity.reports.terminal import print_summary
 
 
-@click.command("merge")
+@click.command("merge", cls=WithProjectDefaults)
 @click.argument("folders", nargs=-1, required=True, type=Path, metavar="DIR...")
 @click.option("--out", type=Path, required=True, metavar="DIR", help="For the results of the whole run.")
+@click.option("--baseline", type=Path, metavar="FILE", help="The findings in it are known, and don't fail the run.")
+@click.option("--update-baseline", is_flag=True, help="Write this run's findings to --baseline.")
 @click.option("--strict", is_flag=True, help="Exit 1 on warnings too.")
 @click.option("--exit-zero", is_flag=True, help="Exit 0 despite findings.")
-def command(folders: tuple[Path, ...], out: Path, strict: bool, exit_zero: bool) -> None:
+def command(
+    folders: tuple[Path, ...], out: Path, baseline: Path | None, update_baseline: bool, strict: bool, exit_zero: bool
+) -> None:
     """Join the folders that `check --shard` wrote.
 
     Exits as `check` would have, and with 2 if a part of the run is missing.
     """
+    gate = Gate(baseline, update_baseline, strict)
     collector = merge(folders, out)
+    gate.apply(collector.results, Journal(out).configuration() or {}, discovered=discoveries_in(folders))
     collector.write()
     results = collector.results
     print_summary(results, out)
     if not results.complete:
         raise TorchparityError(f"A shard is missing or unfinished. `check --resume --out {out}` runs what is left.")
     require_something_checked(results)
-    sys.exit(int(bool(results.errors or (strict and results.warnings)) and not exit_zero))
+    sys.exit(int(results.failed and not exit_zero))

@@ -34,6 +34,7 @@ def preflight(target: Sandbox, reference: Sandbox) -> tuple[Limits, OperatorResu
     cases = [Case(call, expected) for call, expected in zip(calls, reference.observe(calls)) if expected.returned]
     check = OperatorCheck(OP, copies, target, reference, Limits(frozenset(missing)))
     result = check.run([cases])
+    result.counts.preflight = True
     triggers = [group.trigger for group in check.grouper.groups if group.trigger.severity == "error"]
     # A broken layout is taken to be broken for every dtype.
     broken = tuple(trigger._replace(passing=frozenset()) if trigger.traits else trigger for trigger in triggers)

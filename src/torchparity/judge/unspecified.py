@@ -163,6 +163,12 @@ TABLE = (
         about_values=False,
     ),
     Unspecified(
+        "the number of the device",
+        "It says where the tensor is, and the CPU has none.",
+        "get_device",
+        None,
+    ),
+    Unspecified(
         "the device of a list of lengths",
         "PyTorch keeps these on the CPU.",
         "_pack_padded_sequence _pad_packed_sequence",

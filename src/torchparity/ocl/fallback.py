@@ -25,7 +25,8 @@ class _Schema(NamedTuple):
     names: list[str]
     written: list[str]
     tensors: frozenset[str]
-    returns_written: bool
+    # The arguments that it returns, if it returns only those that it writes.
+    returned: list[str]
 
 
 @cache
@@ -36,7 +37,12 @@ def _schema(op: Operator) -> _Schema:
         [argument.name for argument in arguments],
         [argument.name for argument in arguments if argument.is_write],
         frozenset(argument.name for argument in arguments if str(argument.type) == "Tensor"),
-        bool(schema.returns) and all(result.is_write for result in schema.returns),
+        [
+            argument.name
+            for result in schema.returns
+            for argument in arguments
+            if result.is_write and argument.is_write and argument.alias_info.before_set == result.alias_info.before_set
+        ],
     )
 
 
@@ -138,10 +144,10 @@ def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
             result = function(*crossing.to_host(args), **{name: crossing.to_host(x) for name, x in kwargs.items()})
             for tensor in written:
                 crossing.write_back(tensor)
-            if not schema.returns_written:
+            if not schema.returned:
                 return crossing.to_device(result)
-        results = [named[name] for name in schema.written]
-        return tuple(results[-len(result) :]) if isinstance(result, tuple) else results[-1]
+        results = tuple(named[name] for name in schema.returned)
+        return results if isinstance(result, tuple) else results[0]
 
     try:
         return attempt([])

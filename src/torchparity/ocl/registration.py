@@ -9,10 +9,17 @@ import torch
 from torchparity.ocl import guard, torch_internals
 
 _KEY = "PrivateUse1"
-# Their generic kernels look at the device, and have no way for one that they don't know.
-_GENERIC_ONLY_IN_NAME = frozenset({"convolution", "_convolution", "convolution_backward"})
-# Composite operators that would call fused kernels which the CPU lacks.
-_FUSED_ON_DEVICES = ("lstm.input", "lstm.data", "lstm_cell", "gru.input", "gru.data", "gru_cell")
+# Their generic kernels have no way for a device that they don't know, or lose a check on the way through Python.
+_GENERIC_ONLY_IN_NAME = frozenset(
+    """
+    convolution _convolution convolution_backward conj_physical_ kaiser_window.beta mode.values addr_ quantile.out
+    nanquantile.out
+    """.split()
+)
+# Composite operators that take another way on a device: through fused kernels that the CPU lacks, or past a check.
+_COMPOSITES_OF_THE_CPU = """
+lstm.input lstm.data lstm_cell gru.input gru.data gru_cell max_pool1d quantile nanquantile
+""".split()
 # A library takes its kernels with it when it is collected.
 _libraries: list[torch.library.Library] = []
 
@@ -39,6 +46,6 @@ def register() -> None:
     # A generic kernel outranks the fallback, and may round or refuse unlike the CPU's own.
     for name in (torch_internals.operators_with_a_cpu_and_a_generic_kernel() | _GENERIC_ONLY_IN_NAME) - KERNELS.keys():
         aten.impl(name, falling_back(name), _KEY)
-    for name, key in itertools.product(_FUSED_ON_DEVICES, (_KEY, f"Autograd{_KEY}")):
+    for name, key in itertools.product(_COMPOSITES_OF_THE_CPU, (_KEY, f"Autograd{_KEY}")):
         aten.impl(name, partial(run_on_cpu_with_gradients, torch_internals.find_operator(name)), key)
     patches.apply()

@@ -128,6 +128,7 @@ def write_finding(
         trigger=needs,
         traits=tuple(sorted(trigger.traits)),
         dtypes=tuple(dtype for dtype in DTYPES if dtype in trigger.failing) if trigger.passing else (),
+        example_traits=tuple(sorted(group.profile.traits)),
         cases=group.cases,
         frequency=frequency,
         stderr=trial.actual.log,

@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 from torchparity.calls.dtypes import DTYPES
+from torchparity.reports.baseline import baseline_lines
+from torchparity.reports.wording import headline
 from torchparity.results import Finding, Results
 from torchparity.targets.compilers.facts import NO_LOWERING
 
@@ -79,10 +81,12 @@ class _Summary:
         if first.stderr:
             self._line(_INDENT, ("stderr  ", "dim"), first.stderr.splitlines()[-1])
         self._line(_INDENT, first.trigger)
+        if first.sites:
+            self._line(_INDENT, ("called at  ", "dim"), ", ".join(first.sites))
         self._line(_INDENT, (str(self._folder / first.repro), "cyan"), whole=True)
 
     def findings(self) -> None:
-        folds = _varied_first(fold(self._results.findings))
+        folds = _varied_first(fold([found for found in self._results.findings if found.discovered or not found.known]))
         for entry in folds[:_MOST_IN_FULL]:
             self._in_full(entry)
         brief = folds[_MOST_IN_FULL : _MOST_IN_FULL + _MOST_IN_BRIEF]
@@ -130,15 +134,16 @@ class _Summary:
         results = self._results
         checked = sum(bool(counts.compared or counts.failed) for counts in results.ops.values())
         cases = sum(counts.passed + counts.failed for counts in results.ops.values())
-        found = f"{_count(len(results.errors), 'error')}, {_count(len(results.warnings), 'warning')}"
+        for label, style, text in baseline_lines(results):
+            self._line((label.ljust(13), style), text)
         self._line(
-            (found, "bold red" if results.errors else "bold green" if checked else "bold"),
+            (headline(results), "bold red" if results.failed else "bold green" if checked else "bold"),
             f" in {_count(cases, 'case')} of {_count(checked, 'operator')} on {results.target}",
             f" (torch {results.torch}, {results.seconds:.1f} s)",
             "" if results.complete else ". Interrupted: these are the results so far",
             whole=True,
         )
-        self._line("Everything is in ", (str(self._folder / "results.json"), "cyan"), whole=True)
+        self._line("Everything is in ", (str(self._folder / "results.json"), "cyan"), " and report.html", whole=True)
 
 
 def print_summary(results: Results, folder: Path) -> None:
