@@ -1,0 +1,121 @@
+"""Checking one function as the implementation of one operator."""
+
+import base64
+import os
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import cloudpickle  # type: ignore[import-untyped]
+
+from torchparity.api import _listed, check
+from torchparity.errors import TorchparityError
+from torchparity.results import Results
+from torchparity.sources.catalogue import load_catalogue
+from torchparity.sources.patterns import is_glob, normalise, select_ops
+from torchparity.targets.names import OWN_DEVICES
+from torchparity.testing.messages import describe_failure, describe_our_bug
+
+# A pickled function is written into every script.
+_MOST_PICKLED_BYTES = 1 << 20
+
+
+def assert_implements(
+    function: Callable[..., Any],
+    op: object,
+    *,
+    device: str = "cpu",
+    dtypes: str | Iterable[str] = (),
+    effort: Literal["quick", "normal", "deep"] = "normal",
+    seed: int = 0,
+    timeout: float = 30.0,
+    imports: str | Iterable[str] = (),
+    strict: bool = False,
+) -> Results:
+    """Raise AssertionError, with a script, unless `function` does what the overload `op` does on the CPU.
+
+    `function` takes the operator's own arguments, with tensors on `device`, and raises NotImplementedError for those
+    that it doesn't support. It runs in other processes, so it may crash. `op` is an overload or its name; a name alone,
+    such as "flip", means its default overload. The other arguments are those of `torchparity.check`.
+    """
+    __tracebackhide__ = True
+    if not callable(function):
+        raise TorchparityError(f"assert_implements takes the function first and the operator second, not {function!r}.")
+    modules = [*filter(None, [OWN_DEVICES.get(str(device).partition(":")[0])]), *_listed(imports)]
+    name = _overload(op)
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / "torchparity_kernel.py"
+        path.write_text(
+            "from torchparity.testing.kernel_target import kernel_target\n"
+            f"Kernel = kernel_target({name!a}, {str(device)!a}, {_binding(function)!a})\n"
+        )
+        target, label = f"{path}:Kernel", getattr(function, "__name__", "the function")
+        try:
+            results = check(
+                target,
+                ops=name,
+                dtypes=dtypes,
+                effort=effort,
+                seed=seed,
+                timeout=timeout,
+                imports=modules,
+                strict=strict,
+            )
+        except TorchparityError as error:
+            raise TorchparityError(str(error).replace(target, label).replace(str(path), label)) from None
+    if results.failed:
+        raise AssertionError(f"{label} is not {name}.\n\n{describe_failure(results).replace(target, label)}")
+    if results.internal_errors:
+        raise TorchparityError(describe_our_bug(results))
+    results.target = label
+    return results
+
+
+def _overload(op: object) -> str:
+    """A function has one signature, so it can stand for only one overload."""
+    if not isinstance(op, str) and not type(op).__module__.startswith("torch."):
+        raise TorchparityError(f"Give the operator as torch.ops.aten.flip.default or by name, not as {op!r}.")
+    name, catalogue = normalise(str(op).strip()), load_catalogue()
+    for candidate in (name, f"aten.{name}", f"{name}.default", f"aten.{name}.default"):
+        if candidate in catalogue.ops:
+            return candidate
+    if name.count(".") == 2 and not (name.startswith(("aten.", "nn.")) or is_glob(name) or "," in name):
+        return name  # a custom operator, which the imports must give samples of
+    forms = select_ops(catalogue, [name])
+    raise TorchparityError(f"Name one overload of {name}: {', '.join(forms[:12])}{', ...' * (len(forms) > 12)}.")
+
+
+def _binding(function: Callable[..., Any]) -> tuple[str, ...]:
+    """Statements that bind `kernel` to the function in another process: by its name where it has one."""
+    module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    root = _import_root(module)
+    folders = dict.fromkeys(map(os.path.abspath, [*filter(None, [root]), *sys.path]))
+    own = [folder for folder in folders if os.path.isdir(folder) and not _is_installed(folder)]
+    search = ("import sys", f"sys.path += {own!r}") if own else ()
+    if root and name.isidentifier() and getattr(sys.modules[module], name, None) is function:
+        return (*search, f"from {module} import {name} as kernel")
+    remedy = "Define it at the top level of a module."
+    try:
+        pickled = cloudpickle.dumps(function)
+    except Exception as error:
+        raise TorchparityError(f"Cannot send {name or function} to another process: {error}. {remedy}") from None
+    if len(pickled) > _MOST_PICKLED_BYTES:
+        raise TorchparityError(f"{name or function} holds more than {_MOST_PICKLED_BYTES:,} bytes of data. {remedy}")
+    return (*search, "import base64, pickle", f"kernel = pickle.loads(base64.b64decode({base64.b64encode(pickled)!r}))")
+
+
+def _import_root(module: str) -> str | None:
+    """The folder from which `import module` finds its file. pytest's importlib mode puts none on the path."""
+    parts, file = module.split("."), getattr(sys.modules.get(module), "__file__", None)
+    if not file or module == "__main__" or not all(part.isidentifier() for part in parts):
+        return None
+    path = Path(file).absolute()
+    stem = path.parent if path.stem == "__init__" else path.with_name(path.name.partition(".")[0])
+    return str(stem.parents[len(parts) - 1]) if list(stem.parts[-len(parts) :]) == parts else None
+
+
+def _is_installed(folder: str) -> bool:
+    return any(Path(folder).is_relative_to(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib", "purelib"))

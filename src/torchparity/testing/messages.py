@@ -1,0 +1,21 @@
+"""What a failed test says."""
+
+from torchparity.reports.wording import describe_finding, printable
+from torchparity.results import Results
+
+_MOST_SCRIPTS = 3
+
+
+def describe_failure(results: Results) -> str:
+    """No folder is written, so the first few scripts are given in full."""
+    lost = results.baseline.lost if results.baseline else {}
+    failures = results.failures
+    parts = [f"{op}: {how}" for op, how in lost.items()] + list(map(describe_finding, failures))
+    for number, finding in enumerate(failures[:_MOST_SCRIPTS], 1):
+        parts.append(f"# The script of finding {number} of {len(failures)}\n{printable(finding.script).rstrip()}")
+    return "\n\n".join(parts)
+
+
+def describe_our_bug(results: Results) -> str:
+    op, trace = next(iter(results.internal_errors.items()))
+    return f"torchparity itself failed on {op}, so its check is not complete. Please report this.\n{trace}"

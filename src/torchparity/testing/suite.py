@@ -1,0 +1,58 @@
+"""One pytest test for each operator."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Literal
+
+from torchparity.api import _listed
+from torchparity.baselines.gate import Gate
+from torchparity.errors import TorchparityError
+from torchparity.reports.wording import excuse, printable, why_unchecked
+from torchparity.run import make_settings
+from torchparity.testing.messages import describe_failure, describe_our_bug
+from torchparity.testing.session import Session
+
+
+def operator_tests(
+    target: str,
+    *,
+    ops: str | Iterable[str] = (),
+    dtypes: str | Iterable[str] = (),
+    effort: Literal["quick", "normal", "deep"] = "normal",
+    seed: int = 0,
+    timeout: float = 30.0,
+    imports: str | Iterable[str] = (),
+    world_size: int | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+) -> Callable[..., None]:
+    """A test function, parametrised by overload. Bind it to a name that starts with `test_`.
+
+    The arguments are those of `torchparity.check`. An operator fails if the command would, is an expected failure if
+    the baseline knows its faults, and is skipped if the target lacks it.
+    """
+    import pytest  # the rest of `torchparity.testing` serves any test runner
+
+    if not isinstance(target, str):
+        raise TorchparityError("Give the target by name, such as 'mps'. For one function, use assert_implements.")
+    settings = make_settings(target, _listed(dtypes), effort, seed, timeout, _listed(imports), False, world_size)
+    session = Session(settings, Gate(None if baseline is None else Path(baseline).absolute(), strict=strict))
+
+    @pytest.mark.parametrize("op", session.select(_listed(ops)))
+    def test_operator(op: str, request: pytest.FixtureRequest) -> None:
+        (request.node.getparent(pytest.Module) or request.session).addfinalizer(session.close)
+        results = session.check(op)
+        for line in results.baseline.fixed if results.baseline else ():
+            warnings.warn(f"Fixed, so --update-baseline would remove it: {printable(line)}", stacklevel=1)
+        if results.failed:
+            pytest.fail(describe_failure(results), pytrace=False)
+        if results.internal_errors:
+            pytest.fail(describe_our_bug(results), pytrace=False)
+        if known := [found for found in results.findings if found.op == op and (strict or found.severity == "error")]:
+            pytest.xfail(printable("; ".join(dict.fromkeys(map(excuse, known)))))
+        if not results.ops[op].checked:
+            pytest.skip(printable(why_unchecked(results.ops[op])))
+
+    return test_operator
