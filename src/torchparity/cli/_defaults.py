@@ -36,7 +36,7 @@ _PLURALS = {"ops": "op", "dtypes": "dtype", "imports": "import"}
 # As a default, `update-baseline` would keep every run green.
 _FOR_ONE_RUN = ("update-baseline", "resume", "shard")
 _NOUNS = {str: "text", list: "text or a list of texts", int: "a whole number", float: "a number", bool: "true or false"}
-_TABLE = re.compile(r"""^\W*(tool\W+torchparity|torchparity\s*[.=])""", re.IGNORECASE | re.MULTILINE)
+_TABLE = re.compile(r"""^\W*(tool\W+torchparity|torchparity\s*(\.|=\s*\{))""", re.IGNORECASE | re.MULTILINE)
 
 
 class WithProjectDefaults(click.Command):

@@ -92,17 +92,18 @@ function operatorMatches(op, filter, faulty) {
 // Lists grow as they are scrolled, so that a change of filter costs the same for any size of run.
 function growingList(container, more, render) {
   let items = [];
+  const fixed = [...container.children];
   const grow = () => {
-    const start = container.children.length;
-    container.append(...items.slice(start, start + ROWS_AT_ONCE).map(render));
-    more.hidden = container.children.length === items.length;
-    return container.children[start];
+    const added = items.splice(0, ROWS_AT_ONCE).map(render);
+    container.append(...added);
+    more.hidden = items.length === 0;
+    return added[0];
   };
   more.addEventListener("click", () => grow()?.querySelector("button, summary").focus());
   new IntersectionObserver((entries) => entries.at(-1).isIntersecting && grow()).observe(more);
   return (newItems) => {
-    items = newItems;
-    container.replaceChildren();
+    items = [...newItems];
+    container.replaceChildren(...fixed);
     more.parentElement.scrollTop = 0;
     grow();
   };
@@ -113,28 +114,30 @@ function growingList(container, more, render) {
 const columns = ["", ...dtypes];
 
 function mapHead() {
-  const groups = runs.map((run) =>
-    element("th", { scope: "colgroup", colspan: columns.length, title: run.label }, run.label),
-  );
-  const names = runs.flatMap(() =>
-    columns.map((dtype) => element("th", { scope: "col" }, element("span", {}, dtype || "overall"))),
-  );
-  const row = (cells) => element("tr", {}, element("td", {}), cells);
-  return several ? [row(groups), row(names)] : [row(names)];
+  const names = columns.map((dtype) => element("th", { scope: "col" }, element("span", {}, dtype || "overall")));
+  return element("tr", {}, element("td", { colspan: several ? 2 : 1 }), names);
 }
 
 function mapCell(operator, dtype, column) {
   const state = operator ? stateOf(operator, dtype) : "";
   const counts = dtype ? operator?.cells[column - 1] : operator?.counts;
   const title = `${dtype || "overall"}: ${counts ? describeCounts(counts) : "no cases"}`;
-  return element("td", { class: dtype ? state : `${state} first`, title, "data-dtype": dtype }, SIGNS[state]);
+  return element("td", { class: state, title, "data-dtype": dtype }, SIGNS[state]);
 }
 
-function mapRow(op) {
-  const attributes = { type: "button", title: op, "aria-pressed": op === chosenOp };
-  const name = element("th", { scope: "row" }, element("button", attributes, op.replace(/^aten\./, "")));
-  const cells = runs.flatMap((run) => columns.map((dtype, column) => mapCell(run.ops.get(op), dtype, column)));
-  return element("tr", { "data-op": op }, name, cells);
+// One row for each run, so that any number of runs line up under the same dtypes.
+function mapRows(op) {
+  const button = element("button", { type: "button", title: op, "aria-pressed": op === chosenOp }, op.replace(/^aten\./, ""));
+  const rows = runs.map((run, place) =>
+    element(
+      "tr",
+      {},
+      place === 0 && element("th", { scope: "rowgroup", rowspan: runs.length }, button),
+      several && element("th", { scope: "row", title: run.label }, run.label),
+      columns.map((dtype, column) => mapCell(run.ops.get(op), dtype, column)),
+    ),
+  );
+  return element("tbody", { "data-op": op }, rows);
 }
 
 function describeChosen() {
@@ -286,7 +289,7 @@ function runNotes(run) {
 
 // Putting it together
 
-const showOperators = growingList(byId("map").tBodies[0], byId("more-operators"), mapRow);
+const showOperators = growingList(byId("map"), byId("more-operators"), mapRows);
 const showFindings = growingList(byId("list"), byId("more-findings"), findingRow);
 
 function update({ keepMap = false } = {}) {
@@ -322,7 +325,7 @@ function restore(address) {
 }
 
 function choose(event) {
-  const row = event.target.closest("tr[data-op]");
+  const row = event.target.closest("[data-op]");
   if (!row) return;
   const { dtype } = event.target.dataset;
   chosenOp = dtype === undefined && row.dataset.op === chosenOp ? "" : row.dataset.op;
@@ -335,7 +338,7 @@ function choose(event) {
 function onKey(event) {
   const { key, target } = event;
   if (event.ctrlKey || event.metaKey || event.altKey) return;
-  const row = target.matches("#map button, .finding > summary") && target.closest("tr, .finding");
+  const row = target.matches("#map button, .finding > summary") && target.closest("tbody, .finding");
   let next;
   if (key === "/" && target !== byId("search")) next = byId("search");
   else if (row && key === "ArrowDown") next = row.nextElementSibling?.querySelector("button, summary");
@@ -357,9 +360,10 @@ const hasBaseline = runs.some((run) => run.baseline);
 document.title = `torchparity: ${runs.map((run) => run.label).join(", ")}`;
 byId("runs").append(...runs.map(runCard));
 byId("notes").append(...runs.flatMap(runNotes));
-byId("map").tHead.append(...mapHead());
+byId("map").tHead.append(mapHead());
 byId("kind").append(...[...new Set(allFaults.map((fault) => fault.first.kind))].sort().map(option));
 byId("dtype").append(...dtypes.map(option));
+byId("map").classList.toggle("several", several);
 byId("status").hidden = byId("known-key").hidden = !hasBaseline;
 byId("across").hidden = !several;
 byId("filters").addEventListener("input", (event) => {
