@@ -72,7 +72,7 @@ def _find() -> tuple[Path, dict[str, Any]] | None:
 
 def read_defaults(path: Path) -> dict[str, Any] | None:
     """None if the file has no such table. Paths in it are relative to the file."""
-    if not _TABLE.search(path.read_bytes().replace(b"\0", b"").decode(errors="ignore")):
+    if not _TABLE.search(path.read_bytes().replace(b"\0", b"").replace(b"\r", b"\n").decode(errors="ignore")):
         return None  # whatever is wrong with it is no business of ours
     text = re.sub(r"\r*\n|\r", "\n", read_edited_text(path))
     try:

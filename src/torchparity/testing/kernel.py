@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import sys
 import sysconfig
 import tempfile
@@ -15,7 +16,7 @@ from torchparity.api import _listed, check
 from torchparity.errors import TorchparityError
 from torchparity.results import Results
 from torchparity.sources.catalogue import load_catalogue
-from torchparity.sources.patterns import is_glob, normalise, select_ops
+from torchparity.sources.patterns import normalise, select_ops
 from torchparity.targets.names import OWN_DEVICES
 from torchparity.testing.messages import describe_failure, describe_our_bug
 
@@ -44,6 +45,8 @@ def assert_implements(
     __tracebackhide__ = True
     if not callable(function):
         raise TorchparityError(f"assert_implements takes the function first and the operator second, not {function!r}.")
+    if "torchparity.testing.kernel_target" in sys.modules:  # each worker would start workers of its own
+        raise TorchparityError("Workers import the function's module, so call assert_implements inside a function.")
     modules = [*filter(None, [OWN_DEVICES.get(str(device).partition(":")[0])]), *_listed(imports)]
     name = _overload(op)
     with tempfile.TemporaryDirectory() as scratch:
@@ -82,8 +85,8 @@ def _overload(op: object) -> str:
     for candidate in (name, f"aten.{name}", f"{name}.default", f"aten.{name}.default"):
         if candidate in catalogue.ops:
             return candidate
-    if name.count(".") == 2 and not (name.startswith(("aten.", "nn.")) or is_glob(name) or "," in name):
-        return name  # a custom operator, which the imports must give samples of
+    if re.fullmatch(r"(?!aten\.|nn\.)\w+\.\w+(\.\w+)?", name) and name not in catalogue.names:
+        return name if name.count(".") == 2 else f"{name}.default"  # a custom operator, whose samples the imports give
     forms = select_ops(catalogue, [name])
     raise TorchparityError(f"Name one overload of {name}: {', '.join(forms[:12])}{', ...' * (len(forms) > 12)}.")
 
