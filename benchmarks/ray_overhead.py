@@ -39,9 +39,7 @@ def main() -> None:
     if (first["ops"], first["findings"]) != (second["ops"], second["findings"]):
         raise SystemExit("the two runs differ")
     cases = sum(counts["cases"] for counts in first["ops"].values())
-    print(
-        f"{len(first['ops'])} overloads, {cases:,} cases, {tasks} tasks of {2 * local_seconds / tasks:.1f} s on average"
-    )
+    print(f"{len(first['ops'])} overloads, {cases:,} cases, {tasks} tasks of {2 * local_seconds / tasks:.1f} s each")
     print(f"local {local_seconds:.0f} s, Ray {ray_seconds:.0f} s: {ray_seconds / local_seconds - 1:+.0%}")
     print(f"the command itself, on Ray: {own:.1f} s of processor time, {own / tasks * 1e3:.0f} ms a task")
 

@@ -30,7 +30,7 @@ def merge(folders: Sequence[Path], out: Path) -> Collector:
     folder_out, journal = OutputFolder(out), Journal(out)
     journal.configuration()  # refuses a file of the user's
     journal.start(first | {"shard": [1, 1]})
-    results = Results(first["target"], first["torch"], first["seed"], first["effort"])
+    results = Results(first["target"], first["torch"], first["seed"], first["effort"], set_apart=first["set apart"])
     seconds = max((entry.seconds for entry in entries.values()), default=0)
     collector = Collector(results, folder_out, time.monotonic() - seconds)
     for _, entry in sorted(entries.items()):

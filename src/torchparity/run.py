@@ -138,7 +138,8 @@ def run_check(
             ops = ops or _select(catalogue, patterns)
             apart = other_torch.set_apart(ops, everything=not (patterns or recording)) if other_torch else {}
             groups = split_into_tasks([op for op in ops if op not in apart], catalogue)
-            ledger = Ledger(out, describe(settings, ready.torch, groups, part), groups, part, resume, listener.note)
+            configuration = describe(settings, ready.torch, groups, part) | {"set apart": apart}
+            ledger = Ledger(out, configuration, groups, part, resume, listener.note)
             results = Results(settings.target, ready.torch, settings.seed, settings.effort.name.lower())
             results.set_apart = apart
             collector = Collector(results, folder, started)

@@ -37,7 +37,7 @@ def _digest(parts: Iterable[bytes]) -> str:
 
 
 def describe(settings: Settings, torch: str, tasks: list[list[str]], shard: Shard) -> dict[str, Any]:
-    named = [settings.target.rpartition(":")[0], *settings.imports, *filter(None, [getattr(settings, "calls", None)])]
+    named = [settings.target.rpartition(":")[0], *settings.imports, settings.calls or ""]
     configuration = asdict(settings) | {
         "effort": settings.effort.name.lower(),
         "torch": torch,

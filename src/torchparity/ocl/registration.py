@@ -12,8 +12,8 @@ _KEY = "PrivateUse1"
 # Their generic kernels have no way for a device that they don't know, or lose a check on the way through Python.
 _GENERIC_ONLY_IN_NAME = frozenset(
     """
-    convolution _convolution convolution_backward conj_physical_ kaiser_window.beta mode.values addr_ quantile.out
-    nanquantile.out
+    convolution _convolution convolution_backward conj_physical_ kaiser_window kaiser_window.periodic kaiser_window.beta
+    mode.values addr_ quantile.out nanquantile.out
     """.split()
 )
 # Composite operators that take another way on a device: through fused kernels that the CPU lacks, or past a check.
