@@ -52,6 +52,9 @@ class RecordedCases:
         """None unless it is one of the calls of `batches`."""
         return self._sites.get(_identity(call))
 
+    def stands_for(self, changed: Call, call: Call) -> None:
+        self._sites[_identity(changed)] = self._sites[_identity(call)]
+
     def batches(self, reference: Sandbox) -> Iterator[list[Case]]:
         batch: list[Case] = []
         for recorded, sites in self.calls:

@@ -1,30 +1,24 @@
 """A lane whose cases come from a recording."""
 
-import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json
 from torchparity.engine.distribution import distribute
-from torchparity.engine.grouping import Profile
 from torchparity.engine.lane import Lane
 from torchparity.engine.limits import Limits
-from torchparity.engine.operator_check import OperatorCheck
 from torchparity.engine.planner import Case, Planner
 from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.serving import serve
 from torchparity.engine.tasks import Task
 from torchparity.engine.worker import Recipe
-from torchparity.judge.verdict import Difference, Verdict
 from torchparity.recording.cases import RecordedCases
-from torchparity.recording.file import MOST_SITES
+from torchparity.recording.checks import CompiledRecordedCheck, RecordedCheck
 from torchparity.recording.filling import why_never_run
 from torchparity.recording.schemas import describe_if_defined
-from torchparity.recording.screening import ScreeningJudge
-from torchparity.results import Counts, Finding, OperatorResult
+from torchparity.results import Counts, OperatorResult
 from torchparity.settings import Settings
 from torchparity.sources.catalogue import GivenSeeds
 from torchparity.sources.custom_operators import declare
@@ -32,44 +26,6 @@ from torchparity.sources.custom_operators import declare
 _MOST_BYTES, _MOST_BYTES_IF_LARGE = 1 << 30, 4 << 30
 # The judge repeats a call in float64, and keeps a copy of its inputs.
 _HEADROOM = 8
-
-
-class _RecordedCheck(OperatorCheck):
-    """Also notes which of the recorded calls themselves fail."""
-
-    def __init__(self, recorded: RecordedCases, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._recorded = recorded
-        self._judge = ScreeningJudge(self._judge)  # type: ignore[assignment]
-        self._failures: list[tuple[Difference, Profile, list[str]]] = []
-
-    def _count(self, case: Case, verdict: Verdict) -> None:
-        super()._count(case, verdict)
-        if verdict.difference and (sites := self._recorded.sites_of(case.call)) is not None:
-            self._failures.append((verdict.difference, Profile.of(*case), sites))
-
-    def located(self, findings: list[Finding]) -> list[Finding]:
-        """With the lines whose own calls failed that way, or else with all of the operator's."""
-        hit: dict[str, list[str]] = {}
-        for difference, profile, sites in self._failures:
-            alike = [f for f in findings if (f.kind, f.severity) == (difference.kind, difference.severity)]
-            if likeliest := min(alike, key=lambda finding: _distance(finding, profile), default=None):
-                hit.setdefault(likeliest.id, []).extend(sites)
-        everywhere = [site for _, sites in self._recorded.calls for site in sites]
-        return [_with_sites(finding, hit.get(finding.id, everywhere), finding.id in hit) for finding in findings]
-
-
-def _distance(finding: Finding, profile: Profile) -> int:
-    other_dtype = bool(finding.dtypes) and profile.dtypes.isdisjoint(finding.dtypes)
-    return len(set(finding.traits) - profile.traits) + other_dtype
-
-
-def _with_sites(finding: Finding, sites: list[str], as_recorded: bool) -> Finding:
-    note = "; a recorded call fails" if as_recorded else "; no recorded call fails"
-    lines = tuple(dict.fromkeys(sites))[:MOST_SITES]
-    return replace(
-        finding, sites=lines, trigger=finding.trigger + note, summary=finding.summary + note, as_recorded=as_recorded
-    )
 
 
 class RecordedLane(Lane):
@@ -109,12 +65,11 @@ class RecordedLane(Lane):
             roomy = self._roomy_with_imports if is_custom else self._roomy
             samples = [from_json(sample) for sample in document["samples"]]
             seeds = recorded.seeds(small) or samples
-            check = _RecordedCheck(recorded, op, samples + seeds, self._target, roomy, limits)
-            # Small cases first: a fault that they show need not be shrunk from a call of real size.
-            result = check.run(
-                self._placed(op, itertools.chain(self._varied(op, seeds, small), recorded.batches(roomy)))
-            )
-            result.findings = check.located(result.findings)
+            arguments = recorded, op, samples + seeds, self._target, roomy, limits
+            is_compiler = self._target.facts.compiler is not None
+            check = CompiledRecordedCheck(*arguments, self._settings) if is_compiler else RecordedCheck(*arguments)
+            varied = Planner(op, seeds, self._settings, small).batches() if seeds else iter(())
+            result = check.run_with_recorded(self._placed(op, varied), self._placed(op, recorded.batches(roomy)))
         for reason, count in recorded.skipped.items():
             _skip(result.counts, reason, count)
         return result
@@ -126,9 +81,6 @@ class RecordedLane(Lane):
         if isinstance(given, GivenSeeds):
             declare(given)
         return isinstance(given, GivenSeeds)
-
-    def _varied(self, op: str, seeds: list[Call], reference: Sandbox) -> Iterator[list[Case]]:
-        return Planner(op, seeds, self._settings, reference).batches() if seeds else iter(())
 
     def _placed(self, op: str, batches: Iterator[list[Case]]) -> Iterator[list[Case]]:
         return distribute(op, batches, self._settings) if self._target.facts.on_ranks else batches
