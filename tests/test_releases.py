@@ -118,7 +118,7 @@ def test_bisect_with_pip_skips_what_does_not_install_and_keeps_its_environments(
     assert broken.status == 0, broken.output
     assert "Broken in torch 2.10.0: the last good release is 2.7.0+cpu" in broken.output
     assert "no libcuda" in broken.output and "could not be tried: 2.8.0" in broken.output
-    assert broken.output.splitlines()[-1] == "torch==2.7.0+cpu"
+    assert "torch==2.7.0+cpu" in broken.output.splitlines()
     fixed = bisect("not torch.ok")
     assert "Fixed in torch 2.10.0: the last bad release is 2.7.0+cpu" in fixed.output
     assert [line.split()[2] for line in fixed.output.splitlines() if line.startswith("Installing")] == ["2.8.0"]

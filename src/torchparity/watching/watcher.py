@@ -66,19 +66,29 @@ class Watcher:
         if repetition is None:
             return operator(*args, **kwargs)
         try:
-            with self._generator_lock if "nondeterministic_seeded" in signature(op).tags else nullcontext():
-                result = operator(*args, **kwargs)
+            result, drew = self._run(operator, args, kwargs)
         except Exception as error:
             if self._target is None and not isinstance(error, NotImplementedError | torch.OutOfMemoryError):
                 with self._unnoticed(op):
-                    self._compare(repetition, Side(None, {}, error))
+                    self._compare(repetition, Side(None, {}, error), drew=False)
             raise
         else:
             with self._unnoticed(op):
-                self._compare(repetition, repetition.programs_side(result))
+                self._compare(repetition, repetition.programs_side(result), drew)
             return result
         finally:
             self._log.leave()
+
+    def _run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        """The program's own call, and whether it drew random numbers. Attention may or may not."""
+        is_tagged = "nondeterministic_seeded" in signature(str(operator)).tags
+        if not is_tagged and operator.namespace == "aten":
+            return operator(*args, **kwargs), False
+        with self._generator_lock if is_tagged else nullcontext():
+            state = torch.default_generator.get_state()
+            result = operator(*args, **kwargs)
+            has_own_generator = any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
+            return result, has_own_generator or _has_drawn_since(state)
 
     @contextmanager
     def _unnoticed(self, op: str) -> Iterator[None]:
@@ -149,11 +159,11 @@ class Watcher:
             finally:
                 torch.default_generator.set_state(state)
 
-    def _compare(self, repetition: Repetition, own: Side) -> None:
+    def _compare(self, repetition: Repetition, own: Side, drew: bool) -> None:
         op = repetition.op
         with self._borrowed_generator() as state:
             repeated = repetition.repeat()
-            drew = not torch.equal(state, torch.default_generator.get_state())
+            drew = drew or (self._target is None and _has_drawn_since(state))  # a target has no licence to draw
         cpu, other = (own, repeated) if self._target else (repeated, own)
         if cpu.error and other.error:
             self._log.count(op, "passed")
@@ -165,7 +175,7 @@ class Watcher:
             self._suspect(repetition, cpu, other, [math.inf])
         elif not all(screen.is_dense(item) for item in leaves(cpu.result) if isinstance(item, torch.Tensor)):
             self._log.count(op, "skipped", f"{CPU_CANNOT}: it returns a sparse or nested tensor")
-        elif (drew or _draws(repetition)) and _outline(cpu) == _outline(other):
+        elif drew and _outline(cpu) == _outline(other):
             self._log.count(op, "skipped", RANDOM)
         else:
             distances = repetition.distances(cpu, other)
@@ -209,10 +219,8 @@ def _is_about_an_index(error: Exception) -> bool:
     return isinstance(error, IndexError) or "out of bounds" in str(error) or "out of range" in str(error)
 
 
-def _draws(repetition: Repetition) -> bool:
-    """For a target with a generator of its own. Attention and dropout are tagged even when they draw nothing."""
-    facts = signature(repetition.op)
-    return "nondeterministic_seeded" in facts.tags and not {"dropout_p", "dropout"} & facts.position.keys()
+def _has_drawn_since(state: torch.Tensor) -> bool:
+    return not torch.equal(state, torch.default_generator.get_state())
 
 
 def _outline(side: Side) -> list[Any]:
