@@ -95,7 +95,7 @@ def speed(target: str, options: argparse.Namespace) -> None:
 
 def _verdict(trial) -> str:
     difference = trial.verdict.difference
-    return f"{difference.kind} {difference.severity}" if difference else trial.verdict.status
+    return f"{difference.kind} {difference.severity}" if difference else trial.verdict.status.value
 
 
 def agreement(target: str, options: argparse.Namespace) -> None:

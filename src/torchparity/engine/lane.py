@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import torch
 
 from torchparity.calls.codec import from_json
+from torchparity.engine.compiled.check import CompiledCheck
+from torchparity.engine.compiled.preflight import preflight as preflight_of_compiler
 from torchparity.engine.distribution import distribute
 from torchparity.engine.limits import Limits
 from torchparity.engine.operator_check import OperatorCheck
@@ -48,6 +50,9 @@ class Lane:
         if self._target.facts.is_accelerator:
             self._has_run_operators = True
             return Ready(str(torch.__version__), *preflight(self._target, self._reference), given)
+        if (compiler := self._target.facts.compiler) and compiler.has_layouts:
+            self._has_run_operators = True
+            return Ready(str(torch.__version__), *preflight_of_compiler(self._target, self._reference), given)
         return Ready(str(torch.__version__), Limits(), None, given)
 
     def _reference_with_imports(self) -> Sandbox:
@@ -81,8 +86,6 @@ class Lane:
             if self._target.facts.on_ranks:
                 batches = distribute(op, batches, self._settings)
             if self._target.facts.compiler:
-                from torchparity.engine.compiled.check import CompiledCheck  # other targets needn't pay for its imports
-
                 yield CompiledCheck(op, seeds, self._target, reference, task.limits, self._settings).run(batches)
                 continue
             yield OperatorCheck(op, seeds, self._target, reference, task.limits).run(batches)

@@ -8,8 +8,8 @@ from torchparity.calls.signature import signature
 from torchparity.settings import Effort
 
 # For one overload, and for all the forms of one name together.
-_ALLOWED = {Effort.QUICK: (8_000, 30_000), Effort.NORMAL: (50_000, 150_000), Effort.DEEP: (200_000, 600_000)}
-_SHARE_OF_PLAN = 0.55
+_ALLOWED = {Effort.QUICK: (12_000, 40_000), Effort.NORMAL: (50_000, 150_000), Effort.DEEP: (200_000, 600_000)}
+_SHARE_OF_PLAN = 0.5
 # Other values for each graph, and failures that are shrunk.
 _VALUES = {Effort.QUICK: 5, Effort.NORMAL: 14, Effort.DEEP: 25}
 _SHRINKS = {Effort.QUICK: 4, Effort.NORMAL: 16, Effort.DEEP: 48}

@@ -19,6 +19,7 @@ from torchparity.engine.planner import Case
 from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.shrinker import Trial
 from torchparity.engine.traits import traits_of
+from torchparity.engine.trigger import Trigger
 from torchparity.judge.judge import judge_reference
 from torchparity.judge.observation import Observation, Outcome
 from torchparity.judge.verdict import Status, Verdict, skipped
@@ -52,6 +53,7 @@ class CompiledCheck(OperatorCheck):
         self._budget = budget_for(op, settings.effort)
         self._riders = Riders(op, settings.seed, reference)
         self._written: list[Finding] = []
+        self.triggers: list[Trigger] = []
 
     def _findings(self) -> list[Finding]:
         return self._written
@@ -175,6 +177,7 @@ class CompiledCheck(OperatorCheck):
             group = replace(group, example=group.example._replace(shrunk=shrunk._replace(needed=needed)))
             group.trigger = group.trigger._replace(traits=group.trigger.traits | {SYMBOLIC})
         finding = write_finding(group, self._target.facts, self._target.timeout, packer.symbolic, packer.stage(call))
+        self.triggers.append(group.trigger)
         self._written.append(replace(finding, attachments=packer.listing(call)))
 
 

@@ -13,18 +13,20 @@ from torchparity.calls.dtypes import COMMON
 from torchparity.engine import simplifications as steps
 from torchparity.engine.compiled.packing import Packer
 from torchparity.engine.compiled.plan import as_a_graph_input, dtype_class
+from torchparity.engine.derivation import is_sealed
 from torchparity.engine.grouping import Profile
 from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.shrinker import Shrinker, Shrunk, Trial
-from torchparity.engine.traits import BY_PRODUCTS, COMMONPLACE
+from torchparity.engine.traits import BY_PRODUCTS, COMMONPLACE, traits_of
 from torchparity.judge.comparison import snapshot_at
 from torchparity.judge.judge import judge_reference
 from torchparity.judge.observation import Observation, Outcome
 from torchparity.judge.verdict import PASSED, Status, skipped
 from torchparity.targets.compilers.facts import Stage
+from torchparity.targets.compilers.model import neutral
 from torchparity.variations.dtype import retype
 
-_MOST_TRIES, _MOST_DEATHS, _LONGEST_LEAP = 400, 40, 24
+_MOST_TRIES, _MOST_DEATHS, _MOST_LEAPS, _LONGEST_LEAP = 400, 40, 6, 24
 _NOT_TRIED = skipped("it was not compiled")
 # Judges the target's answer to a call, given the CPU's.
 Judging = Callable[[Call, Observation, Observation], Trial]
@@ -48,11 +50,12 @@ class GraphShrinker(Shrinker):
         costs = packer.facts.costs
         self._fixed, self._each = (costs.pack, costs.graph) if self._links else (0, costs.lowering)
         self._upcoming: Callable[[], Iterable[Call]] = tuple
-        self._has_leapt: set[int] = set()
+        self._answers: dict[object, Observation] = {}
         self._was_cut_short = False
 
     def run(self) -> Shrunk:
         self._take_a_step(self._focus, [])
+        self._take_a_step(self._leaps, [])
         shrunk = super().run()
         if not self._was_cut_short:
             return shrunk
@@ -75,45 +78,66 @@ class GraphShrinker(Shrinker):
             changes[slot] = spec.with_data(capture_tensor(element.clone()).data)
         yield call.replace_all(changes)
 
+    def _leaps(self, call: Call) -> Iterator[Call]:
+        """Most failures need one special trait or none, so these are tried first, and in one pack."""
+        structural = traits_of(neutral(call), self._best.expected).keys()
+        of_values = self._traits.keys() - structural - BY_PRODUCTS
+        special = sorted((self._traits.keys() & structural) - BY_PRODUCTS - {f"rank {n}" for n in range(3, 64)})
+        keeps = [of_values, *(of_values | {name} for name in special[:_MOST_LEAPS])]
+        leaps = [self._stripped(call, keep) for keep in keeps] if self._can_afford(1) else []
+        self._upcoming = lambda: leaps
+        yield from leaps
+
+    def _stripped(self, call: Call, keep: set[str]) -> Call:
+        """Where shrinking would lead if the failure needed only these traits. Only the CPU is asked."""
+        traits, seen = self._traits.keys(), {self._packer.key(call)}
+        for simplify, is_structural in self._stripping_passes():
+            for _ in range(_LONGEST_LEAP):
+                for step in map(steps.trimmed, itertools.islice(simplify(call), 48)):
+                    if (key := self._packer.key(step)) in seen or not (expected := self._on_cpu(step)):
+                        continue
+                    left = traits_of(step, expected).keys()
+                    if keep <= left and (is_structural or traits - left - BY_PRODUCTS):
+                        call, traits = step, left
+                        seen.add(key)
+                        break
+                else:
+                    break
+        return call
+
+    def _stripping_passes(self) -> list[tuple[steps.Pass, bool]]:
+        """Each with whether to take its steps even if they remove no trait."""
+        passes: list[tuple[steps.Pass, bool]] = [(steps.layouts, False), (steps.dtypes, False)]
+        if is_sealed(self._best.call):
+            return passes
+        structural = [(steps.arguments, False), (steps.list_lengths, True), (steps.shapes, True)]
+        return passes + [(self._through_root(simplify), always) for simplify, always in structural]
+
     def _passes(self) -> list[steps.Pass]:
         # Dtypes go last: on the smallest shapes, their graphs also tell which dtypes fail.
         passes = sorted(super()._passes(), key=lambda simplify: simplify is steps.dtypes)
-        return [self._leaping(number, passes) for number in range(len(passes))]
+        return [self._looking_ahead([*passes[number:], *passes[:number]]) for number in range(len(passes))]
 
-    def _leaping(self, number: int, passes: list[steps.Pass]) -> steps.Pass:
+    def _looking_ahead(self, passes: list[steps.Pass]) -> steps.Pass:
         def candidates(call: Call) -> Iterator[Call]:
-            leaps = []
-            if number not in self._has_leapt and self._can_afford(1):
-                self._has_leapt.add(number)
-                leaps = self._leaps(passes[number], call)
-            in_order = [*passes[number:], *passes[:number]]
-            self._upcoming = lambda: itertools.chain(leaps, *(itertools.islice(each(call), 24) for each in in_order))
-            yield from leaps
-            yield from passes[number](call)
+            self._upcoming = lambda: itertools.chain(*(itertools.islice(simplify(call), 24) for simplify in passes))
+            return passes[0](call)
 
         return candidates
-
-    def _leaps(self, simplify: steps.Pass, call: Call) -> list[Call]:
-        """Where the pass would lead if every step failed: the end of that chain, and its middle."""
-        chain, seen = [call], {self._packer.key(call)}
-        while len(chain) < _LONGEST_LEAP:
-            others = (c for c in itertools.islice(simplify(chain[-1]), 12) if self._packer.key(c) not in seen)
-            if (step := next(filter(self._is_worth_compiling, map(steps.trimmed, others)), None)) is None:
-                break
-            seen.add(self._packer.key(step))
-            chain.append(step)
-        return [chain[n] for n in (len(chain) - 1, len(chain) // 2) if n > 1]
 
     def _is_sound(self, call: Call) -> bool:
         has_layouts = self._packer.facts.has_layouts
         fits = has_layouts or as_a_graph_input(call, has_layouts).key() == call.key()
         return fits and super()._is_sound(call)
 
-    def _is_worth_compiling(self, call: Call, despite_traits: bool = False) -> bool:
+    def _on_cpu(self, call: Call, despite_traits: bool = False) -> Observation | None:
+        """The CPU's answer, if the call is one that the failure may shrink to."""
         if not self._is_sound(call):
-            return False
-        (expected,) = self._reference.observe([call])
-        return not judge_reference(expected) and self._is_a_step(call, expected, despite_traits)
+            return None
+        if (key := call.key()) not in self._answers:
+            (self._answers[key],) = self._reference.observe([call])
+        expected = self._answers[key]
+        return expected if not judge_reference(expected) and self._is_a_step(call, expected, despite_traits) else None
 
     def _can_afford(self, graphs: int) -> bool:
         return self._packer.spent + self._fixed + graphs * self._each <= self._limit
@@ -141,7 +165,7 @@ class GraphShrinker(Shrinker):
             if len(pack) > self._fixed // self._each or not self._can_afford(len(pack) + 1):
                 break
             key = self._packer.key(other)
-            if key not in pack and not self._packer.is_free(other, self._links) and self._is_worth_compiling(other):
+            if key not in pack and not self._packer.is_free(other, self._links) and self._on_cpu(other):
                 pack[key] = other
         return list(pack.values())
 
@@ -151,7 +175,7 @@ class GraphShrinker(Shrinker):
         if len(own) != 1:
             return (), ()
         others = {dtype: steps.trimmed(retype(call, dtype)) for dtype in COMMON if dtype not in own}
-        others = {dtype: other for dtype, other in others.items() if self._is_worth_compiling(other, True)}
+        others = {dtype: other for dtype, other in others.items() if self._on_cpu(other, True)}
         dear = [other for other in others.values() if not self._packer.is_free(other, self._links)]
         if self._can_afford(len(dear) // 2):  # worth a little debt: this is what tells two findings apart
             self._prepare(dear)
