@@ -1,8 +1,11 @@
 """The worker's job: try placements on one sample, and say what held."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache
 from random import Random
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +19,7 @@ from torchparity.engine.derivation import derive
 from torchparity.judge.observation import USUAL, Conditions, Observation
 from torchparity.judge.observe import observe
 from torchparity.judge.promises import numerics
-from torchparity.judge.unspecified import entries_for
+from torchparity.judge.unspecified import TABLE, Unspecified, entries_for
 from torchparity.sharding import dtensor_internals
 from torchparity.sharding.conditions import NO_INFINITY, NO_NAN, Condition, facts_of_call, facts_of_shards
 from torchparity.sharding.notation import PARTIALS, REPLICATED, Placements, Rule, shard, sharded_dim
@@ -81,6 +84,8 @@ class Evidence:
     # Whether the results changed with the values. If not, nearly any rule holds.
     varied: bool = False
     boolean_outputs: tuple[bool, ...] = ()
+    # Outputs that are inputs too, and so must keep their placements, each with that input.
+    in_place: tuple[tuple[int, int], ...] = ()
 
 
 class Skipped(NamedTuple):
@@ -181,6 +186,7 @@ class _Examination:
         self._job, self._rng = job, Random(job.seed)
         self._device = torch.device(job.options.device)
         self._call = call_from(job.op, job.root)
+        self._claims: dict[tuple[int, Placements], list[Rule]] = {}
         if not inputs_of(self._call):
             raise Refused("it takes no tensor")
 
@@ -212,8 +218,8 @@ class _Examination:
 
     @staticmethod
     def _check_is_specified(call: Call) -> None:
-        for entry in entries_for(call):
-            if entry.promise is None:
+        for entry in _without_promise(call.signature.family):
+            if entry.when(call):
                 raise Refused(f"its arguments leave the result open: {entry.what}")
 
     def _in_focus(self, ranks: int) -> set[Placements]:
@@ -239,6 +245,7 @@ class _Examination:
             lookup.find(sorted(focus))
             registered = {rule for rule in lookup.rules if rule.inputs in focus}
         evidence = Evidence(self._job.root, self._call, ranks, tuple(output.ndim for output in outputs), registered)
+        evidence.in_place = tuple(trial.in_place)
         evidence.boolean_outputs = tuple(output.dtype == bool for output in outputs)
         is_open = not self._job.options.incorrect_only
         anything = tuple(placements_for(output) if is_open else frozenset() for output in outputs)
@@ -246,6 +253,7 @@ class _Examination:
         table |= dict.fromkeys(sorted(focus or ()) or (_searched(trial) if self._job.search else ()), anything)
         for rule in sorted(registered):
             if rule.can_be_simulated:
+                self._claims.setdefault((ranks, rule.inputs), []).append(rule)
                 table[rule.inputs] = tuple(s | {p} for s, p in zip(table.get(rule.inputs, anything), rule.outputs))
         return evidence, lookup
 
@@ -281,25 +289,29 @@ class _Examination:
     def _with_values_of(self, root: Call) -> Call:
         call = self._call
         if stem(root.op) == stem(call.op) and len(tensors := root.tensors()) == len(slots := inputs_of(call)):
+            fits = all(old[:2] == new[:2] for (_, old), (_, new) in zip(slots, tensors))
             call = call.replace_all({slot: tensor for (slot, _), (_, tensor) in zip(slots, tensors)})
         else:
             call = with_other_gradients(call_from(call.op, root))
-        if structure_of(call) != structure_of(self._call) or not meets_preconditions(call):
+            fits = structure_of(call) == structure_of(self._call)
+        if not fits or not meets_preconditions(call):
             raise Refused("its arguments changed with the values")
         return call
 
     def _try(self, evidence: Evidence, lookup: Lookup, root: Call, trial: Trial, broken: str | None, seed: int) -> None:
         ordinary = evidence.survivors[None]
         table = evidence.survivors.setdefault(broken, {})
+        # Whether a pointwise result's shards fit together doesn't depend on the values.
+        is_spare = self._call.signature.pointwise and seed > self._job.seed + 1
         for inputs, before in list(ordinary.items()):
             before = table.get(inputs, before)
-            if not _is_alive(before):
+            if not all(before) or (is_spare and _stays_sharded(before)):
                 continue
             outcome = trial.run(inputs, evidence.ranks, seed, lookup.kernels.get(inputs, ()))
             if outcome is None:
                 ordinary.pop(inputs, None)
                 continue
-            claims = [rule for rule in evidence.registered if rule.inputs == inputs and rule.can_be_simulated]
+            claims = self._claims.get((evidence.ranks, inputs), [])
             after = table[inputs] = _survivors(trial, outcome, before, claims)
             for rule in claims if after != before else ():
                 if rule not in evidence.failures and not all(map(frozenset.__contains__, after, rule.outputs)):
@@ -313,6 +325,18 @@ def with_other_gradients(call: Call) -> Call:
     rng = Random(b"".join(tensor.data[:64] for _, tensor in call.origin.tensors()))
     gradients = [(slot, tensor) for slot, tensor in inputs_of(call) if "grad" in call.parameter(slot).name]
     return call.replace_all({slot: redrawn(tensor, (-4, 4), rng) for slot, tensor in gradients})
+
+
+@cache
+def _without_promise(family: str) -> list[Unspecified]:
+    """Where the judge takes any result. Overlapping tensors, which every operator may have, never arise here."""
+    named = [entry for entry in TABLE if entry.promise is None and entry.families != "*"]
+    return [entry for entry in named if any(fnmatchcase(family, glob) for glob in entry.families.split())]
+
+
+@cache
+def _stays_sharded(survivors: Survivors) -> bool:
+    return all(sharded_dim(placement) is not None for placements in survivors for placement in placements)
 
 
 def _is_alive(survivors: Survivors) -> bool:
@@ -329,7 +353,7 @@ def _survivors(trial: Trial, outcome: Outcome, before: Survivors, claims: list[R
     after = []
     for number, placements in enumerate(before):
         claimed = [rule.outputs[number] for rule in claims]
-        after.append(frozenset([p for p in placements if trial.holds(outcome, number, p, p in claimed)]))
+        after.append(trial.holding(outcome, number, placements, claimed))
         if not after[-1]:
             return nothing
     return tuple(after)
@@ -337,6 +361,6 @@ def _survivors(trial: Trial, outcome: Outcome, before: Survivors, claims: list[R
 
 def _broken_fact(trial: Trial) -> str | None:
     for tensor in trial.inputs:
-        if tensor.is_floating_point() and tensor.element_size() > 1 and not np.isfinite(float(tensor.sum())):
+        if tensor.is_floating_point() and tensor.element_size() > 1 and not math.isfinite(tensor.sum()):
             return NO_NAN if any(other.isnan().any() for other in trial.inputs) else NO_INFINITY
     return None

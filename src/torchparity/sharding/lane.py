@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -14,6 +15,7 @@ from torchparity.engine.worker import Recipe
 from torchparity.sharding.results import OperatorResult, Options, Registered, Task
 from torchparity.sources.custom_operators import declare
 from torchparity.sources.given import given_seeds
+from torchparity.sources.siblings import functional_form
 
 _TIMEOUT = 60.0
 # A variation can ask for an enormous result. The allocation then fails, and the draft is dropped.
@@ -45,7 +47,13 @@ class Lane:
             seeds = self._recorded[task.op]
         else:
             seeds = [from_json(document) for document in json.loads(task.seeds)]
-        yield self._validation(task.op, seeds, self._options, self._worker).run()
+        options, functional = self._options, functional_form(task.op)
+        if functional in task.beside and not options.incorrect_only:
+            result = self._validation(task.op, seeds, replace(options, incorrect_only=True), self._worker).run()
+            result.note = result.note or f"For missing rules see {functional}, which computes the same."
+        else:
+            result = self._validation(task.op, seeds, options, self._worker).run()
+        yield result
         if seeds and not seeds[0].signature.pointwise:
             self._worker.refresh()  # other kernels trust their shapes more, and may have written out of bounds
 

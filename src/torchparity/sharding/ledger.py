@@ -103,7 +103,8 @@ class Ledger:
         if all(survivors) and all(rule.inputs != inputs for rule in evidence.registered):
             choices = map(_best, survivors, evidence.boolean_outputs)
             for outputs in itertools.islice(itertools.product(*choices), _MOST_PROPOSALS):
-                self.proposals[Rule(inputs, outputs)] |= bit
+                if all(outputs[output] == inputs[n] for output, n in evidence.in_place if output < len(outputs)):
+                    self.proposals[Rule(inputs, outputs)] |= bit
 
 
 def _best(placements: frozenset[str], is_boolean: bool) -> list[str]:

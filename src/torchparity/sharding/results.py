@@ -43,6 +43,8 @@ class Task(NamedTuple):
     seeds: bytes | None
     # For an operator that only the user's imports define.
     custom: GivenSeeds | None = None
+    # The other overloads of its name that the run covers.
+    beside: tuple[str, ...] = ()
 
 
 @dataclass

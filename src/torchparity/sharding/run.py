@@ -49,7 +49,7 @@ def run_sharding(options: Options, selection: Selection, jobs: int | None, out: 
         printer.start(ops, options)
         executor.grow(min(jobs, len(ops)))
         try:
-            for result in executor.run(_task(op, catalogue, options) for op in ops):
+            for result in executor.run(_task(op, ops, catalogue, options) for op in ops):
                 results.ops.append(result)
                 printer.advance(result)
             results.complete = True
@@ -80,9 +80,10 @@ def _select(catalogue: Catalogue, selection: Selection, registered: Registered, 
     return _named(catalogue, selection)
 
 
-def _task(op: str, catalogue: Catalogue, options: Options) -> Task:
+def _task(op: str, ops: list[str], catalogue: Catalogue, options: Options) -> Task:
     custom = catalogue.given.get(op) if not op.startswith("aten.") else None
-    return Task(op, None if options.calls else catalogue.seeds(op), custom)
+    beside = tuple(other for other in ops if other.startswith(op[: op.rindex(".") + 1]))
+    return Task(op, None if options.calls else catalogue.seeds(op), custom, beside)
 
 
 def _write(results: Results, folder: OutputFolder) -> None:

@@ -267,7 +267,7 @@ class Values:
             for name in roles.SPECIAL_INDICES & call.signature.position.keys():
                 if call.get(name) is not None and rng.random() < 0.6:
                     call = self._sprinkled(call, [call.get(name)], Role.INDEX)
-        return call if keep_sizes(call) == call or not call.get("source") else self._root
+        return call if not call.get("source") or keep_sizes(call) == call else self._root
 
     def _with(self, call: Call, variation: str) -> Call:
         """The variation's first rewrite that leaves all but the tensors' values alone."""

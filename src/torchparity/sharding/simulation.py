@@ -1,26 +1,27 @@
 """Running one call whole and on simulated ranks, and judging where each result lies."""
 
 import enum
+import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from torchparity.calls.build import build_arguments, build_tensor
+from torchparity.calls.build import build_arguments, stored_values
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.elements import dtype_name, torch_dtype
-from torchparity.calls.placement import Placement
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.sharding import dtensor_internals
-from torchparity.sharding.notation import ADDITIVE, REPLICATED, UNPLACED, Placements, sharded_dim
-from torchparity.sharding.splitting import Array, Splitter, reduced, to_array
+from torchparity.sharding.notation import REPLICATED, UNPLACED, Placements, sharded_dim
+from torchparity.sharding.splitting import Array, Splitter, reduced, spans, to_array
 from torchparity.sources.siblings import functional_form
 
 # Batch norm writes these, and some of its schemas don't say so.
 _SECRETLY_WRITTEN = ("running_mean", "running_var")
+_IMPLIED_BY_REPLICAS = frozenset({REPLICATED, "P(avg)", "P(min)", "P(max)"})
 _WIDER = {"float": torch.float64, "complex": torch.complex128}
 
 
@@ -42,7 +43,8 @@ def is_out(call: Call, slot: Slot) -> bool:
 
 def inputs_of(call: Call) -> list[tuple[Slot, TensorSpec]]:
     """The tensors on the left of a rule. An `out=` argument lies as its result does, and is left out."""
-    return [(slot, spec) for slot, spec in call.tensors() if not is_out(call, slot)]
+    tensors = call.tensors()
+    return [(slot, spec) for slot, spec in tensors if not is_out(call, slot)] if call.signature.outs else tensors
 
 
 class Kernel:
@@ -57,14 +59,18 @@ class Kernel:
         slots = [slot for slot, _ in inputs] + [slot for slot, _ in tensors if is_out(call, slot)]
         holes: Any = [_Hole(slots.index(slot)) for slot, _ in tensors]
         self._args, self._kwargs = build_arguments(call, holes, device)
+        self._tensors_lead = all(slot == (n, -1) and n < len(self._args) for n, (slot, _) in enumerate(inputs))
         parameters = [call.parameter(slot) for slot, _ in inputs]
         # Positions among the inputs.
         self.written = [n for n, p in enumerate(parameters) if p.written or p.name in _SECRETLY_WRITTEN]
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`tensors` has the inputs, and then the `out=` arguments."""
-        args = tuple([_filled(value, tensors) for value in self._args])
-        return args, {name: _filled(value, tensors) for name, value in self._kwargs.items()}
+        if self._tensors_lead:
+            args = (*tensors[: len(self._hosts)], *self._args[len(self._hosts) :])
+        else:
+            args = tuple([_filled(value, tensors) for value in self._args])
+        return args, self._kwargs and {name: _filled(value, tensors) for name, value in self._kwargs.items()}
 
     def run(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
         """What the operator returns, and its tensor arguments afterwards."""
@@ -109,7 +115,7 @@ class Trial:
 
     def __init__(self, call: Call, kernel: Kernel, inputs: list[torch.Tensor] | None = None) -> None:
         self.call, self.kernel = call, kernel
-        self.inputs = inputs or [build_tensor(spec.plain()) for _, spec in inputs_of(call)]
+        self.inputs = inputs or [stored_values(spec).view(spec.shape) for _, spec in inputs_of(call)]
         try:
             self.returned, self.afterwards = kernel.run(self.inputs)
         except Exception as error:
@@ -131,10 +137,13 @@ class Trial:
         if any(everything[n].layout != torch.strided for n in self._picks):
             raise Refused("it returns a sparse tensor")
         self.results: list[torch.Tensor] = [everything[n] for n in self._picks]
+        self.in_place = [
+            (number, n) for n in kernel.written for number, r in enumerate(self.results) if r is self.afterwards[n]
+        ]
         self.expected = [to_array(result) for result in self.results]
         self.output_count = len(self._picks) - len(self.kept)
         self._splitters = [Splitter(tensor) for tensor in self.inputs]
-        self._parts: dict[tuple[int, str, int, int, bool], list[torch.Tensor] | None] = {}
+        self._parts: dict[tuple[int, str, int, int, bool], Sequence[torch.Tensor] | None] = {}
         self._wanted: dict[tuple[int, str, int], list[Array] | None] = {}
 
     def run(
@@ -168,6 +177,19 @@ class Trial:
     @cached_property
     def _length(self) -> int:
         return len(_flat(self.returned)) + len(self.afterwards)
+
+    def holding(self, outcome: Outcome, number: int, placements: frozenset[str], claimed: list[str]) -> frozenset[str]:
+        """Those of `placements` that result `number` has. More is done to excuse those that are `claimed`."""
+        if len(placements) > 1 and self.expected[number].size:
+            shape = self.expected[number].shape
+            is_whole = all(results[number].shape == shape for results in outcome.results)
+            placements = placements & _unsharded(placements) if is_whole else placements - _unsharded(placements)
+            placements |= {UNPLACED} & {*claimed}
+            if REPLICATED in placements and self.holds(outcome, number, REPLICATED, REPLICATED in claimed):
+                others = placements - _IMPLIED_BY_REPLICAS
+                return placements - {p for p in others if not self.holds(outcome, number, p, p in claimed)}
+            placements -= {REPLICATED}
+        return frozenset([p for p in placements if self.holds(outcome, number, p, p in claimed)])
 
     def holds(self, outcome: Outcome, number: int, placement: str, thorough: bool) -> bool:
         """Whether result `number` lies as `placement` says. `thorough` rules out rounding even for a large error."""
@@ -209,7 +231,7 @@ class Trial:
                 return Fit.MISSHAPEN
         if not self.expected[number].size:
             return Fit.RIGHT
-        is_additive = any(placed in ADDITIVE for placed in outcome.placements)
+        is_additive = "P(sum)" in outcome.placements or "P(avg)" in outcome.placements
         if is_partial(placement):
             try:
                 return _compare(reduced(placement, parts), wanted[0], parts, is_additive, leeway)
@@ -235,10 +257,16 @@ class Trial:
             return [whole] * ranks
         if not 0 <= dim < whole.ndim:
             return None
-        spans = (Placement(ranks).span(whole.shape[dim], rank) for rank in range(ranks))
-        return [whole[(slice(None),) * dim + (slice(start, start + length),)] for start, length in spans]
+        before = (slice(None),) * dim
+        return [whole[(*before, slice(start, start + length))] for start, length in spans(whole.shape[dim], ranks)]
 
 
+@cache
+def _unsharded(placements: frozenset[str]) -> frozenset[str]:
+    return frozenset(p for p in placements if p == REPLICATED or is_partial(p))
+
+
+@cache
 def is_partial(placement: str) -> bool:
     return placement.startswith(("P(", "_NormP("))
 
@@ -252,6 +280,9 @@ def _compare(got: Array, goal: Array, parts: Sequence[Array], is_additive: bool,
         return Fit.RIGHT
     if goal.dtype.kind not in "fc":
         return Fit.RIGHT if (got == goal).all() else Fit.WRONG
+    first = goal.item(0)
+    if not leeway and abs(got.item(0) - first) > 0.5 + abs(first) and abs(first) < math.inf:
+        return Fit.WRONG  # most placements that are tried end here
     error, size = np.abs(got - goal), np.abs(goal)
     if not np.isfinite(largest := error.max()):
         # With parts of either sign, one rank's infinity meets another's, whatever the rule.

@@ -1,6 +1,7 @@
 """Splitting a tensor into what each rank holds, and putting ranks' results together again."""
 
 import zlib
+from collections.abc import Sequence
 from functools import cache, reduce
 from typing import Any
 
@@ -10,12 +11,11 @@ import torch
 from torchparity.calls import elements
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.placement import Placement
-from torchparity.sharding.notation import ADDITIVE, REPLICATED, sharded_dim
+from torchparity.sharding.notation import ADDITIVE, PARTIALS, REPLICATED, sharded_dim
 
 Array = np.ndarray[Any, Any]
 
 _POOL = 4096
-_WIDE = {"float": np.float64, "complex": np.complex128, "int": np.int64}
 _REDUCTIONS: dict[str, Any] = {
     "P(sum)": np.add,
     "P(max)": np.maximum,
@@ -37,6 +37,7 @@ def to_array(tensor: torch.Tensor) -> Array:
         return (tensor.cfloat() if tensor.dtype == torch.complex32 else tensor).numpy(force=True)
 
 
+@cache
 def grid_of(dtype: str) -> tuple[float, float]:
     """A step, and the size up to which its multiples stay exact when the offsets of eight ranks are added."""
     facts = DTYPES[dtype]
@@ -46,20 +47,21 @@ def grid_of(dtype: str) -> tuple[float, float]:
 
 
 @cache
-def _dice(ranks: int, step: float, most: int) -> tuple[Array, Array, Array, Array]:
-    """For each rank and element: whether it is the owner, or next after it, an offset, and a gap.
+def _dice(ranks: int, step: float, most: int, dtype: str) -> Array:
+    """For each rank and element: 1 if it is the element's owner, an offset, and a gap.
 
-    The offsets of an element add up to zero.
+    The offsets of an element add up to zero, and the owner's gap is zero.
     """
     rng = np.random.default_rng(ranks)
     owner = np.arange(ranks)[:, None] == rng.integers(ranks, size=_POOL)
     gap = rng.integers(0, int(most / step) + 1, size=(ranks, _POOL)) * step
-    return owner, np.roll(owner, 1, axis=0), gap - np.roll(gap, 1, axis=0), gap
+    return np.stack([owner, gap - np.roll(gap, 1, axis=0), gap * ~owner]).astype(dtype)
 
 
-def shards(tensor: torch.Tensor, dim: int, ranks: int) -> list[torch.Tensor]:
-    spans = (Placement(ranks).span(tensor.shape[dim], rank) for rank in range(ranks))
-    return [tensor.narrow_copy(dim, *span) for span in spans]
+@cache
+def spans(size: int, ranks: int) -> list[tuple[int, int]]:
+    """Each rank's start and length."""
+    return [Placement(ranks).span(size, rank) for rank in range(ranks)]
 
 
 class Splitter:
@@ -68,71 +70,78 @@ class Splitter:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
         self._dtype = elements.dtype_name(tensor.dtype)
-        self._prepared: tuple[Array, Array, Array] | None = None
+        self._values: Array | None = None
 
-    def split(self, placement: str, ranks: int, seed: int, simple: bool = False) -> list[torch.Tensor] | None:
+    def split(self, placement: str, ranks: int, seed: int, simple: bool = False) -> Sequence[torch.Tensor] | None:
         """None if the tensor can't be placed so. With `simple`, the parts of small whole numbers are such numbers."""
+        tensor = self._tensor
         if placement == REPLICATED:
-            return [self._tensor] * ranks
+            return [tensor] * ranks
         if (dim := sharded_dim(placement)) is not None:
-            return shards(self._tensor, dim, ranks)
+            return [tensor.narrow_copy(dim, *span) for span in spans(tensor.shape[dim], ranks)]
         if not can_be_partial(self._dtype, placement):
             return None
-        size = self._tensor.numel()
-        self._prepared = self._prepared or self._prepare()
-        # Seeding a generator would cost as much as the split.
-        chance = zlib.crc32(self._prepared[0][:8].tobytes() + f"{placement}{ranks} {seed}".encode())
+        values = self._values = self._prepare() if self._values is None else self._values
+        # Seeding a generator would cost more than the split.
+        chance = zlib.crc32(f"{placement}{ranks} {seed}".encode())
         step = 1 if simple or chance % 4 == 0 else grid_of(self._dtype)[0]  # coarse steps make ties
-        dice = _dice(ranks, step, 2 if simple else (1, 4, 8)[chance % 3])
-        if size < _POOL // 2:
-            start = (chance >> 4) % (_POOL - size)
-            window: Any = slice(start, start + size)
+        dice = _dice(ranks, step, 2 if simple else (1, 4, 8)[chance % 3], values.dtype.char)
+        if values.size < _POOL // 2:
+            start = (chance >> 4) % (_POOL - values.size)
+            dice = dice[:, :, start : start + values.size]
         else:
-            window = np.random.default_rng(chance).integers(_POOL, size=size)
-        parts = self._parts(placement, *(die[:, window] for die in dice))
-        if self._dtype in ("float32", "float64", "int64"):
-            parts = parts.astype(self._dtype)
-            return [torch.from_numpy(part.reshape(self._tensor.shape)) for part in parts]
-        return [torch.from_numpy(part.reshape(self._tensor.shape)).to(self._tensor.dtype) for part in parts]
+            dice = dice[:, :, np.random.default_rng(chance).integers(_POOL, size=values.size)]
+        if self._is_on_grid and placement in PARTIALS:
+            parts = _parts_on_grid(values, placement, dice)
+        else:
+            parts = self._parts_of_any(values, placement, dice)
+        stacked = torch.from_numpy(parts.astype(values.dtype, copy=False).reshape(ranks, *tensor.shape))
+        return (stacked if stacked.dtype is tensor.dtype else stacked.to(tensor.dtype)).unbind()
 
-    def _prepare(self) -> tuple[Array, Array, Array]:
-        """The values, which of them may take an offset, and those of the rest that may be quadrupled, or else 0."""
+    def _prepare(self) -> Array:
         facts, (step, limit) = DTYPES[self._dtype], grid_of(self._dtype)
-        values = to_array(self._tensor).astype(_WIDE[facts.kind]).ravel()
-        size = np.abs(values.astype(np.float64) if facts.kind == "int" else values)
-        on_grid = (size <= limit) & (values.real % step == 0) & (facts.lowest < 0)
-        scalable = ~on_grid & (size < facts.highest / 8) & (facts.lowest < 0)
-        return values, on_grid, np.where(scalable, values, 0)
+        values = to_array(self._tensor).ravel()
+        values = values.astype(np.int64, copy=False) if facts.kind == "int" else values
+        values = values.astype(np.float32) if values.dtype == np.float16 else values
+        real = values.real
+        self._on_grid = (np.fmod(real, step) == 0) & (real <= limit) & (real >= -limit)
+        self._on_grid &= facts.lowest < 0  # an unsigned part can't make up for a large one
+        self._is_on_grid = bool(self._on_grid.all())
+        return values
 
-    def _parts(self, placement: str, owner: Array, following: Array, offset: Array, gap: Array) -> Array:
-        assert self._prepared
-        values, on_grid, scalable = self._prepared
-        if DTYPES[self._dtype].kind == "int":
-            offset, gap = offset.astype(np.int64), gap.astype(np.int64)
+    def _parts_of_any(self, values: Array, placement: str, dice: Array) -> Array:
+        facts, on_grid = DTYPES[self._dtype], self._on_grid
+        owner, offset, gap = dice[0] == 1, dice[1], dice[2].real
         if placement in ADDITIVE:
-            if not on_grid.all():
-                # Powers of two are exact: x is 2x plus -x, and the mean of 4x, -2x and any number of x.
-                multiple = (owner.astype(np.int64) - following) * (1 if placement == "P(sum)" else 3)
-                offset = np.where(on_grid, offset, multiple * scalable)
-            if placement == "P(sum)":
-                return np.where(owner, values, 0) + offset  # type: ignore[no-any-return]
-            return np.where(owner | np.isfinite(values), values, 0) + offset  # type: ignore[no-any-return]
+            # Powers of two are exact: x is 2x plus -x, and the mean of 4x, -2x and any number of x.
+            multiple = (dice[0] - dice[0][np.arange(len(owner)) - 1]) * (1 if placement == "P(sum)" else 3)
+            is_scalable = (np.abs(values * 1.0) < facts.highest / 8) & (facts.lowest < 0)
+            offset = np.where(on_grid, offset, multiple * np.where(is_scalable, values, 0))
+            holders = owner if placement == "P(sum)" else owner | np.isfinite(values)
+            return np.asarray(np.where(holders, values, 0) + offset)
         if placement in ("P(max)", "P(min)"):
-            facts = DTYPES[self._dtype]
-            moved = values - gap if placement == "P(max)" else values + gap
-            if not on_grid.all():
-                beyond = np.isnan(values) | (values == (np.inf if placement == "P(max)" else -np.inf))
-                at_edge = values < facts.lowest + 8 if placement == "P(max)" else values > facts.highest - 8
-                moved = np.where(beyond, gap, np.where(at_edge, values, moved))
-            return np.where(owner, values, moved)
+            sign = -1 if placement == "P(max)" else 1
+            is_beyond = np.isnan(values) | (values == -sign * np.inf)
+            at_edge = values < facts.lowest + 8 if sign < 0 else values > facts.highest - 8
+            return np.where(owner, values, np.where(is_beyond, gap, np.where(at_edge, values, values + sign * gap)))
         if placement == "P(product)":
-            factor = np.where(gap % 2 == 0, -1, 1) * on_grid + ~on_grid
-            factor = np.where(owner, 1, factor)
+            factor = np.where(on_grid & ~owner & (offset.real > 0), -1, 1)
             return np.where(owner, values * factor.prod(axis=0), factor)
         bits = gap * 37 % 128
         if placement == "P(bxor)":
-            return np.where(owner, values, 0) ^ bits ^ np.roll(bits, 1, axis=0)  # type: ignore[no-any-return]
+            return np.asarray(np.where(owner, values, 0) ^ bits ^ np.roll(bits, 1, axis=0))
         return np.where(owner, values, values | bits if placement == "P(band)" else values & bits)
+
+
+def _parts_on_grid(values: Array, placement: str, dice: Array) -> Array:
+    parts: Array
+    if placement == "P(sum)":
+        parts = values * dice[0] + dice[1]
+    elif placement == "P(avg)":
+        parts = values + dice[1]
+    else:
+        parts = values - dice[2] if placement == "P(max)" else values + dice[2]
+    return parts
 
 
 @cache
@@ -150,7 +159,7 @@ def can_be_partial(dtype: str, placement: str) -> bool:
 def reduced(placement: str, parts: list[Array]) -> Array:
     """What an all-reduce makes of the parts of a partial tensor. NaN wins a maximum, as in `torch.maximum`."""
     if placement == "P(avg)":
-        return np.asarray(reduce(np.add, parts[1:], parts[0] * np.float64(1)) / len(parts))
+        return np.asarray(reduce(np.add, parts[1:], parts[0] * 1.0) / len(parts))
     if placement.startswith("_NormP("):
         order = float(placement.removeprefix("_NormP(").removesuffix(")"))
         return np.asarray(reduce(np.add, [part**order for part in parts]) ** (1 / order))
