@@ -68,10 +68,10 @@ def command(
 
     Exits 0 if no rule is incorrect, 1 if one is, and 2 if the run could not finish or compared nothing.
     """
-    has_operators = bool(patterns or all_registered or calls)
+    has_operators = bool(patterns or all_registered or calls is not None)
     if not (has_operators or report or report_full):
         raise click.UsageError("Say what to test, with --op, --all-registered or --calls.")
-    if all_registered and (patterns or calls):
+    if all_registered and (patterns or calls is not None):
         raise click.UsageError("--all-registered goes with neither --op nor --calls.")
     options = Options(
         tuple(sorted(set(world_sizes))) or Options.world_sizes,

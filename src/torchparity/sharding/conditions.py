@@ -24,6 +24,7 @@ _PRECEDENCE = (
     *("not the sharded", "leaves out", "padded", "equally long", "after", "before", "no NaN", "no infinity"),
     *("is None", "is given", "a number", "floating", "inputs", "input", "the last"),
 )
+_ABOUT_STORAGE = ("Device", "Layout", "MemoryFormat", "Generator")
 _KINDS = {"float": "floating-point", "int": "integer", "bool": "boolean", "complex": "complex"}
 
 
@@ -41,7 +42,7 @@ def facts_of_call(call: Call, inputs: Sequence[tuple[Slot, TensorSpec]]) -> list
     shapes = [tensor.shape for _, tensor in inputs]
     facts = ["0-d only"] if not any(shapes) else []
     for _, parameter, value in call.named():
-        if not parameter.is_out:
+        if not parameter.is_out and parameter.type not in _ABOUT_STORAGE:
             facts += _facts_of_argument(parameter, value)
     kinds = {tensor.kind for _, tensor in roles.with_role(call, roles.Role.DATA)}
     facts += [f"{_KINDS[kinds.pop()]} inputs"] if len(kinds) == 1 else []
@@ -50,8 +51,6 @@ def facts_of_call(call: Call, inputs: Sequence[tuple[Slot, TensorSpec]]) -> list
     if len(shapes) > 1:
         facts += ["inputs of one shape"] if len(set(shapes)) == 1 else []
         facts += ["inputs of one rank"] if len(set(map(len, shapes))) == 1 else []
-    facts += [f"{call.label(slot)} is not 0-d" for slot, tensor in inputs if tensor.rank]
-    facts += [f"{call.label(slot)} is {tensor.rank}-d" for slot, tensor in inputs]
     return facts
 
 
@@ -68,8 +67,8 @@ def _facts_of_argument(parameter: Parameter, value: Any) -> Iterator[str]:
         yield from [f"{name} == {spelt}"] if value is not None else []
         others = CHOICES.get((name, parameter.type), ())
         yield from (f"{name} != {other!r}" for other in others if other != value and type(other) is not Symbol)
-    elif type(value) is Symbol and parameter.type == "ScalarType":
-        yield from [f"{name} is floating-point"] if "float" in value.name else []
+    elif parameter.type == "ScalarType":
+        yield from [f"{name} is floating-point if given"] if value is None or "float" in value.name else []
     elif type(value) in (int, float):
         tests = {">= 0": value >= 0, "<= 0": value <= 0, "> 0": value > 0, "< 0": value < 0}
         if name not in roles.DIMS:
@@ -85,6 +84,7 @@ def facts_of_shards(
         return []
     sizes = [shape[dim] for shape, dim in sharded]
     facts = list(_facts_of_dims(call, *sharded[0]))
+    facts += [f"{call.label(slot)} is {tensor.rank}-d" for slot, tensor in inputs]
     facts += ["no empty shard"] if all(Placement(ranks).span(size, ranks - 1)[1] for size in sizes) else []
     facts += ["even shards"] if all(size and size % ranks == 0 for size in sizes) else []
     facts += ["the sharded dimensions are equally long"] if len(sizes) > 1 and len(set(sizes)) == 1 else []

@@ -64,7 +64,7 @@ class _Shrinker:
         self._device = torch.device(options.device)
         self._passes = [simplifications.shapes, simplifications.arguments, simplifications.values]
         if not options.dtypes:
-            self._passes.insert(0, simplifications.dtypes)
+            self._passes.insert(0, _plainer_dtypes)
         self._lookups: dict[Any, Lookup | None] = {}
         self._attempts = 0
 
@@ -130,6 +130,17 @@ class _Shrinker:
                 self._attempts += _DECOMPOSITION_COST
             self._lookups[key] = lookup if self._rule in lookup.rules else None
         return self._lookups[key]
+
+
+def _plainer_dtypes(call: Call) -> Iterator[Call]:
+    """No step brings in a narrow dtype, whose overflow would be another fault."""
+
+    def dtypes_in(call: Call) -> set[str]:
+        named = {value.name for _, parameter, value in call.named() if parameter.type == "ScalarType" and value}
+        return named | {tensor.dtype for _, tensor in call.tensors()}
+
+    allowed = dtypes_in(call) | {"float32", "int64"}
+    return (candidate for candidate in simplifications.dtypes(call) if dtypes_in(candidate) <= allowed)
 
 
 def _sort_of(rule: Rule, witness: _Witness) -> tuple[int, bool]:

@@ -68,8 +68,14 @@ class Answer(NamedTuple):
 
 def method_of(operator: Operator) -> str | None:
     """How DTensor finds the operator's rules."""
-    found = next((method for method, table in _TABLES.items() if operator in table), None)
-    return found or (DECOMPOSITION if DecompShardingStrategy.has_decomp(operator) else None)
+    methods = [method for method, table in _TABLES.items() if operator in table]
+    if methods[1:] and has_handler(operator) and not _TABLES[HANDLER][operator].__module__.startswith("torch."):
+        return methods[1]  # whoever adds a handler answers for the rule too, which decompositions still read
+    return methods[0] if methods else DECOMPOSITION if DecompShardingStrategy.has_decomp(operator) else None
+
+
+def has_handler(operator: Operator) -> bool:
+    return operator in _TABLES[HANDLER]
 
 
 def overloads_by_method(_: None = None) -> dict[str, list[str]]:
@@ -150,8 +156,13 @@ def _replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[Non
         setattr(owner, name, original)
 
 
-def propagate(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result_meta: Any) -> Answer:
-    """Ask the propagator itself, past its caches. `result_meta` saves it a run on fake tensors."""
+def propagate(
+    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result_meta: Any, memo: dict[Any, Any]
+) -> Answer:
+    """Ask the propagator itself, past its caches. `result_meta` saves it a run on fake tensors.
+
+    `memo` keeps the traces of a decomposition, for calls that differ only in placements and the number of ranks.
+    """
     info = _propagator.op_to_schema_info.get(operator)
     info = info or _propagator.op_to_schema_info_for_single_dim_strategy.get(operator)
     schema = OpSchema(operator, args, kwargs, schema_info=info)
@@ -168,7 +179,23 @@ def propagate(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any],
 
         return listen
 
+    def remembering(trace: Any) -> Any:
+        def remember(asked: Any, placements: Any, mesh: Any) -> Any:
+            if asked is not schema:
+                return trace(asked, placements, mesh)
+            if placements not in memo:
+                try:
+                    memo[placements] = trace(asked, placements, mesh)
+                except Exception as error:
+                    memo[placements] = error
+            if isinstance(memo[placements], Exception):
+                raise memo[placements].with_traceback(None)
+            return memo[placements]
+
+        return remember
+
     with (
+        _replaced(_propagator.decomp_strategy, "_propagate_through_decomp", remembering),
         _replaced(_propagator, "_propagate_tensor_meta_non_cached", known_meta),
         _replaced(_sharding_prop, "_select_min_cost_strategy", listening),
     ):

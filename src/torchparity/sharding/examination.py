@@ -14,6 +14,7 @@ import torch
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call
+from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.signature import signature
 from torchparity.engine.derivation import derive
 from torchparity.judge.observation import USUAL, Conditions, Observation
@@ -34,7 +35,7 @@ from torchparity.variations.preconditions import meets_preconditions
 
 # Sets of ordinary values for a sample. A tiny one gets more, since each shows less.
 _TRIALS, _TINY_TRIALS = 5, 10
-_MOST_OUTPUTS, _MOST_SEARCHED = 12, 80
+_MOST_OUTPUTS, _MOST_MIXTURES = 12, 40
 # PyTorch promises nothing about NaN and infinity where the judge needs one of these.
 _OPEN_IF_NOT_FINITE = (
     numerics.free_if_not_finite,
@@ -55,7 +56,7 @@ class Job(NamedTuple):
     seed: int
     # Also try placements that have no rule.
     search: bool = False
-    # Try these inputs and no others, each where its condition is met.
+    # Try these inputs and no others, each where its condition is met or fails by one fact.
     focus: frozenset[tuple[Placements, Condition]] | None = None
 
 
@@ -130,12 +131,15 @@ def introduce(op: str) -> OperatorResult:
     """What can be said of an operator before any sample of it has run."""
     facts = signature(op)
     result = OperatorResult(op, dtensor_internals.method_of(facts.operator))
+    result.has_handler = dtensor_internals.has_handler(facts.operator)
     if result.method == dtensor_internals.HANDLER:
         result.not_compared = "DTensor runs a handler for it, which no rule describes; use `torchparity check dtensor`"
     elif not any("Tensor" in parameter.type and not parameter.is_out for parameter in facts.parameters):
         result.not_compared = "it takes no tensor"
     elif facts.family.startswith(("empty", "new_empty", "resize")) and op.startswith("aten."):
         result.not_compared = "its results are uninitialised memory"
+    elif result.has_handler:
+        result.note = "DTensor runs a handler for it. These are the rules that operators which decompose into it get."
     elif dtensor_internals.is_shadowed(facts.operator):
         result.note = (
             "DTensor ignores your `register_sharding` for it, because it has a single-dim strategy. "
@@ -173,12 +177,20 @@ def _searched(trial: Trial) -> Iterator[Placements]:
         for length in sorted({size for shape in shapes for size in shape if size > 1})
     ]
     indices = {slot for slot, _ in roles.with_role(trial.call, roles.Role.INDEX, roles.Role.STRUCTURE)}
-    for kind in PARTIALS:
-        choices.append([[REPLICATED] if slot in indices else [kind, REPLICATED] for slot, _ in inputs_of(trial.call)])
+    slots = [slot for slot, _ in inputs_of(trial.call)]
     for options in choices:
-        for inputs in itertools.islice(itertools.product(*options), _MOST_SEARCHED // 2):
-            if set(inputs) != {REPLICATED}:
+        yield from _mixtures(options)
+    for kind in PARTIALS:
+        for inputs in _mixtures([[REPLICATED] if slot in indices else [kind, REPLICATED] for slot in slots]):
+            # The mixtures of a long list, as `cat` has, say nothing that those of two tensors don't.
+            listed = [(slot[0], placement) for slot, placement in zip(slots, inputs) if slot[1] >= 0]
+            if len(listed) <= 2 or len(set(listed)) == len({position for position, _ in listed}):
                 yield inputs
+
+
+def _mixtures(options: list[list[str]]) -> Iterator[Placements]:
+    mixtures = itertools.islice(itertools.product(*options), _MOST_MIXTURES)
+    return (inputs for inputs in mixtures if set(inputs) != {REPLICATED})
 
 
 class _Examination:
@@ -226,15 +238,15 @@ class _Examination:
         call, inputs = self._call, inputs_of(self._call)
         facts = {NO_NAN, NO_INFINITY, *facts_of_call(call, inputs)}
         dims = tuple(tensor.rank for _, tensor in inputs)
-        return {
-            placements
-            for placements, condition in self._job.focus or ()
-            if applies(placements, dims)
-            and (
-                facts.issuperset(condition)
-                or {*condition} <= {*facts, *facts_of_shards(call, inputs, placements, ranks)}
-            )
-        }
+        found = set()
+        for placements, condition in self._job.focus or ():
+            if applies(placements, dims):
+                unmet = {*condition} - facts
+                if len(unmet) > 1:
+                    unmet -= {*facts_of_shards(call, inputs, placements, ranks)}
+                if len(unmet) <= 1:
+                    found.add(placements)
+        return found
 
     def _start(self, trial: Trial, ranks: int, focus: set[Placements] | None) -> tuple[Evidence, Lookup]:
         lookup, outputs = Lookup(trial, ranks, self._device), trial.expected[: trial.output_count]
@@ -270,7 +282,7 @@ class _Examination:
                 yield root, trial, None
                 if not (wanted := wanted - 1):
                     break
-        if any(entry.promise in _OPEN_IF_NOT_FINITE for entry in entries_for(self._call)):
+        if _casts_to_integer(self._call) or any(e.promise in _OPEN_IF_NOT_FINITE for e in entries_for(self._call)):
             return
         for name in ("nan", "infinity"):
             if (special := values.special(name)) and (trial := self._variant(special, first)):
@@ -301,8 +313,9 @@ class _Examination:
     def _try(self, evidence: Evidence, lookup: Lookup, root: Call, trial: Trial, broken: str | None, seed: int) -> None:
         ordinary = evidence.survivors[None]
         table = evidence.survivors.setdefault(broken, {})
-        # Whether a pointwise result's shards fit together doesn't depend on the values.
-        is_spare = self._call.signature.pointwise and seed > self._job.seed + 1
+        # Whether a pointwise result's shards fit together doesn't depend on the values. Nor is a shard blamed for NaN:
+        # the CPU's vector and scalar loops treat it differently, and a shard's length chooses between them.
+        is_spare = broken is not None or (is_pointwise(self._call) and seed > self._job.seed + 1)
         for inputs, before in list(ordinary.items()):
             before = table.get(inputs, before)
             if not all(before) or (is_spare and _stays_sharded(before)):
@@ -337,6 +350,17 @@ def _without_promise(family: str) -> list[Unspecified]:
 @cache
 def _stays_sharded(survivors: Survivors) -> bool:
     return all(sharded_dim(placement) is not None for placements in survivors for placement in placements)
+
+
+def _casts_to_integer(call: Call) -> bool:
+    """What NaN and infinity become is then undefined."""
+    named = [value.name for _, parameter, value in call.named() if parameter.type == "ScalarType" and value]
+    written = [tensor.dtype for slot, tensor in inputs_of(call) if call.parameter(slot).written]
+    return any(DTYPES[dtype].kind == "int" for dtype in named + written)
+
+
+def is_pointwise(call: Call) -> bool:
+    return call.signature.pointwise or "grads" in call.signature.position  # a fused optimiser
 
 
 def _is_alive(survivors: Survivors) -> bool:

@@ -4,6 +4,8 @@ import json
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -12,12 +14,19 @@ from torchparity.calls.codec import from_json
 from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.serving import serve
 from torchparity.engine.worker import Recipe
+from torchparity.recording import load_recorded
+from torchparity.recording.file import read_recording
+from torchparity.recording.filling import why_never_run
+from torchparity.recording.reduction import reduced
+from torchparity.recording.schemas import describe_if_defined
 from torchparity.sharding.results import OperatorResult, Options, Registered, Task
+from torchparity.sources.catalogue import GivenSeeds
 from torchparity.sources.custom_operators import declare
 from torchparity.sources.given import given_seeds
 from torchparity.sources.siblings import functional_form
 
 _TIMEOUT = 60.0
+_MOST_RECORDED, _LARGEST_RECORDED = 64, 400
 # A variation can ask for an enormous result. The allocation then fails, and the draft is dropped.
 _WORKER_MEMORY = 768 << 20
 
@@ -33,20 +42,37 @@ class Lane:
         self._list_overloads = dtensor_internals.overloads_by_method
         memory = _WORKER_MEMORY if options.device == "cpu" else None  # a driver maps far more than it uses
         self._worker = Sandbox(Recipe(options.device, options.imports, memory), _TIMEOUT)
-        self._recorded: dict[str, list[Call]] = {}
 
     def prepare(self) -> Registered:
         (by_method,) = self._worker.run("call", [None], self._list_overloads)
         (given,) = self._worker.run("call", [None], given_seeds)
-        return Registered(str(torch.__version__), by_method, tuple(given), tuple(self._recorded))
+        return Registered(str(torch.__version__), by_method, tuple(given))
+
+    @cached_property
+    def _recorded(self) -> dict[str, list[Call]]:
+        path = Path(self._options.calls or "")
+        custom = [op for op in read_recording(path).calls if not op.startswith("aten.")]
+        for given in self._worker.run("call", custom, describe_if_defined):
+            if isinstance(given, GivenSeeds):
+                declare(given)
+        return load_recorded(path)
+
+    def _recorded_seeds(self, op: str) -> list[Call]:
+        """A call of real size gives way to a small one like it."""
+        calls = self._recorded.get(op, [])[:_MOST_RECORDED]
+        small = (call if call.numel <= _LARGEST_RECORDED else reduced(call, self._worker) for call in calls)
+        return [call for call in small if call]
 
     def check(self, task: Task) -> Iterator[OperatorResult]:
         if task.custom:
             declare(task.custom)
-        if task.seeds is None:
-            seeds = self._recorded[task.op]
-        else:
+        if task.seeds is not None:
             seeds = [from_json(document) for document in json.loads(task.seeds)]
+        elif not (seeds := self._recorded_seeds(task.op)):
+            is_defined = isinstance(self._worker.run("call", [task.op], describe_if_defined)[0], GivenSeeds)
+            cause = "none of its recorded calls can be run" if is_defined else "no --import defines it"
+            yield OperatorResult(task.op, not_compared=why_never_run(task.op) or cause)
+            return
         options, functional = self._options, functional_form(task.op)
         if functional in task.beside and not options.incorrect_only:
             result = self._validation(task.op, seeds, replace(options, incorrect_only=True), self._worker).run()

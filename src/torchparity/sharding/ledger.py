@@ -100,11 +100,22 @@ class Ledger:
         return mask
 
     def _propose(self, evidence: Evidence, inputs: Placements, survivors: Survivors, bit: int) -> None:
-        if all(survivors) and all(rule.inputs != inputs for rule in evidence.registered):
+        is_new = all(survivors) and all(rule.inputs != inputs for rule in evidence.registered)
+        if is_new and not _places_an_ignored_input(evidence, inputs):
             choices = map(_best, survivors, evidence.boolean_outputs)
             for outputs in itertools.islice(itertools.product(*choices), _MOST_PROPOSALS):
                 if all(outputs[output] == inputs[n] for output, n in evidence.in_place if output < len(outputs)):
                     self.proposals[Rule(inputs, outputs)] |= bit
+
+
+def _places_an_ignored_input(evidence: Evidence, inputs: Placements) -> bool:
+    """An input that the results don't depend on may lie in any way, which would multiply every other rule."""
+    placed = [n for n, placement in enumerate(inputs) if placement != REPLICATED]
+    for n in placed if len(placed) > 1 else ():
+        alone = tuple(placement if position == n else REPLICATED for position, placement in enumerate(inputs))
+        if (survivors := evidence.survivors[None].get(alone)) and all(REPLICATED in each for each in survivors):
+            return True
+    return False
 
 
 def _best(placements: frozenset[str], is_boolean: bool) -> list[str]:

@@ -130,7 +130,7 @@ class Lookup:
 
         def ask(outs: Placements) -> internals.Answer:
             specs = [internals.placed(m, p, self._ranks, rank) for m, p in zip(self._metas, probe + outs)]
-            return internals.propagate(self._operator, *trial.kernel.arguments(specs), meta)
+            return internals.propagate(self._operator, *trial.kernel.arguments(specs), meta, trial.traces)
 
         outs = self._metas[len(probe) :]
         if not outs:

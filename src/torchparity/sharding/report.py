@@ -17,6 +17,7 @@ from torchparity.sharding.results import (
 
 _WIDTH = 70
 _MOST_NAMED = 24
+_ONLY_THE_RULES = "its handler; use `torchparity check dtensor`"
 _HEADINGS = {
     "correct": "Correct (has rule and it held on every sample)",
     "incorrect": "Incorrect (has rule but ground truth invalid)",
@@ -103,7 +104,7 @@ def _counterexample_lines(example: Counterexample) -> Iterator[str]:
 
 def print_summary(results: Results, out: Path) -> None:
     compared = [result for result in results.ops if not result.not_compared]
-    others = [result for result in results.ops if result.not_compared]
+    others = [result for result in results.ops if result.not_compared or result.has_handler]
     click.echo(f"\n{'=' * _WIDTH}\nSummary\n{'=' * _WIDTH}")
     if compared:
         width = max(len(result.op) for result in compared)
@@ -119,7 +120,7 @@ def print_summary(results: Results, out: Path) -> None:
         click.echo("\n".join([header, rule, *(row(r.op, [r]) for r in compared), rule, row("Total", compared)]))
     if others:
         click.echo("\nNot compared" if compared else "Not compared")
-        click.echo("\n".join(f"  {result.op}: {result.not_compared}" for result in others))
+        click.echo("\n".join(f"  {result.op}: {result.not_compared or _ONLY_THE_RULES}" for result in others))
     click.echo(f"\nThese verdicts come from testing, not proof. Details are in {out / 'results.json'}.")
 
 

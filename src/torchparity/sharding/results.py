@@ -33,8 +33,6 @@ class Registered(NamedTuple):
     # Overloads by the way in which their rules were registered.
     by_method: dict[str, list[str]]
     given: tuple[GivenSeeds, ...]
-    # The overloads in the file of `--calls`.
-    recorded: tuple[str, ...]
 
 
 class Task(NamedTuple):
@@ -91,6 +89,8 @@ class OperatorResult:
     # Why no registered rule was tested.
     not_compared: str | None = None
     note: str | None = None
+    # DTensor runs a handler, and reads the rules only for operators that decompose into this one.
+    has_handler: bool = False
     samples: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     # Registered, but with a placement that ranks cannot be simulated for.
@@ -131,6 +131,7 @@ def _operator_document(result: OperatorResult) -> dict[str, Any]:
         "method": result.method,
         "not_compared": result.not_compared,
         "note": result.note,
+        "has_handler": result.has_handler,
         "samples": result.samples,
         "skipped": result.skipped,
         "untested_rules": result.untested_rules,

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from torchparity.engine.executor import LocalExecutor
 from torchparity.errors import TorchparityError
 from torchparity.files import write_atomically
+from torchparity.recording.catalogue import RecordedCatalogue
+from torchparity.recording.file import read_recording
 from torchparity.reports.folder import OutputFolder
 from torchparity.sharding.report import Printer
 from torchparity.sharding.results import Options, Registered, Results, Task, to_document
@@ -36,15 +38,19 @@ def run_sharding(options: Options, selection: Selection, jobs: int | None, out: 
     started = time.monotonic()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     jobs = jobs or min(cores, 16)
+    recording = None if options.calls is None else read_recording(Path(options.calls))
     catalogue = load_catalogue(printer.note)
+    catalogue = RecordedCatalogue(recording, catalogue) if recording else catalogue
     # A misspelt name is refused before torch is imported, unless the user's files could define it.
-    known = _named(catalogue, selection) if selection.patterns and not (options.imports or options.calls) else None
+    known = [] if selection.all_registered or options.imports else _named(catalogue, selection)
     folder = OutputFolder(out)
-    with LocalExecutor(options, min(jobs, len(known) if known else 1), _LANE) as executor:
+    with LocalExecutor(
+        options, min(jobs, len(known)) if known else jobs if selection.all_registered else 1, _LANE
+    ) as executor:
         registered: Registered = executor.prepare()
         for given in registered.given:
             catalogue.add(given)
-        ops = _select(catalogue, selection, registered, options)
+        ops = _with_rules(registered) if selection.all_registered else _named(catalogue, selection)
         results = Results(options, registered.torch)
         printer.start(ops, options)
         executor.grow(min(jobs, len(ops)))
@@ -61,6 +67,8 @@ def run_sharding(options: Options, selection: Selection, jobs: int | None, out: 
 
 
 def _named(catalogue: Catalogue, selection: Selection) -> list[str]:
+    if isinstance(catalogue, RecordedCatalogue):
+        return catalogue.select(selection.patterns)
     ops = set(select_ops(catalogue, selection.patterns))
     if selection.composite:
         for name in map(normalise, split_patterns(selection.patterns)):
@@ -69,21 +77,15 @@ def _named(catalogue: Catalogue, selection: Selection) -> list[str]:
     return sorted([op for op in ops if catalogue.ops[op]["tensors"]] or ops)
 
 
-def _select(catalogue: Catalogue, selection: Selection, registered: Registered, options: Options) -> list[str]:
-    if options.calls:
-        named = _named(catalogue, selection) if selection.patterns else registered.recorded
-        if not (ops := sorted(set(registered.recorded).intersection(named))):
-            raise TorchparityError(f"{options.calls} holds no call{' of those operators' * bool(selection.patterns)}.")
-        return ops
-    if selection.all_registered:
-        return sorted(op for method, ops in registered.by_method.items() if method != "decomposition" for op in ops)
-    return _named(catalogue, selection)
+def _with_rules(registered: Registered) -> list[str]:
+    return sorted(op for method, ops in registered.by_method.items() if method != "decomposition" for op in ops)
 
 
 def _task(op: str, ops: list[str], catalogue: Catalogue, options: Options) -> Task:
-    custom = catalogue.given.get(op) if not op.startswith("aten.") else None
     beside = tuple(other for other in ops if other.startswith(op[: op.rindex(".") + 1]))
-    return Task(op, None if options.calls else catalogue.seeds(op), custom, beside)
+    if isinstance(catalogue, RecordedCatalogue):
+        return Task(op, None, None, beside)
+    return Task(op, catalogue.seeds(op), None if op.startswith("aten.") else catalogue.given.get(op), beside)
 
 
 def _write(results: Results, folder: OutputFolder) -> None:

@@ -24,7 +24,7 @@ from torchparity.variations import VARIATIONS
 from torchparity.variations.arguments import FIXED
 from torchparity.variations.dtype import retype
 from torchparity.variations.registry import Rewrite, shuffled
-from torchparity.variations.reshaping import PERIOD, Shapes, groups_of, keep_sizes, reshape, resized, shapes_of
+from torchparity.variations.reshaping import PERIOD, groups_of, keep_sizes, reshape, resized, shapes_of
 
 _BY_NAME = {variation.name: variation.rewrite for variation in VARIATIONS}
 _SMALL, _LARGEST = 400, 20_000
@@ -45,8 +45,9 @@ def _structure(value: Any) -> Any:
     return (value.shape, value.dtype) if type(value) is TensorSpec else repr(value)
 
 
-def _largest(shapes: Shapes) -> int:
-    return max((math.prod(shape) for shape in shapes.values()), default=0)
+def _ranks_agree(call: Call, model: Call) -> bool:
+    ranks = {slot: tensor.rank for slot, tensor in model.tensors()}
+    return all(ranks.get(slot) == tensor.rank for slot, tensor in call.tensors())
 
 
 def _with_lengths(call: Call, lengths: dict[int, int], rng: Random) -> Call:
@@ -83,6 +84,7 @@ class Sampler:
         self._is_sealed = is_sealed(seeds[0])
         self._roots = [self._plain(root_of(seed)) for seed in seeds]
         self._seen: set[Any] = set()
+        self._most_elements = max(3 * _SMALL, min(max(root.numel for root in self._roots), _LARGEST))
         shapes: list[Rewrite] = [self._even, self._other_lengths, self._one_length, self._short]
         names = ["zero_dim", "broadcast", "empty", "size_one", "lower_rank", "higher_rank", "negative_dims"]
         names += ["other_dims", "flags_and_modes", "optionals_omitted", "integer_edges", "special_index_occurs"]
@@ -117,6 +119,10 @@ class Sampler:
     def variants(self, bases: list[Call]) -> Iterator[Call]:
         """Each variation alone, and then a few at once. It ends when nothing new turns up."""
         yield from self._new(self._one_step(bases[0], 1))
+        if not (self._is_sealed or bases[0].signature.pointwise):
+            for base in bases[:3]:
+                yield from self._new(itertools.islice(self._each_shorter(base), 8))
+            yield from self._new(itertools.islice(_BY_NAME["flags_and_modes"](bases[0], self._rng), 6))
         misses = 0
         while misses < 60:
             call, steps = self._rng.choice(bases), self._rng.choice((1, 2, 2, 3))
@@ -130,8 +136,9 @@ class Sampler:
 
     def neighbours(self, base: Call) -> list[Call]:
         """Samples one step from `base`, and `base` itself, to find the edge of what holds for it."""
-        drafts = [base, *self._one_step(base, 2)]
+        drafts = [base, *self._one_step(base, 2), *self._other_dtypes(base, self._rng)]
         if not self._is_sealed:
+            drafts += itertools.islice(self._each_shorter(base), 6)
             drafts += [self._with_number(base, slot, number) for slot, _ in _numbers_in(base) for number in _NUMBERS]
             drafts += itertools.islice(_BY_NAME["flags_and_modes"](base, self._rng), 8)
             drafts += itertools.islice(_BY_NAME["other_dims"](base, self._rng), 6)
@@ -146,8 +153,10 @@ class Sampler:
             yield scalars
 
     def _is_wanted(self, call: Call) -> bool:
-        small = call.numel <= max(3 * _SMALL, min(max(root.numel for root in self._roots), _LARGEST))
-        return small and all(_is_plain(call.args[slot[0]]) for slot, _ in _numbers_in(call))
+        # A user's kernel often runs on ranks that it was never meant for, and its rules needn't cover those.
+        if not self._op.startswith("aten.") and not any(_ranks_agree(call, root) for root in self._roots):
+            return False
+        return call.numel <= self._most_elements and all(_is_plain(call.args[slot[0]]) for slot, _ in _numbers_in(call))
 
     def _new(self, drafts: Iterable[Call]) -> Iterator[Call]:
         for draft in drafts:
@@ -170,8 +179,16 @@ class Sampler:
             lengths = {size: rng.randint(2, 2 * most + 1) for size in _lengths_in(call) if ones or size != 1}
             yield _with_lengths(call, lengths, rng)
 
-    def _one_length(self, call: Call, rng: Random) -> Iterator[Call]:
+    def _each_shorter(self, call: Call) -> Iterator[Call]:
         """Dimensions that were equal need not be: an index may be smaller than what it gathers from."""
+        shapes = shapes_of(call)
+        lengths = [size for shape in shapes.values() for size in shape]
+        for slot, shape in reversed(shapes.items()) if len(shapes) > 1 else ():
+            for dim, size in enumerate(shape):
+                if size > 2 and lengths.count(size) > 1:
+                    yield reshape(call, resized(shapes, ((slot, dim),), max(size - 2, 2)), self._rng)
+
+    def _one_length(self, call: Call, rng: Random) -> Iterator[Call]:
         shapes = shapes_of(call)
         for group in shuffled(groups_of(shapes), rng):
             size = shapes[group[0][0]][group[0][1]]

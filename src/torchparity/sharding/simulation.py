@@ -142,6 +142,8 @@ class Trial:
         ]
         self.expected = [to_array(result) for result in self.results]
         self.output_count = len(self._picks) - len(self.kept)
+        # For the look-ups of its rules on any number of ranks.
+        self.traces: dict[Any, Any] = {}
         self._splitters = [Splitter(tensor) for tensor in self.inputs]
         self._parts: dict[tuple[int, str, int, int, bool], Sequence[torch.Tensor] | None] = {}
         self._wanted: dict[tuple[int, str, int], list[Array] | None] = {}

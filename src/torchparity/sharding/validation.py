@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from torchparity.judge.observation import Observation
 from torchparity.sharding import conditions
 from torchparity.sharding.conditions import Condition
 from torchparity.sharding.counterexample import Request, describe_call, explain
-from torchparity.sharding.examination import Evidence, Failure, Job, Skipped, examine, introduce
+from torchparity.sharding.dtensor_internals import DECOMPOSITION
+from torchparity.sharding.examination import Evidence, Failure, Job, Skipped, examine, introduce, is_pointwise
 from torchparity.sharding.ledger import Ledger
 from torchparity.sharding.notation import REPLICATED, Placements, Rule
 from torchparity.sharding.results import Counterexample, OperatorResult, Options, RuleResult, Verdict
@@ -20,8 +22,11 @@ from torchparity.sharding.samples import Sampler, structure_of
 
 # Samples for an operator, and how many of them are searched for missing rules. Pointwise operators are all alike.
 _SAMPLES, _SEARCHED, _POINTWISE_SAMPLES = 80, 48, 28
-# A condition must survive this many rows that played no part in choosing it.
-_FRESH_ROWS = 12
+# A look-up through a decomposition takes ten times as long as testing a sample does.
+_DECOMPOSED_SAMPLES = 48
+# By a condition's number of facts, how many rows it must survive that played no part in choosing it. A longer one is
+# likelier to fit by chance.
+_FRESH_ROWS = (12, 12, 36, 72)
 _ROUNDS = 4
 _MOST_BASES = 6
 
@@ -51,6 +56,8 @@ class Validation:
         started = time.monotonic()
         result: OperatorResult = self._worker.run("call", [self._op], introduce)[0]
         self._result = result
+        if result.has_handler:  # which may well cover what the rules lack
+            self._options = replace(self._options, incorrect_only=True)
         if not result.not_compared and not self._seeds:
             result.not_compared = "there is no sample of it; `torchparity.add_sample` in an --import file gives one"
         if not result.not_compared:
@@ -75,8 +82,8 @@ class Validation:
 
     def _survey(self) -> None:
         """Test the registered rules on every sample, and look for others on the first ones."""
-        is_pointwise = self._seeds[0].signature.pointwise
-        most = self._options.max_samples or (_POINTWISE_SAMPLES if is_pointwise else _SAMPLES)
+        usual = _DECOMPOSED_SAMPLES if self._result.method == DECOMPOSITION else _SAMPLES
+        most = self._options.max_samples or (_POINTWISE_SAMPLES if is_pointwise(self._seeds[0]) else usual)
         seeds = iter(self._sampler.seeds())
         # Every seed of the user's is tested. PyTorch's many similar ones leave room for variations.
         is_given = self._options.calls or not self._op.startswith("aten.")
@@ -135,7 +142,8 @@ class Validation:
                     is_last = turn == _ROUNDS - 1 and hypothesis in claims
                     if not (is_last and self._stands(hypothesis, claims[hypothesis])):
                         claims[hypothesis] = _Claim(condition, ledger.size)
-                if not self._stands(hypothesis, claims[hypothesis]):
+                claim = claims[hypothesis]
+                if not self._stands(hypothesis, claim) and self._is_the_cause(hypothesis, claim):
                     doubtful[hypothesis] = claims[hypothesis].condition
             if not doubtful:
                 break
@@ -160,7 +168,19 @@ class Validation:
         against, wanted, held = self._standing(hypothesis)
         meeting = self._ledger.meeting(hypothesis.rule.inputs, claim.condition)
         fresh = (held & meeting) >> claim.since
-        return not against & meeting and bool(wanted & meeting) and fresh.bit_count() >= _FRESH_ROWS
+        is_tested = fresh.bit_count() >= _FRESH_ROWS[len(claim.condition)]
+        return not against & meeting and bool(wanted & meeting) and is_tested and self._is_the_cause(hypothesis, claim)
+
+    def _is_the_cause(self, hypothesis: _Hypothesis, claim: _Claim) -> bool:
+        """Undoing any one fact must break the rule, or the fact only happened to go with whatever makes it hold."""
+        inputs, record = hypothesis.rule.inputs, self._ledger.record(hypothesis.rule)
+        for fact in set(claim.condition) - {conditions.NO_NAN, conditions.NO_INFINITY}:
+            others = tuple(other for other in claim.condition if other != fact)
+            undone = (self._ledger.meeting(inputs, others) & ~self._ledger.meeting(inputs, (fact,))) >> claim.since
+            held, failed = (undone & rows >> claim.since for rows in (record.telling, record.failed))
+            if held.bit_count() > failed.bit_count():
+                return False
+        return True
 
     def _challenge(self, doubtful: dict[_Hypothesis, Condition]) -> None:
         """Try each on the samples that haven't seen its inputs yet, and around samples on which it held."""
