@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed
+from torch._ops import OpOverload
 
 from torchparity.calls import torch_internals
 from torchparity.calls.torch_internals import Operator
@@ -81,7 +82,7 @@ def has_handler(operator: Operator) -> bool:
 def overloads_by_method(_: None = None) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {method: [] for method in (*_TABLES, DECOMPOSITION)}
     for operator in set(torch_internals.decompositions()).union(*_TABLES.values()):
-        if isinstance(operator, Operator) and (method := method_of(operator)):
+        if isinstance(operator, OpOverload) and (method := method_of(operator)):
             found[method].append(str(operator))
     return {method: sorted(ops) for method, ops in found.items()}
 

@@ -12,14 +12,15 @@ import torch
 from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json
 from torchparity.engine.sandbox import Sandbox
-from torchparity.engine.serving import serve
 from torchparity.engine.worker import Recipe
 from torchparity.recording import load_recorded
 from torchparity.recording.file import read_recording
 from torchparity.recording.filling import why_never_run
 from torchparity.recording.reduction import reduced
 from torchparity.recording.schemas import describe_if_defined
+from torchparity.sharding.dtensor_internals import overloads_by_method
 from torchparity.sharding.results import OperatorResult, Options, Registered, Task
+from torchparity.sharding.validation import Validation, ask
 from torchparity.sources.catalogue import GivenSeeds
 from torchparity.sources.custom_operators import declare
 from torchparity.sources.given import given_seeds
@@ -33,19 +34,14 @@ _WORKER_MEMORY = 768 << 20
 
 class Lane:
     def __init__(self, options: Options) -> None:
-        # These import DTensor, which a torch may lack: from here on the user hears of that as a plain error.
-        from torchparity.sharding import dtensor_internals, validation
-
         warnings.simplefilter("ignore")
         torch.set_num_threads(1)
-        self._options, self._validation = options, validation.Validation
-        self._list_overloads = dtensor_internals.overloads_by_method
+        self._options = options
         memory = _WORKER_MEMORY if options.device == "cpu" else None  # a driver maps far more than it uses
         self._worker = Sandbox(Recipe(options.device, options.imports, memory), _TIMEOUT)
 
     def prepare(self) -> Registered:
-        (by_method,) = self._worker.run("call", [None], self._list_overloads)
-        (given,) = self._worker.run("call", [None], given_seeds)
+        by_method, given = ask(self._worker, overloads_by_method), ask(self._worker, given_seeds)
         return Registered(str(torch.__version__), by_method, tuple(given))
 
     @cached_property
@@ -69,20 +65,16 @@ class Lane:
         if task.seeds is not None:
             seeds = [from_json(document) for document in json.loads(task.seeds)]
         elif not (seeds := self._recorded_seeds(task.op)):
-            is_defined = isinstance(self._worker.run("call", [task.op], describe_if_defined)[0], GivenSeeds)
+            is_defined = isinstance(ask(self._worker, describe_if_defined, task.op), GivenSeeds)
             cause = "none of its recorded calls can be run" if is_defined else "no --import defines it"
             yield OperatorResult(task.op, not_compared=why_never_run(task.op) or cause)
             return
         options, functional = self._options, functional_form(task.op)
         if functional in task.beside and not options.incorrect_only:
-            result = self._validation(task.op, seeds, replace(options, incorrect_only=True), self._worker).run()
+            result = Validation(task.op, seeds, replace(options, incorrect_only=True), self._worker).run()
             result.note = result.note or f"For missing rules see {functional}, which computes the same."
         else:
-            result = self._validation(task.op, seeds, options, self._worker).run()
+            result = Validation(task.op, seeds, options, self._worker).run()
         yield result
         if seeds and not seeds[0].signature.pointwise:
             self._worker.refresh()  # other kernels trust their shapes more, and may have written out of bounds
-
-
-def main(descriptor: int) -> None:
-    serve(descriptor, Lane)

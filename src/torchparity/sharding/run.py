@@ -18,7 +18,7 @@ from torchparity.sharding.results import Options, Registered, Results, Task, to_
 from torchparity.sources.catalogue import Catalogue, load_catalogue
 from torchparity.sources.patterns import normalise, select_ops, split_patterns
 
-_LANE = "torchparity.sharding.lane"
+_LANE = "torchparity.sharding.entry"
 
 
 class Selection(NamedTuple):
@@ -44,9 +44,7 @@ def run_sharding(options: Options, selection: Selection, jobs: int | None, out: 
     # A misspelt name is refused before torch is imported, unless the user's files could define it.
     known = [] if selection.all_registered or options.imports else _named(catalogue, selection)
     folder = OutputFolder(out)
-    with LocalExecutor(
-        options, min(jobs, len(known)) if known else jobs if selection.all_registered else 1, _LANE
-    ) as executor:
+    with LocalExecutor(options, jobs if selection.all_registered else min(jobs, len(known) or 1), _LANE) as executor:
         registered: Registered = executor.prepare()
         for given in registered.given:
             catalogue.add(given)

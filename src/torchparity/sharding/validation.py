@@ -2,13 +2,14 @@
 
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple
 
 from torchparity.calls.call import Call
 from torchparity.engine.sandbox import Sandbox
+from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation
 from torchparity.sharding import conditions
 from torchparity.sharding.conditions import Condition
@@ -54,7 +55,7 @@ class Validation:
 
     def run(self) -> OperatorResult:
         started = time.monotonic()
-        result: OperatorResult = self._worker.run("call", [self._op], introduce)[0]
+        result: OperatorResult = ask(self._worker, introduce, self._op)
         self._result = result
         if result.has_handler:  # which may well cover what the rules lack
             self._options = replace(self._options, incorrect_only=True)
@@ -197,7 +198,7 @@ class Validation:
         for base, entries in self._bases(doubtful):
             jobs += [self._job(root, focus=entries) for root in self._sampler.neighbours(base)]
         for answer in self._worker.run("call", jobs, examine):
-            if isinstance(answer, list):
+            if not isinstance(answer, Skipped):
                 self._take(answer)
 
     def _bases(self, doubtful: dict[_Hypothesis, Condition]) -> list[tuple[Call, frozenset[Any]]]:
@@ -279,6 +280,14 @@ class Validation:
                 [describe_call(call, with_shapes=True) for call in calls[:shown]],
             )
         )
+
+
+def ask(worker: Sandbox, function: Callable[[Any], Any], item: Any = None) -> Any:
+    """For a job that runs no kernel, and so has no excuse for dying."""
+    (answer,) = worker.run("call", [item], function)
+    if isinstance(answer, Observation):
+        raise TorchparityError(f"The worker {answer.message} in {function.__name__}.\n{answer.log}".strip())
+    return answer
 
 
 def _ending(death: Observation) -> str:
