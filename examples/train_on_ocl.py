@@ -20,8 +20,10 @@ def train(device: str) -> list[float]:
     tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt").to(device)
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-    # Without dropout, whose random stream no two devices need share.
-    model = AutoModelForCausalLM.from_pretrained(MODEL, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    # Without dropout, whose random stream no two devices need share, or the Hub's kernels, which refuse other devices.
+    model = AutoModelForCausalLM.from_pretrained(
+        MODEL, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, use_kernels=False
+    )
     optimizer = torch.optim.AdamW(model.to(device).train().parameters(), lr=5e-5)
     losses = []
     for _ in range(3):

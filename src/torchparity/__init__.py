@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from torchparity.results import Counts, Finding, ReferenceFault, Results
     from torchparity.sources.given import add_sample
     from torchparity.targets.base import Script, Target
+    from torchparity.targets.compilers.base import Compiler
     from torchparity.watching.starting import watch
 
 __all__ = [
+    "Compiler",
     "Counts",
     "Finding",
     "ReferenceFault",
@@ -31,6 +33,7 @@ _HOMES = {
     "add_sample": "sources.given",
     "check": "api",
     "TorchparityError": "errors",
+    "Compiler": "targets.compilers.base",
     "Script": "targets.base",
     "Target": "targets.base",
     "watch": "watching.starting",
