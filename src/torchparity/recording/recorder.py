@@ -13,7 +13,7 @@ from torchparity.calls.torch_internals import Operator
 from torchparity.recording.quota import Quota
 from torchparity.tracking.activation import append_line
 from torchparity.tracking.provenance import Provenance
-from torchparity.tracking.sketches import outline, sketch, tensors_of
+from torchparity.tracking.sketches import name_of, outline, sketch, tensors_of
 
 
 class Recorder:
@@ -24,7 +24,7 @@ class Recorder:
         append_line(self._path, json.dumps({"torch": str(torch.__version__)}))
 
     def __call__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        op = str(operator)
+        op = name_of(operator)
         try:  # first, so that a call which kills the program is kept
             if operator.namespace != "profiler":
                 self._record(op, args, kwargs)

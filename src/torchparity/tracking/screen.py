@@ -44,10 +44,15 @@ def distance(expected: Any, actual: Any) -> float:
     if not expected.is_contiguous():  # walk both in the order of memory, which often saves a copy
         order = sorted(range(expected.dim()), key=expected.stride, reverse=True)
         expected, actual = expected.permute(order), actual.permute(order)
-    expected, actual = (tensor.resolve_conj().resolve_neg().contiguous() for tensor in (expected, actual))
+    expected, actual = _as_stored(expected), _as_stored(actual)
     if not _memcmp(expected.data_ptr(), actual.data_ptr(), expected.nbytes):
         return 0
     return _relative_error(expected.view(-1), actual.view(-1)) if eps_of(expected.dtype) else math.inf
+
+
+def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return (tensor.resolve_conj().resolve_neg() if is_lazy else tensor).contiguous()
 
 
 def _relative_error(expected: torch.Tensor, actual: torch.Tensor) -> float:

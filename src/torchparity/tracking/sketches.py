@@ -4,6 +4,7 @@ In place of its elements each tensor has a hint, which says just enough to make 
 """
 
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,9 @@ class Outline(NamedTuple):
     structure: tuple[Any, ...]
     # Operands and offsets, which may change at every step.
     numbers: tuple[Any, ...]
+
+
+name_of = cache(str)  # of an operator, which works it out anew each time
 
 
 def outline(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outline:

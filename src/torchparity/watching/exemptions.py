@@ -31,10 +31,19 @@ def why_not_repeated(op: str) -> str | None:
     return None
 
 
+def why_not_comparable(op: str, device: torch.device, tensors: list[torch.Tensor]) -> str | None:
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            return f"{CPU_CANNOT}: it takes a sparse, nested or quantised tensor"
+    return why_imprecise(op, device.type, tensors[0].dtype) if tensors else None
+
+
 def why_imprecise(op: str, device_type: str, dtype: torch.dtype) -> str | None:
     """TF32 rounds inputs to 10 bits, by design, and the program's setting is not ours to change."""
+    if device_type != "cuda" or dtype != torch.float32:
+        return None
     family = signature(op).family
-    if device_type != "cuda" or dtype != torch.float32 or not any(fnmatchcase(family, glob) for glob in _MAY_USE_TF32):
+    if not any(fnmatchcase(family, glob) for glob in _MAY_USE_TF32):
         return None
     backend = torch.backends.cudnn if "conv" in family or "rnn" in family else torch.backends.cuda.matmul
     try:

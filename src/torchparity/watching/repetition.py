@@ -20,7 +20,7 @@ from torchparity.watching.twins import Scratch, copies, leaves, with_tensors
 MOST_JUDGED_BYTES = 64 << 20
 # Batch norm writes to these, although its schema doesn't say so.
 _WRITTEN_ANYWAY = ("running_mean", "running_var")
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 class Side(NamedTuple):
@@ -65,12 +65,14 @@ class Repetition:
         return self._target.context() if self._target else nullcontext()
 
     def _copies(self, slots: list[Slot], target: Target | None = None) -> dict[Slot, torch.Tensor]:
-        originals = [self._tensors[slot] for slot in slots]
-        return dict(zip(slots, copies(originals, self._scratch, target.place if target else None))) if slots else {}
+        if not slots:
+            return {}
+        place = target.place if target and type(target).place is not Target.place else None
+        return dict(zip(slots, copies([self._tensors[slot] for slot in slots], self._scratch, place)))
 
     def repeat(self) -> Side:
         operator, target = signature(self.op).operator, self._target
-        device = torch.device(target.device) if target else _CPU
+        device = torch.device(target.device) if target else CPU
         args, kwargs = with_tensors(self.op, self._args, self._kwargs, self._twins, device)
         with self._context():
             try:
@@ -85,7 +87,9 @@ class Repetition:
     def _side(self, result: Any, inputs: dict[Slot, torch.Tensor]) -> Side:
         found = [*leaves(result), *(inputs[slot] for slot in self._looked_at)]
         away = [x for x in found if screen.is_dense(x) and (not x.is_cpu or torch_internals.is_zero_tensor(x))]
-        fetched = dict(zip(map(id, away), copies(away, self._scratch))) if away else {}
+        if not away:
+            return Side(result, {slot: inputs[slot] for slot in self._looked_at})
+        fetched = dict(zip(map(id, away), copies(away, self._scratch)))
 
         def convert(value: Any) -> Any:
             return tuple(map(convert, value)) if isinstance(value, list | tuple) else fetched.get(id(value), value)
@@ -109,7 +113,7 @@ class Repetition:
         return (self._tensors if self._target else self._twins) | self._before
 
     def arguments_on_cpu(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return with_tensors(self.op, self._args, self._kwargs, self.inputs_on_cpu(), _CPU)
+        return with_tensors(self.op, self._args, self._kwargs, self.inputs_on_cpu(), CPU)
 
     def call(self) -> Call:
         """With its real values. Only for a small one."""

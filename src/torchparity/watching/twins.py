@@ -19,6 +19,7 @@ class Scratch:
 
     def __init__(self) -> None:
         self._blocks: list[torch.Tensor] = []
+        self._lengths: list[int] = []
         self._taken: set[int] = set()
 
     def release(self) -> None:
@@ -28,13 +29,26 @@ class Scratch:
         size, blocks = count * dtype.itemsize, self._blocks
         if size < _REUSED_FROM or len(self._taken) == _MOST_REUSED:
             return torch.empty(count, dtype=dtype)
-        free = sorted((len(block), n) for n, block in enumerate(blocks) if n not in self._taken)
+        free = sorted([(length, n) for n, length in enumerate(self._lengths) if n not in self._taken])
         number = next((n for length, n in free if length >= size), free[-1][1] if free else len(blocks))
-        if number == len(blocks) or len(blocks[number]) < size:
+        if number == len(blocks) or self._lengths[number] < size:
             with torch.inference_mode(False):  # it outlives this call, and will be written to outside that mode
                 blocks[number : number + 1] = [torch.empty(size, dtype=torch.uint8)]
+            self._lengths[number : number + 1] = [size]
         self._taken.add(number)
         return blocks[number][:size].view(dtype)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Of a contiguous tensor on the CPU."""
+        if tensor.nbytes < _REUSED_FROM:
+            return tensor.clone()
+        return self.take(tensor.numel(), tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """Most tensors are, and need none of the care that follows."""
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.storage_offset() and not is_lazy
 
 
 def _end(tensor: torch.Tensor) -> int:
@@ -52,6 +66,9 @@ def copies(
     tensors: Sequence[torch.Tensor], scratch: Scratch, place: Callable[[torch.Tensor], torch.Tensor] | None = None
 ) -> list[torch.Tensor]:
     """On the CPU, or where `place` puts them. Only flat copies are asked of a device."""
+    if place is None and all(map(_is_ordinary, tensors)):
+        if len(tensors) == 1 or len(set(map(torch_internals.storage_identity, tensors))) == len(tensors):
+            return [scratch.copy(tensor) for tensor in tensors]
     place = place or (lambda storage: storage)
     groups: dict[Any, dict[int, torch.Tensor]] = {}
     twins: dict[int, torch.Tensor] = {}

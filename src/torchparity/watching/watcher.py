@@ -25,7 +25,7 @@ from torchparity.targets.base import Target
 from torchparity.targets.loading import load_target
 from torchparity.tracking import screen
 from torchparity.tracking.provenance import Provenance
-from torchparity.tracking.sketches import sketch, tensors_of
+from torchparity.tracking.sketches import name_of, sketch, tensors_of
 from torchparity.tracking.stacks import Stack
 from torchparity.tracking.torch_internals import without_function_modes
 from torchparity.watching import exemptions
@@ -33,7 +33,7 @@ from torchparity.watching.exemptions import CPU_CANNOT, RANDOM, SILENT
 from torchparity.watching.log import STACK_SUFFIX, Log
 from torchparity.watching.naming import unwatchable
 from torchparity.watching.providers import providers
-from torchparity.watching.repetition import Repetition, Side, describe_error
+from torchparity.watching.repetition import CPU, Repetition, Side, describe_error
 from torchparity.watching.suspects import Examiner, Suspect
 from torchparity.watching.twins import Scratch, leaves
 
@@ -60,13 +60,13 @@ class Watcher:
         self._examiner.close()
 
     def __call__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        op, repetition = str(operator), None
+        op, repetition = name_of(operator), None
         with self._unnoticed(op):
             repetition = self._prepare(op, args, kwargs)
         if repetition is None:
             return operator(*args, **kwargs)
         try:
-            result, drew = self._run(operator, args, kwargs)
+            result, drew = self._run(op, operator, args, kwargs)
         except Exception as error:
             if self._target is None and not isinstance(error, NotImplementedError | torch.OutOfMemoryError):
                 with self._unnoticed(op):
@@ -79,10 +79,10 @@ class Watcher:
         finally:
             self._log.leave()
 
-    def _run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    def _run(self, op: str, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         """The program's own call, and whether it drew random numbers. Attention may or may not."""
-        is_tagged = "nondeterministic_seeded" in signature(str(operator)).tags
-        if not is_tagged and operator.namespace == "aten":
+        is_tagged = "nondeterministic_seeded" in signature(op).tags
+        if not is_tagged and op.startswith("aten."):
             return operator(*args, **kwargs), False
         with self._generator_lock if is_tagged else nullcontext():
             state = torch.default_generator.get_state()
@@ -111,11 +111,7 @@ class Watcher:
         tensors = tensors_of(op, args, kwargs)
         if (device := self._device(tensors, kwargs)) is None or (reason := exemptions.why_not_repeated(op)) == SILENT:
             return None
-        if reason is None and not all(screen.is_dense(t) and not t.is_quantized for t in tensors.values()):
-            reason = f"{CPU_CANNOT}: it takes a sparse, nested or quantised tensor"
-        if reason := reason or next(
-            (exemptions.why_imprecise(op, device.type, t.dtype) for t in tensors.values()), None
-        ):
+        if reason := reason or exemptions.why_not_comparable(op, device, list(tensors.values())):
             self._log.count(op, "skipped", reason)
             return None
         if (target := self.load_target()) and not target.supports(signature(op).operator):
@@ -135,10 +131,11 @@ class Watcher:
 
     def _device(self, tensors: dict[Slot, torch.Tensor], kwargs: dict[str, Any]) -> torch.device | None:
         """Where the call runs, if it is one to watch."""
-        devices = [tensor.device for tensor in tensors.values()] + [kwargs.get("device") or torch.device("cpu")]
-        elsewhere = [device for device in devices if device.type != "cpu"]
+        elsewhere = [tensor.device for tensor in tensors.values() if not tensor.is_cpu]
+        if (asked := kwargs.get("device")) and asked.type != "cpu":
+            elsewhere.append(asked)
         if self._target_name:
-            return None if elsewhere else devices[0]
+            return None if elsewhere else CPU
         return elsewhere[0] if elsewhere and all(device.type != "meta" for device in elsewhere) else None
 
     def load_target(self) -> Target | None:
