@@ -14,6 +14,7 @@ from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json, to_json
 from torchparity.calls.placement import REDUCTIONS, Placement, local_part
 from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.targets.dtensor import declines
 from torchparity.variations.placements import is_distributable
 
 PLANTED = {
@@ -39,12 +40,28 @@ def test_partial_parts_combine_exactly_in_any_order(spec, ranks, reduce, rng):
     torch.testing.assert_close(total / ranks if reduce == "avg" else total, whole, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("size", "ranks"), itertools.product((0, 1, 4, 5, 9), (2, 3, 4)))
+@pytest.mark.parametrize(("size", "ranks"), list(itertools.product((0, 1, 4, 5, 9), (2, 3, 4))))
 def test_shards_are_torchs_chunks(size, ranks):
     whole = torch.arange(size)
     shards = [local_part(whole, [Placement(ranks, 0)], [rank]).tolist() for rank in range(ranks)]
     chunks = [chunk.tolist() for chunk in whole.chunk(ranks)]
     assert shards == chunks + [[]] * (ranks - len(chunks))
+
+
+def test_only_dtensor_declines_and_not_a_kernel_or_a_broken_assertion():
+    def raised(function, *arguments):
+        with pytest.raises(Exception) as caught:
+            function(*arguments)
+        return caught.value
+
+    def refuse(message):
+        raise RuntimeError(message)
+
+    from_kernel = raised(torch.ops.aten.neg.default, torch.tensor(True))
+    assert "not supported" in str(from_kernel)
+    assert not declines(from_kernel)
+    assert not declines(raised(refuse, "must set redistribute cost each OpSpec!"))
+    assert declines(raised(refuse, "in-place operations that require placement changes are not supported"))
 
 
 def test_placements_survive_the_codec():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from gloo_ranks import Ranks, collectives
 from torch import tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -72,6 +73,11 @@ UNTOUCHED = {
     "index, sharded index": (lambda x, i: x[:, i], [(X, R), (INDEX, S(0))], S(1)),
     "index_put": (lambda x, i, v: x.index_put((i,), v), [(X, S(2)), (INDEX, R), (ramp(3, 4, 7), S(2))], S(2)),
     "index_put, 2-d mask": (lambda x, m: x.index_put((m,), tensor(2.0)), [(X, S(2)), (MASK[..., 0], R)], S(2)),
+    "index_put, one value a rank": (
+        lambda x, m, v: x.detach().index_put((m,), v.detach()),
+        [(X[:, 0, :2], S(1)), (MASK[:, 0, 0].byte(), R), (ramp(2), S(0))],
+        S(1),
+    ),
     "index_put_": (lambda x, i, v: x.clone().index_put_((i,), v, True), [(X, S(1)), (INDEX, R), (X[0], S(0))], S(1)),
     "setitem": (lambda x, i, v: set_items(x.clone(), i, v), [(X, S(2)), (INDEX, R), (X[:, :3], S(2))], S(2)),
     "index_select": (lambda x, i: x.index_select(-2, i), [(X, S(0)), (INDEX, R)], S(0)),
@@ -214,6 +220,43 @@ def test_random_placements_give_eagers_results_and_gradients_and_leave_the_input
     ranks.run(agrees_under_any_placement, mesh, seed)
 
 
+def covers_torchs_rules(mesh):
+    from torchparity.sharding.rules import extremes, moving, registration, slices, training
+
+    def meta(*shape, dtype=torch.float32):
+        return TensorMeta(torch.Size(shape), torch.empty(shape).stride(), dtype)
+
+    x, index = meta(5, 4, 7), meta(3, dtype=torch.int64)
+    for op, rules, args in [
+        (aten.flip.default, moving.flip, (x, [-1])),
+        (aten.constant_pad_nd.default, moving.constant_pad, (x, [1, 1], 0)),
+        (aten.constant_pad_nd.default, moving.constant_pad, (x, [0, 0, 1, -1], 2)),
+        (aten.index_fill.int_Scalar, slices.index_fill, (x, 1, index, 2)),
+        (aten.index_fill.int_Tensor, slices.index_fill, (x, 1, index, meta())),
+        (aten.max.dim, extremes.extreme, (x, 1)),
+        (aten.native_layer_norm.default, training.layer_norm, (x, [7], meta(7), None, 1e-5)),
+    ]:
+        registered = DTensor._op_dispatcher.sharding_propagator.op_single_dim_strategy_funcs[op].func
+        assert registered.__module__.startswith("torch.distributed")
+        theirs = {tuple(S(p.dim) if hasattr(p, "dim") else p for p in row) for row in registered(op, args, {})}
+        assert theirs and theirs <= set(map(tuple, registration._rows(op, rules, args, {}))), op
+
+
+def test_torchs_sound_rules_stay_registered_and_the_handlers_allow_all_that_they_do(ranks):
+    ranks.run(covers_torchs_rules, "2")
+
+
+def gathers_statistics_densely(mesh):
+    x = ramp(4, 1)
+    arguments = x, x, [1], x, x.abs(), None, None, [True, False, False]
+    distributed = [place(a, mesh, S(1)) if isinstance(a, torch.Tensor) else a for a in arguments]
+    assert_same(aten.native_layer_norm_backward(*distributed)[0], aten.native_layer_norm_backward(*arguments)[0])
+
+
+def test_unevenly_sharded_statistics_reach_layer_norm_without_gaps(ranks):
+    ranks.run(gathers_statistics_densely, "3")
+
+
 def updates_through_a_view(mesh):
     for placement in (R, S(0), S(1), S(2), P(), P("max")):
         x = place(X, mesh, placement)
@@ -234,7 +277,7 @@ def raises_everywhere(mesh):
     assert_same(x, X)
     with pytest.raises(RuntimeError, match="out of bounds for 4 classes"):
         F.nll_loss(place(SCORES, mesh, S(0)), place(tensor([0, 1, 2, 3, 4]), mesh, S(0)))
-    with pytest.raises((IndexError, RuntimeError), match="out of (range|bounds)"):
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
         torch.index_select(place(X, mesh, R), 0, bad, out=source)
     with pytest.raises(RuntimeError, match="must match"):
         x.index_add(1, place(INDEX, mesh, R), place(ramp(6, 3, 7), mesh, S(0)))

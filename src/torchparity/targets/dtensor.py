@@ -1,10 +1,12 @@
 """DTensor over gloo ranks. This is what one rank does; `engine/ranks.py` starts and watches them."""
 
 import datetime
+import inspect
 import math
 import os
 import re
 import socket
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +28,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 # How DTensor says that it has no way to run a call with these placements.
-_DECLINES = re.compile(r"(not|n't)( \w+)? support|unsupported|only support|redistribut|not implemented", re.IGNORECASE)
+_DECLINES = re.compile(
+    r"(not|n't)( \w+)? support|unsupported|only support|not implemented"
+    r"|please redistribute|(requires|without) redistribution|for tensor parallel convolution",
+    re.IGNORECASE,
+)
 
 
 class Distributed(Target):
@@ -40,6 +46,13 @@ class Distributed(Target):
 
     def script(self) -> Script:
         return Script()
+
+
+def declines(error: BaseException) -> bool:
+    """A kernel's own "not supported" doesn't count: the CPU took the whole, so DTensor gave it a part that is wrong."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_from_kernel = files[-1] == inspect.getfile(type(torch.ops)) and not any("collectives" in file for file in files)
+    return not is_from_kernel and bool(_DECLINES.search(str(error)))
 
 
 def loopback_interface() -> str:
@@ -116,7 +129,7 @@ class OneRank(Target):
         try:
             result = op(*positional, **named)
         except Exception as error:
-            if _DECLINES.search(str(error)):
+            if declines(error):
                 raise NotImplementedError(str(error)) from error
             raise
         _map_tensors(self._finish, result)

@@ -1,6 +1,7 @@
 """The ways to lay a call's tensors over a mesh. They don't change what the call means."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from random import Random
 
@@ -11,7 +12,7 @@ from torchparity.calls.placement import ADDITIVE, REDUCTIONS, Placement
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.variations.registry import shuffled
-from torchparity.variations.reshaping import groups_of
+from torchparity.variations.reshaping import groups_of, reshape, resized, shapes_of
 
 # Along one dimension of the mesh. Tensors that it leaves out are replicated.
 Choice = dict[Slot, Placement]
@@ -74,6 +75,19 @@ def placed(call: Call, mesh: tuple[int, ...], choices: list[Choice]) -> Call:
             for slot, tensor in call.tensors()
         }
     )
+
+
+def with_full_shards(call: Call) -> Iterator[Call]:
+    """Not simpler, but they show whether the uneven and empty shards that shrinking leaves behind matter."""
+    if not call.mesh or call.origin:  # the shapes of a backward call have unchecked preconditions
+        return
+    shapes, ranks = shapes_of(call), math.prod(call.mesh)
+    sharded = {(slot, p.dim) for slot, tensor in call.tensors() for p in tensor.placements if p.dim is not None}
+    for group in [group for group in groups_of(shapes) if not sharded.isdisjoint(group)][:3]:
+        slot, dim = group[0]
+        even = -(-max(shapes[slot][dim], 2 * ranks) // ranks) * ranks
+        if shapes[slot][dim] % ranks:
+            yield from (reshape(call, resized(shapes, group, size), None) for size in (ranks, even, even - 1))
 
 
 def is_distributable(call: Call) -> bool:

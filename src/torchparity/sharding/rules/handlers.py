@@ -16,7 +16,7 @@ from torchparity.sharding.rules.choice import choose
 from torchparity.sharding.rules.rank import Rank
 from torchparity.sharding.rules.rule import (
     ANY_PARTIAL,
-    SUM,
+    NEUTRAL,
     Arguments,
     Key,
     Rule,
@@ -50,6 +50,8 @@ def handler(op: Operator, rules: Rules, functional: Operator) -> Handler:
         tensors = written or [result and torch_internals.wrap(result[0].contiguous(), result[1]) for result in results]
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
+    # Tells the validator to test the registered rule. That of an `out=` overload is torch's, and is never used.
+    handle.keeps_to_rule = not outs  # type: ignore[attr-defined]
     return handle
 
 
@@ -124,8 +126,8 @@ def _moved(op: Operator, part: torch.Tensor, source: Spec, target: Spec) -> torc
     if to_split:
         whole = placed(target, [Replicate() if mesh_dim in to_split else new for mesh_dim, (_, new) in pairs])
         part = _moved(op, part, source, whole)
-        is_spare = any(target.placements[d] == SUM and target.mesh.get_local_rank(d) for d in to_split)
-        return torch.zeros_like(part) if is_spare else part
+        spare = [new for d in to_split if (new := target.placements[d]) in NEUTRAL and target.mesh.get_local_rank(d)]
+        return torch.full_like(part, NEUTRAL[spare[0]]) if spare else part
     return torch_internals.redistribute(part, source, target, op)
 
 

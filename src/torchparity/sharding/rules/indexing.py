@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import Shard
 
-from torchparity.sharding.rules.ownership import Indices, checked, on_own_part
+from torchparity.sharding.rules.ownership import Indices, checked, on_own_part, owners_write
 from torchparity.sharding.rules.rank import Rank
 from torchparity.sharding.rules.rule import (
     ANY_PARTIAL,
@@ -79,10 +79,12 @@ def index_put(arguments: Arguments) -> Iterator[Rule]:
     # The result's shape, as far as it is known. `aligned` reads one size of it at a time.
     sizes = dict(zip(selection.dims, selection.shape or ())) | {p: subject[d] for d, p in selection.untouched.items()}
     shape = [sizes.get(place, 1) for place in range(selection.rank)]
+    has_byte_mask = any(index is not None and index.dtype == torch.uint8 for index in arguments["indices"])
     for dim, place in selection.untouched.items():
-        yield Rule({"self": Shard(dim)} | aligned(values, shape, place), (Shard(dim),))
+        shards = {"self": Shard(dim)} | aligned(values, shape, place)
+        yield Rule(shards, (Shard(dim),), _put_own_elements if has_byte_mask else None)
     for dim in selection.addressed:
-        yield Rule({"self": Shard(dim)}, (Shard(dim),), _put_own_elements)
+        yield from owners_write(arguments, dim, _put_own_elements)
     if arguments["accumulate"] and selection.shape:
         for dim, place in enumerate(selection.dims):
             shards = aligned(selection.integers, selection.shape, dim) | aligned(values, shape, place)
@@ -95,6 +97,8 @@ def _put_own_elements(rank: Rank) -> torch.Tensor:
     placements = [rank.specs["self"].placements[mesh_dim] for mesh_dim in rank.mesh_dims]
     sharded = {dim: position for dim, position in selection.addressed.items() if Shard(dim) in placements}
     given = list(rank["indices"])
+    if rank.shape("values").numel() > 1:  # a rank may have just one, with which the kernel refuses a mask of bytes
+        given = [index.bool() if index is not None and index.dtype == torch.uint8 else index for index in given]
     is_idle = any(index.numel() == 0 for index in operands({"indices": given}).values())
 
     def put(part: torch.Tensor, local: Indices) -> Any:

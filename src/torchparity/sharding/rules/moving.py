@@ -15,7 +15,7 @@ def flip(arguments: Arguments) -> Iterator[Rule]:
 def constant_pad(arguments: Arguments) -> Iterator[Rule]:
     pad, last = arguments["pad"], len(arguments["self"].shape) - 1
     yield from _all_but(arguments, {last - position // 2 for position, width in enumerate(pad) if width})
-    yield from filling(arguments["value"] if any(width > 0 for width in pad) else 0)
+    yield from filling(arguments["value"]) if any(width > 0 for width in pad) else passing(ANY_PARTIAL, "self")
 
 
 def _all_but(arguments: Arguments, touched: set[int | None]) -> Iterator[Rule]:

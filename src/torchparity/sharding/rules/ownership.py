@@ -4,14 +4,21 @@ The other writes go to a spare slice at the end of the shard. Leaving them out i
 values, which stalls an accelerator and can't be traced.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
+from torch.distributed.tensor import Shard
 
 from torchparity.sharding.rules import torch_internals
 from torchparity.sharding.rules.rank import Rank
+from torchparity.sharding.rules.rule import Arguments, Rule
 
 Indices = dict[int, torch.Tensor]
+
+
+def owners_write(arguments: Arguments, dim: int, kernel: Callable[[Rank], object]) -> Iterator[Rule]:
+    if 0 not in arguments["self"].shape:  # which indices are checked in an empty tensor is the kernel's own affair
+        yield Rule({"self": Shard(dim)}, (Shard(dim),), kernel)
 
 
 def checked(rank: Rank, dim: int, index: torch.Tensor, may_be_negative: bool) -> torch.Tensor:
@@ -20,9 +27,8 @@ def checked(rank: Rank, dim: int, index: torch.Tensor, may_be_negative: bool) ->
         raise IndexError(f"{rank.op} needs integer indices, but got {index.dtype}.")
     size = rank.shape("self")[dim]
     index = index.where(index >= 0, index + size) if may_be_negative else index
-    if rank.shape("self").numel() or size == 0:  # like the CPU, check no write of an empty slice
-        message = f"{rank.op}: an index is out of bounds for dimension {dim} with size {size}"
-        torch_internals.require(((index >= 0) & (index < size)).all(), message)
+    message = f"{rank.op}: an index is out of bounds for dimension {dim} with size {size}"
+    torch_internals.require(((index >= 0) & (index < size)).all(), message)
     return index
 
 

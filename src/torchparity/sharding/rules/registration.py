@@ -42,12 +42,12 @@ _FAMILIES: dict[str, Rules] = {
 }
 # DTensor runs these rightly, and faster than a handler could.
 _LEFT_TO_TORCH = frozenset({"flip.default"})
-# DTensor's rule for these is wrong or absent. Although a handler runs them, it still reads the rule to find placements
-# for operators that decompose into them, and so does `torchparity sharding`.
+# DTensor's registered rule for these is wrong or absent, and is replaced. It stays for the others, whose handlers allow
+# all that it does. DTensor reads these rules for operators that decompose, and `torchparity sharding` tests them.
 _MENDED_RULES = """
-    index.Tensor index_put.default index_put_.default _index_put_impl_.default
-    index_select.default index_add.default index_add_.default
-    index_copy.default index_copy_.default masked_fill.Tensor masked_fill_.Tensor embedding_dense_backward.default
+    index.Tensor index_put.default index_put_.default _index_put_impl_.default index_select.default
+    index_add.default index_add_.default index_copy.default index_copy_.default
+    masked_fill.Scalar masked_fill.Tensor masked_fill_.Tensor embedding_dense_backward.default
     nll_loss_forward.default nll_loss2d_forward.default nll_loss_backward.default nll_loss2d_backward.default
 """.split()
 

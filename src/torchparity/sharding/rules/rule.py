@@ -15,8 +15,10 @@ Key = str
 
 SUM = Partial("sum")
 LINEAR = (SUM, Partial("avg"))
-# A kernel that only moves elements commutes with all of these, and one that fills in a constant with the last three.
-ANY_PARTIAL = (*LINEAR, Partial("max"), Partial("min"))
+# A kernel that only moves elements commutes with all of these.
+ANY_PARTIAL = (*LINEAR, Partial("max"), Partial("min"), Partial("product"))
+# What the other ranks hold where one holds a whole value. Under the remaining reductions, all can hold the value.
+NEUTRAL: dict[Placement, int] = {SUM: 0, Partial("product"): 1}
 
 
 class Rule(NamedTuple):
@@ -110,4 +112,4 @@ def filling(value: Any) -> Iterator[Rule]:
     """For a result whose elements come from `self` or from `value`. A number would be summed once for each rank."""
     if torch_internals.is_tensor_like(value):
         return passing(ANY_PARTIAL, "self", "value")
-    return passing(ANY_PARTIAL if value == 0 else ANY_PARTIAL[1:], "self")
+    return passing((partial for partial in ANY_PARTIAL if partial not in NEUTRAL or value == NEUTRAL[partial]), "self")

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch.distributed.tensor import Shard
 
-from torchparity.sharding.rules.ownership import checked, on_own_part
+from torchparity.sharding.rules.ownership import checked, on_own_part, owners_write
 from torchparity.sharding.rules.rank import Rank
 from torchparity.sharding.rules.rule import (
     ANY_PARTIAL,
@@ -29,7 +29,7 @@ def index_select(arguments: Arguments) -> Iterator[Rule]:
 def index_add(arguments: Arguments) -> Iterator[Rule]:
     if (dim := _dim_of_update(arguments)) is not None:
         yield from _other_dims(arguments, dim, "self", "source")
-        yield _owners_write(dim, may_be_negative=False)
+        yield from _owners_write(arguments, dim, may_be_negative=False)
         yield Rule({"self": SUM, "index": Shard(0), "source": Shard(dim)}, (SUM,))
     yield from passing(LINEAR, "self", "source")
 
@@ -37,14 +37,14 @@ def index_add(arguments: Arguments) -> Iterator[Rule]:
 def index_copy(arguments: Arguments) -> Iterator[Rule]:
     if (dim := _dim_of_update(arguments)) is not None:
         yield from _other_dims(arguments, dim, "self", "source")
-        yield _owners_write(dim, may_be_negative=False)
+        yield from _owners_write(arguments, dim, may_be_negative=False)
     yield from passing(ANY_PARTIAL, "self", "source")
 
 
 def index_fill(arguments: Arguments) -> Iterator[Rule]:
     if (dim := wrapped(arguments["dim"], arguments["self"])) is not None:
         yield from _other_dims(arguments, dim, "self")
-        yield _owners_write(dim, may_be_negative=True)
+        yield from _owners_write(arguments, dim, may_be_negative=True)
     yield from filling(arguments["value"])
 
 
@@ -58,8 +58,8 @@ def _other_dims(arguments: Arguments, dim: int, *keys: str) -> Iterator[Rule]:
     return (Rule(dict.fromkeys(keys, shard), (shard,)) for shard in others)
 
 
-def _owners_write(dim: int, may_be_negative: bool) -> Rule:
-    return Rule({"self": Shard(dim)}, (Shard(dim),), partial(_write_own_slices, dim, may_be_negative))
+def _owners_write(arguments: Arguments, dim: int, may_be_negative: bool) -> Iterator[Rule]:
+    return owners_write(arguments, dim, partial(_write_own_slices, dim, may_be_negative))
 
 
 def _write_own_slices(dim: int, may_be_negative: bool, rank: Rank) -> object:

@@ -93,7 +93,8 @@ def wrap(local: torch.Tensor, spec: Spec) -> DTensor:
 
 def redistribute(local: torch.Tensor, source: Spec, target: Spec, reason: Operator) -> torch.Tensor:
     ExplicitRedistributionContext.observe_redistribution(source, target, f"Implicit redistribution for {reason}")  # type: ignore[arg-type]
-    return _awaited(redistribute_local_tensor(local, source, target))
+    # Cutting the padding off uneven shards leaves gaps, and layer norm's backward reads its statistics as dense.
+    return _awaited(redistribute_local_tensor(local, source, target)).contiguous()
 
 
 def all_gather(local: torch.Tensor, mesh: DeviceMesh, mesh_dim: int) -> torch.Tensor:
