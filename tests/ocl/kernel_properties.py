@@ -172,5 +172,7 @@ def test_an_index_out_of_range_raises_and_writes_nothing_outside(bad):
     ):
         with pytest.raises(IndexError, match=f"index {bad} is out of bounds"):
             call()
+    with pytest.raises(IndexError):  # although no element would move
+        aten.embedding(torch.empty(4, 0, device="ocl"), index)
     assert whole.tolist() == [0] * 4 + [1, 0, 0, 0] + [0] * 4
     assert x[index[:1]].tolist() == [1]

@@ -44,6 +44,18 @@ def test_a_model_trains_with_the_cpus_losses(optimiser):
     assert list(losses("ocl", optimiser)) == pytest.approx(list(losses("cpu", optimiser)), rel=1e-4)
 
 
+def test_moving_a_model_keeps_its_parameters_and_their_ties():
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
+    weight = model[1].weight = model[0].weight
+    values = weight.tolist()
+    for device in ("ocl", "cpu"):
+        model.to(device)
+        assert model[0].weight is model[1].weight is weight
+        assert (weight.device.type, weight.tolist()) == (device, values)
+        model(torch.tensor([1]).to(device)).sum().backward()
+        assert weight.grad.device.type == device
+
+
 def test_training_leaves_memory_flat():
     used = [(torch.ocl.memory_allocated(), torch.ocl.memory_reserved()) for _ in losses("ocl", torch.optim.AdamW, 12)]
     assert used[-1] <= used[3]

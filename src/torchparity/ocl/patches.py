@@ -18,6 +18,7 @@ def apply() -> None:
     _print_from_the_host()
     _pin_by_copying()
     _serve_the_accelerator_module()
+    _move_parameters_in_place()
 
 
 def _allocate_storages() -> None:
@@ -104,3 +105,16 @@ def _serve_the_accelerator_module() -> None:
     for name in module.__all__:
         if "memory" in name or name in ("synchronize", "empty_cache"):
             setattr(torch.accelerator, name, getattr(module, name))
+
+
+def _move_parameters_in_place() -> None:
+    """Unless `parameter.data` may cross to the device, `model.to("ocl")` makes new parameters and unties tied ones."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(*pair: torch.Tensor) -> bool:
+        is_dense = (t.layout == torch.strided and not (t.is_quantized or t.is_nested) for t in pair)
+        return (all(is_dense) and {t.device.type for t in pair} <= {"cpu", NAME}) or bool(op.decompose(*pair))
+
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        library.impl(op, is_compatible, key)

@@ -46,7 +46,10 @@ def embedding(op: Operator, weight: Tensor, indices: Tensor, *for_backward: Any)
             f"embedding takes a 2-D weight and int64 or int32 indices, not {weight.dim()}-D and {indices.dtype}."
         )
     rehearse(torch.ops.aten.index_select.default, weight, 0, tensors.restrided(indices, (indices.numel(),), (0,)))
-    return gather(tensors.empty((*indices.shape, weight.shape[1]), weight.dtype), weight, Index(indices, (0,)))
+    index = Index(indices, (0,))
+    if not weight.numel():
+        _check_bounds(weight, index)
+    return gather(tensors.empty((*indices.shape, weight.shape[1]), weight.dtype), weight, index)
 
 
 def _updated(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Tensor:
