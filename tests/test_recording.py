@@ -164,7 +164,7 @@ def test_the_size_does_not_grow_with_the_steps(tmp_path):
 
     train(1)  # its imports make calls of their own
     few, many = (record_here(tmp_path / str(n), lambda n=n: train(n)) for n in (40, 200))
-    assert file.read_recording(few).count == file.read_recording(many).count
+    assert file.read_recording(few).size == file.read_recording(many).size
     assert len(load_recorded(many)["aten.addmm.default"]) == MOST_STRUCTURES
 
 

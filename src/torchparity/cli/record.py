@@ -56,7 +56,7 @@ def _save(spool: Path, output: Path) -> None:
         dropped = write_recording(output, recording)
     except OSError as error:
         raise TorchparityError(f"Cannot write the recording {output}: {error.strerror}.") from None
-    lines = [f"Recorded {recording.count - dropped:,} calls of {len(recording.calls):,} operators in {output}", *errors]
+    lines = [f"Recorded {recording.size - dropped:,} calls of {len(recording.calls):,} operators in {output}", *errors]
     lines += [f"{dropped:,} more had no room in {MOST_BYTES >> 20} MiB"] if dropped else []
     lines += [f"Left out {op}: {reason}" for op, reason in sorted(recording.left_out.items())]
     click.echo("\n".join(lines), err=True)

@@ -1,5 +1,6 @@
 """The cases that a recording gives for one operator: its calls as they were, and seeds to vary."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -24,9 +25,11 @@ _MOST_REDUCED = 40
 
 
 def size_in_bytes(call: Call) -> int:
+    """Of its tensors, or of the float32 result that it asks for."""
     specs = [spec for _, spec in call.tensors()]
     sizes = [max(spec.storage_size, spec.numel) * DTYPES[spec.dtype].size for spec in specs]
-    return sum(max(sizes[position] for position in group) for group in storage_groups(specs))
+    asked = [4 * math.prod(value) for _, parameter, value in call.named() if roles.is_size_list(parameter, value)]
+    return max([sum(max(sizes[position] for position in group) for group in storage_groups(specs)), *asked])
 
 
 class RecordedCases:

@@ -25,7 +25,7 @@ class Recording(NamedTuple):
     left_out: dict[str, str]
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return sum(map(len, self.calls.values()))
 
 

@@ -12,7 +12,7 @@ from torchparity.calls.call import Call, Slot
 from torchparity.calls.codec import from_json
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
-from torchparity.calls.signature import DEVICE, family_of, signature
+from torchparity.calls.signature import DEVICE, Symbol, family_of, signature
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.engine.derivation import SPARE
 from torchparity.sources.excluded import exclusion
@@ -23,8 +23,12 @@ from torchparity.variations.reshaping import PERIOD, distinct_indices
 _NOT_KERNELS = ("c10d", "_c10d", "_dtensor", "symm_mem", "profiler", "debugprims", "prim.", "inductor", "fsdp")
 # Offsets lose multiples of this, which keeps their alignment.
 _ALIGNMENT = 64
-_LONGEST_MASK = 2**26
+_LONGEST_MASK = 2**24
 _HIGHEST_RANK = 64
+_NUMBERS = (bool, int, float, complex)
+_KINDS = {"Tensor": (TensorSpec, *_NUMBERS), "int": (int, bool), "float": _NUMBERS, "number": _NUMBERS, "str": (str,)}
+_KINDS |= dict.fromkeys(("ScalarType", "Layout", "MemoryFormat", "Device"), (Symbol,))
+_ANY_ITEM = (*_NUMBERS, str, Symbol, TensorSpec)
 
 
 class Unusable(Exception):
@@ -70,8 +74,13 @@ def _check_types(call: Call) -> None:
         flags = (spec.conj, spec.neg, spec.host)
         if any(type(flag) is not bool for flag in flags) or spec.placements or spec.drift or spec.rank > _HIGHEST_RANK:
             raise ValueError
-    if any(type(item) is tuple for value in call.args if type(value) is tuple for item in value):
-        raise ValueError
+    for _, parameter, value in call.named():
+        is_list = parameter.type.startswith("List")
+        kinds = _KINDS.get(parameter.type[len("List[") : -1] if is_list else parameter.type, _ANY_ITEM)
+        if type(value) is tuple and not is_list:
+            raise ValueError
+        if any(type(item) not in kinds for item in (value if type(value) is tuple else (value,)) if item is not None):
+            raise ValueError
 
 
 def ready_to_run(call: Call) -> Call:

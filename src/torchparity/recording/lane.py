@@ -1,6 +1,7 @@
 """A lane whose cases come from a recording."""
 
 import json
+import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.serving import serve
 from torchparity.engine.tasks import Task
 from torchparity.engine.worker import Recipe
+from torchparity.errors import TorchparityError
 from torchparity.recording.cases import RecordedCases
 from torchparity.recording.checks import CompiledRecordedCheck, RecordedCheck
 from torchparity.recording.filling import why_never_run
@@ -44,7 +46,12 @@ class RecordedLane(Lane):
             sandbox.refresh()
         for op, content in task.seeds.items():
             document = json.loads(content)
-            result = self._check_operator(op, document, task.limits)
+            try:
+                result = self._check_operator(op, document, task.limits)
+            except TorchparityError:
+                raise
+            except Exception:  # reported, and must not cost the other operators
+                result = OperatorResult(op, internal_error=traceback.format_exc())
             if document["left_out"]:
                 _skip(result.counts, f"some calls were not recorded: {document['left_out']}", 1)
             yield result

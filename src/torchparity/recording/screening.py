@@ -36,5 +36,5 @@ def _settled(call: Call, want: Any, got: Any) -> Any:
     if (want.dtype, want.shape) != (got.dtype, got.shape):
         return got
     allowance = screen.usual_allowance(DTYPES[want.dtype].eps, call.signature.pointwise)
-    distance = screen.distance(*(elements.from_bytes(side.data, side.dtype) for side in (want, got)))
+    distance = screen.distance(elements.from_bytes(want.data, want.dtype), elements.from_bytes(got.data, got.dtype))
     return got._replace(data=want.data) if distance <= allowance else got

@@ -53,12 +53,12 @@ def find_boundary(releases: list[str], probe: Probe, announce: Callable[[str], N
     """`releases` starts with the one that is said to be good, and ends with the bad one."""
     first, last = probe(releases[0]), probe(releases[-1])
     if first is not None and first == last:
-        outcome = "passes" if first else "fails"
+        verb = "passes" if first else "fails"
         hint = (
             "It must exit non-zero on one of them." if first else "If it needs other packages, name them with --with."
         )
-        raise TorchparityError(f"The script {outcome} on both {releases[0]} and {releases[-1]}. {hint}")
-    trusted = [release for release, outcome in ((releases[0], first), (releases[-1], last)) if outcome is None]
+        raise TorchparityError(f"The script {verb} on both {releases[0]} and {releases[-1]}. {hint}")
+    trusted = [release for release, passed in ((releases[0], first), (releases[-1], last)) if passed is None]
     if first is False or last is True:
         announce(f"It is the other way round: {releases[-1]} is the good one.")
         releases = releases[::-1]

@@ -44,7 +44,7 @@ class Tap(TorchDispatchMode):
 
 
 def _has_own_dispatch(kind: Any) -> bool:
-    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 
 def _is_tracing() -> bool:

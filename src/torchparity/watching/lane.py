@@ -79,7 +79,7 @@ class WatchLane:
         """Raises unless the target can repeat a program's calls."""
         if self._problem:
             raise self._problem
-        if not self._facts.has_data or self._facts.on_ranks:
+        if not self._facts.has_data or self._facts.on_ranks or self._facts.compiler:
             raise unwatchable(self._facts.name)
         return True
 

@@ -14,7 +14,8 @@ _INDENT = " " * 9
 def report(results: Results, folder: OutputFolder | None) -> None:
     """To stderr, since stdout is the program's."""
     results.ops = dict(sorted(results.ops.items()))
-    lines = [line for finding in results.findings for line in _describe(finding, results, folder and folder.path)]
+    path = folder.path if folder else None
+    lines = [line for finding in results.findings for line in _describe(finding, results, path)]
     lines += _not_compared(results)
     if results.internal_errors:
         lines.append(f"Our own bug: torchparity failed on {', '.join(results.internal_errors)}; please report it")

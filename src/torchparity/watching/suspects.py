@@ -18,7 +18,7 @@ class Suspect(NamedTuple):
     # As a recording would have it.
     sketch: dict[str, Any]
     # The Call with its real values, and the Observations of both sides. None if they are too large to send.
-    evidence: tuple[Any, Any, Any] | None
+    evidence: tuple[Any, ...] | None
     custom: tuple[GivenSeeds, ...]
 
 
@@ -47,9 +47,8 @@ class Examiner:
         if self._helper is None or self._helper[0] != settings:
             self.close()
             self._helper = settings, os.getpid(), LocalExecutor((settings, sys.path), 1, LANE).__enter__()
-        ruling: Ruling
-        (ruling,) = self._helper[2].run(iter([suspect]))
-        return ruling
+        rulings: list[Ruling] = list(self._helper[2].run(iter([suspect])))
+        return rulings[0]
 
     def close(self) -> None:
         if self._helper and self._helper[1] == os.getpid():

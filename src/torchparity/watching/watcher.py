@@ -64,6 +64,7 @@ class Watcher:
         with self._unnoticed(op):
             repetition = self._prepare(op, args, kwargs)
         if repetition is None:
+            self._log.leave()
             return operator(*args, **kwargs)
         try:
             result, drew = self._run(op, operator, args, kwargs)
@@ -142,7 +143,7 @@ class Watcher:
         if self._target is None and self._target_name:
             with self._borrowed_generator(), warnings.catch_warnings(action="ignore"):
                 target, facts = load_target(self._target_name, self._imports)
-            if not facts.has_data or facts.on_ranks:
+            if not facts.has_data or facts.on_ranks or facts.compiler:
                 raise unwatchable(facts.name)
             self._target = target
         return self._target
