@@ -32,7 +32,7 @@ from torchparity.sharding.rules.torch_internals import Handler, Operator, Spec, 
 def handler(op: Operator, rules: Rules, functional: Operator) -> Handler:
     """An `out=` overload runs as `functional`, and its results are copied."""
     parameters = torch_internals.parameters(op)
-    outs = [parameter.name for parameter in parameters if parameter.is_out]
+    outs = torch_internals.outs(op)
     updated = [p.name for p in parameters if p.alias_info and p.alias_info.is_write and not p.is_out]
 
     def handle(_: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -50,8 +50,6 @@ def handler(op: Operator, rules: Rules, functional: Operator) -> Handler:
         tensors = written or [result and torch_internals.wrap(result[0].contiguous(), result[1]) for result in results]
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
-    # Tells the validator to test the registered rule. That of an `out=` overload is torch's, and is never used.
-    handle.keeps_to_rule = not outs  # type: ignore[attr-defined]
     return handle
 
 

@@ -41,7 +41,9 @@ class _Selection(NamedTuple):
 
 def _selection(arguments: Arguments) -> _Selection | None:
     """None for indices that are invalid or select along nothing."""
-    subject, touched, addressed, dim = arguments["self"].shape, [], {}, 0
+    subject, dim = arguments["self"].shape, 0
+    touched: list[int] = []
+    addressed: dict[int, int] = {}
     for position, index in enumerate(arguments["indices"]):
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         covered = range(dim, dim + (len(index.shape) if is_mask else 1))

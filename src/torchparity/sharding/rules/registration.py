@@ -42,8 +42,8 @@ _FAMILIES: dict[str, Rules] = {
 }
 # DTensor runs these rightly, and faster than a handler could.
 _LEFT_TO_TORCH = frozenset({"flip.default"})
-# DTensor's registered rule for these is wrong or absent, and is replaced. It stays for the others, whose handlers allow
-# all that it does. DTensor reads these rules for operators that decompose, and `torchparity sharding` tests them.
+# DTensor's registered rule for these and their `out=` forms is wrong or absent, and is replaced. It stays for the
+# others, whose handlers allow all that it does. Decompositions read these rules, and `torchparity sharding` tests them.
 _MENDED_RULES = """
     index.Tensor index_put.default index_put_.default _index_put_impl_.default index_select.default
     index_add.default index_add_.default index_copy.default index_copy_.default
@@ -60,7 +60,7 @@ def register() -> None:
             op = _operator(name)
             if name not in _LEFT_TO_TORCH:
                 handlers[op] = handler(op, rules, _operator(names[0]))
-            if name in _MENDED_RULES:
+            if (names[0] if torch_internals.outs(op) else name) in _MENDED_RULES:
                 torch_internals.set_strategy(op, partial(_rows, op, rules))
     torch_internals.set_handlers(handlers)
     torch_internals.forget_cached_decisions()
@@ -74,8 +74,9 @@ def _operator(name: str) -> Operator:
 
 def _rows(op: Operator, rules: Rules, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[Placement]]:
     arguments = bind(op, args, kwargs)
-    return [
-        [*rule.outputs, *(rule.inputs.get(key, Replicate()) for key in operands(arguments))]
-        for rule in applicable(rules, arguments)
-        if rule.kernel is None
-    ]
+    rows = []
+    for rule in applicable(rules, arguments):
+        if rule.kernel is None:
+            placements = rule.inputs | dict(zip(torch_internals.outs(op), rule.outputs))
+            rows.append([*rule.outputs, *(placements.get(key, Replicate()) for key in operands(arguments))])
+    return rows

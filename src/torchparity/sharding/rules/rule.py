@@ -42,7 +42,7 @@ def bind(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments
 
 def operands(arguments: Arguments) -> dict[Key, Any]:
     """The tensors, in the schema's order."""
-    found = {}
+    found: dict[Key, Any] = {}
     for name, value in arguments.items():
         items = {f"{name}[{n}]": item for n, item in enumerate(value)} if _is_list(value) else {name: value}
         found |= {key: item for key, item in items.items() if torch_internals.is_tensor_like(item)}

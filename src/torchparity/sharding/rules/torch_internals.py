@@ -36,6 +36,10 @@ def parameters(op: Operator) -> list[Any]:
     return list(op._schema.arguments)
 
 
+def outs(op: Operator) -> list[str]:
+    return [parameter.name for parameter in parameters(op) if parameter.is_out]
+
+
 def is_tensor_like(value: object) -> bool:
     """Handlers are given tensors, and registered rules only their metadata."""
     return isinstance(value, torch.Tensor | TensorMeta)

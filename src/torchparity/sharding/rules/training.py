@@ -35,7 +35,8 @@ def _over_samples(arguments: Arguments) -> Iterator[dict[Key, Placement]]:
     """The input has the target's dimensions, with the classes after the first."""
     scores, target = arguments["self"].shape, arguments["target"].shape
     if len(scores) > 1 and scores[1] and (scores[0], *scores[2:]) == tuple(target):
-        yield from ({"self": Shard(dim + bool(dim)), "target": Shard(dim)} for dim in range(len(target)))
+        for dim in range(len(target)):
+            yield {"self": Shard(dim + bool(dim)), "target": Shard(dim)}
 
 
 def _mean_of_all_ranks(rank: Rank) -> tuple[torch.Tensor, torch.Tensor]:
