@@ -112,6 +112,16 @@ def run(op, args, kwargs):
     assert torch.equal(x, before) and not results.internal_errors
 
 
+def test_a_fault_that_needs_one_real_value_shrinks_to_it(tmp_path):
+    (tmp_path / "saturating_kernels.py").write_text("def run(op, args, kwargs):\n    return op(*args).clamp_(max=5000)")
+    x = torch.rand(300, 200, generator=torch.Generator().manual_seed(0))
+    x[217, 33] = 4000
+    with api.watch(f"{tmp_path / 'saturating_kernels.py'}:run") as results:
+        x.mul_(2)
+    assert [finding.call for finding in results.findings] == ["mul_(tensor([4000.0]), 2)"]
+    assert x[217, 33] == 8000
+
+
 def test_a_target_without_data_is_refused():
     with pytest.raises(api.TorchparityError, match="cannot be watched"), api.watch("meta"):
         pass

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ from torchparity.sources.catalogue import GivenSeeds
 from torchparity.sources.custom_operators import declare
 from torchparity.targets.base import Script
 from torchparity.targets.loading import TargetFacts
+from torchparity.watching.cropping import cropped
 from torchparity.watching.naming import unwatchable
 from torchparity.watching.suspects import Ruling, Suspect
 
@@ -134,16 +136,23 @@ class WatchLane:
 
     def _cases(self, suspect: Suspect, real: Trial | None, reference: Sandbox) -> Iterator[Case]:
         """The cheapest to shrink first: a small likeness, one of real size, and the call with its real values."""
-        origin = None
         with suppress(Unusable):
             likeness = fill(suspect.sketch)
-            origin = likeness.origin
             if small := reduced(likeness, reference):
                 with suppress(Unusable):
                     yield as_case(small, reference)
             yield as_case(likeness, reference)
-        if real:
-            yield Case(real.call._replace(origin=origin), real.expected)
+        attempt = partial(self._attempt, reference)
+        if real and (again := attempt(real.call)).fails_like(real):
+            yield Case(*cropped(again, attempt)[:2])
+
+    def _attempt(self, reference: Sandbox, call: Call) -> Trial:
+        assert self._target is not None
+        (expected,) = reference.observe([call])
+        if verdict := judge_reference(expected):
+            return Trial(call, expected, expected, verdict)
+        (actual,) = self._target.observe([call])
+        return Trial(call, expected, actual, Judge(self._facts, reference, [])(call, expected, actual))
 
     def _unshrunk(self, trial: Trial) -> Finding:
         cut = trial.call.map_tensors(lambda t: t._replace(data=t.data[: _MOST_VALUES * DTYPES[t.dtype].size]))
