@@ -54,6 +54,8 @@ class _Witness(NamedTuple):
 def explain(request: Request) -> Counterexample | None:
     """None if the failure doesn't come back."""
     with np.errstate(all="ignore"):
+        if request.failure.death:
+            return _describe_death(request)
         shrinker = _Shrinker(request)
         return _describe(request.rule, shrinker.shrink(first)) if (first := shrinker.reproduce()) else None
 
@@ -162,7 +164,7 @@ def _describe(rule: Rule, witness: _Witness) -> Counterexample:
     views = [RankView(dict(zip(labels, map(_tensor_source, tensors))), []) for tensors in outcome.inputs]
     for view, results in zip(views, outcome.results):
         view.outputs = list(map(_source, results, dtypes))
-    combined: list[str | None] = [None] * len(placements)
+    combined: list[str | None] = []
     if wrong is None:
         assert outcome.error is not None
         views[len(outcome.results)].error = describe_error(outcome.error)
@@ -170,7 +172,7 @@ def _describe(rule: Rule, witness: _Witness) -> Counterexample:
     else:
         for result, placement in enumerate(placements):
             whole = _combined(trial, outcome, result, placement)
-            combined[result] = None if whole is None else _source(whole, dtypes[result])
+            combined.append(None if whole is None else _source(whole, dtypes[result]))
         names = [f"output {n}" if trial.output_count > 1 else "the output" for n in range(trial.output_count)]
         name = [*names, *(f"{labels[position]}, which is written," for position in trial.kept)][wrong]
         is_misshapen = trial.fit(outcome, wrong, placements[wrong]) is Fit.MISSHAPEN
@@ -178,6 +180,20 @@ def _describe(rule: Rule, witness: _Witness) -> Counterexample:
     inputs = dict(zip(labels, map(_tensor_source, trial.inputs)))
     expected = list(map(_source, trial.expected, dtypes))
     return Counterexample(ranks, problem, describe_call(call), inputs, views, combined, expected)
+
+
+def _describe_death(request: Request) -> Counterexample:
+    """Without running a rank, and so without shrinking."""
+    op, rule, failure, options = request
+    trial = first_trial(call_from(op, failure.root), torch.device(options.device))
+    labels = [trial.call.label(slot) for slot, _ in inputs_of(trial.call)]
+    whole, *parts = (
+        dict(zip(labels, map(_tensor_source, tensors)))
+        for tensors in (trial.inputs, *(trial.split(rule.inputs, failure.ranks, failure.seed) or ()))
+    )
+    views, expected = [RankView(part, []) for part in parts], list(map(_tensor_source, trial.results))
+    problem = f"a rank is lost: {failure.death}"
+    return Counterexample(failure.ranks, problem, describe_call(trial.call), whole, views, [], expected)
 
 
 def _combined(trial: Trial, outcome: Outcome, result: int, placement: str) -> Array | None:

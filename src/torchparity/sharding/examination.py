@@ -27,7 +27,7 @@ from torchparity.sharding.notation import PARTIALS, REPLICATED, Placements, Rule
 from torchparity.sharding.registry import Lookup, LookupFailed
 from torchparity.sharding.results import OperatorResult, Options
 from torchparity.sharding.samples import Values, redrawn, structure_of
-from torchparity.sharding.simulation import Kernel, Outcome, Refused, Trial, inputs_of
+from torchparity.sharding.simulation import Invalid, Kernel, Outcome, Refused, Trial, inputs_of
 from torchparity.sources.backward import backward_calls
 from torchparity.sources.siblings import stem
 from torchparity.targets.cpu import Cpu
@@ -35,6 +35,7 @@ from torchparity.variations.preconditions import meets_preconditions
 
 # Sets of ordinary values for a sample. A tiny one gets more, since each shows less.
 _TRIALS, _TINY_TRIALS = 5, 10
+_SWITCHES = ("dropout_p", "dropout", "train", "training")
 _MOST_OUTPUTS, _MOST_MIXTURES = 12, 40
 # PyTorch promises nothing about NaN and infinity where the judge needs one of these.
 _OPEN_IF_NOT_FINITE = (
@@ -58,6 +59,8 @@ class Job(NamedTuple):
     search: bool = False
     # Try these inputs and no others, each where its condition is met or fails by one fact.
     focus: frozenset[tuple[Placements, Condition]] | None = None
+    # Only look the rules up, and run no rank.
+    dry: bool = False
 
 
 class Failure(NamedTuple):
@@ -68,6 +71,8 @@ class Failure(NamedTuple):
     # Of the splits.
     seed: int
     raised: bool
+    # How the process ended, if a rank's kernel took it down.
+    death: str | None = None
 
 
 @dataclass
@@ -110,18 +115,34 @@ def call_from(op: str, root: Call) -> Call:
         call: Call | None = root
     else:
         (call,) = derive(op, [root], cast(Any, _InThisProcess()))
-    if call is None or not meets_preconditions(call):
-        raise Refused("its arguments don't fit together")
+    if call is None or not meets_preconditions(call) or _is_meaningless(call):
+        raise Invalid("its arguments don't fit together")
     return call.replace_all({s: t._replace(host=roles.stays_on_host(call, s)) for s, t in call.tensors()})
+
+
+def _is_meaningless(call: Call) -> bool:
+    """Calls that no public function makes, and that these kernels run all the same."""
+    if call.get("normalized_shape") == ():
+        return True
+    if not call.op.startswith("aten._fft_"):
+        return False
+    shape, dims, length = call.get("self").shape, call.get("dim"), call.get("last_dim_size")
+    if not dims or not all(0 <= dim < len(shape) for dim in dims):
+        return True
+    return length is not None and shape[dims[-1]] != length // 2 + 1
+
+
+def _is_random(call: Call) -> bool:
+    """Attention, dropout and their like are random only when asked to be."""
+    is_off = any(name in call.signature.position and call.get(name) == 0 for name in _SWITCHES)
+    return "nondeterministic_seeded" in call.signature.tags and not is_off
 
 
 def first_trial(call: Call, device: torch.device) -> Trial:
     """Raises Refused for a call that is invalid, or whose result PyTorch leaves open."""
-    is_random = "nondeterministic_seeded" in call.signature.tags
-    state = torch.get_rng_state() if is_random else None
+    if _is_random(call):
+        raise Invalid("its results are random")
     trial = Trial(call, Kernel(call, device))
-    if state is not None and (device.type != "cpu" or not torch.equal(state, torch.get_rng_state())):
-        raise Refused("its results are random")
     if trial.output_count > _MOST_OUTPUTS:
         raise Refused(f"it has more than {_MOST_OUTPUTS} outputs")
     return trial
@@ -136,6 +157,8 @@ def introduce(op: str) -> OperatorResult:
         result.not_compared = "DTensor runs a handler for it, which no rule describes; use `torchparity check dtensor`"
     elif not any("Tensor" in parameter.type and not parameter.is_out for parameter in facts.parameters):
         result.not_compared = "it takes no tensor"
+    elif "nondeterministic_seeded" in facts.tags and facts.position.keys().isdisjoint(_SWITCHES):
+        result.not_compared = "its results are random"
     elif facts.family.startswith(("empty", "new_empty", "resize")) and op.startswith("aten."):
         result.not_compared = "its results are uninitialised memory"
     elif result.has_handler:
@@ -153,9 +176,9 @@ def examine(job: Job) -> list[Evidence] | Skipped:
         try:
             return _Examination(job).run()
         except Refused as refusal:
-            return Skipped(str(refusal), invalid=str(refusal).startswith(("it raises", "its arguments")))
+            return Skipped(str(refusal), invalid=isinstance(refusal, Invalid))
         except LookupFailed as failure:
-            return Skipped(f"looking up its rules raises {failure}")
+            return Skipped(f"looking up its rules {failure}")
 
 
 def placements_for(output: Any) -> frozenset[str]:
@@ -210,6 +233,8 @@ class _Examination:
         self._check_is_specified(self._call)
         first = first_trial(self._call, self._device)
         pairs = [self._start(first, ranks, focus.get(ranks)) for ranks in job.options.world_sizes]
+        if job.dry:
+            return [evidence for evidence, _ in pairs]
         for number, (root, trial, broken) in enumerate(self._trials(first)):
             varied = broken is None and any(a.tobytes() != b.tobytes() for a, b in zip(trial.expected, first.expected))
             for evidence, lookup in pairs:
@@ -232,7 +257,7 @@ class _Examination:
     def _check_is_specified(call: Call) -> None:
         for entry in _without_promise(call.signature.family):
             if entry.when(call):
-                raise Refused(f"its arguments leave the result open: {entry.what}")
+                raise Invalid(f"its arguments leave the result open: {entry.what}")
 
     def _in_focus(self, ranks: int) -> set[Placements]:
         call, inputs = self._call, inputs_of(self._call)

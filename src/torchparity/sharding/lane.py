@@ -26,7 +26,7 @@ from torchparity.sources.custom_operators import declare
 from torchparity.sources.given import given_seeds
 from torchparity.sources.siblings import functional_form
 
-_TIMEOUT = 60.0
+_TIMEOUT = 30.0
 _MOST_RECORDED, _LARGEST_RECORDED = 64, 400
 # A variation can ask for an enormous result. The allocation then fails, and the draft is dropped.
 _WORKER_MEMORY = 768 << 20

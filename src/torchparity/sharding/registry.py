@@ -1,7 +1,9 @@
 """Which rules DTensor has for one call."""
 
 import itertools
+import signal
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,10 +17,34 @@ from torchparity.sharding.simulation import Kernel, Trial, describe_error, repli
 from torchparity.sharding.splitting import can_be_partial
 
 _MOST_PROBES = 64
+# Seconds for one look-up. A decomposition's, or a user's, may have to import a compiler.
+_PATIENCE, _PATIENCE_WITH_VIEWS = 20, 0.5
 
 
 class LookupFailed(Exception):
     """DTensor raises for this call, however its inputs are placed."""
+
+
+class _OutOfTime(BaseException):
+    """No `except Exception` in DTensor stops it."""
+
+
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """Of CPU time. The rule for views loops for ever on some empty shapes."""
+
+    def interrupt(*_: object) -> None:
+        raise _OutOfTime
+
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    except _OutOfTime:
+        raise LookupFailed(f"takes more than {seconds:g} s") from None
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
 
 
 class Lookup:
@@ -77,7 +103,7 @@ class Lookup:
         for row in rows:
             if len(row) != outputs + len(self._metas):
                 raise LookupFailed(
-                    f"a row of its strategy has {len(row)} placements, for {outputs} outputs "
+                    f"gives a row of {len(row)} placements, for {outputs} outputs "
                     f"and {len(self._metas)} tensor arguments"
                 )
             strategy = internals.Strategy(row[outputs:], row[:outputs])
@@ -118,6 +144,8 @@ class Lookup:
                     self.kernels[rule.inputs] = [self._kernel(*each.rewritten or ()) for each in answers]
                 elif self._rewrites and rule and rule.inputs in self.kernels:
                     continue
+            except LookupFailed:
+                raise
             except Exception as error:  # refusing a placement is DTensor's right
                 self._errors.append(error)
                 continue
@@ -130,7 +158,8 @@ class Lookup:
 
         def ask(outs: Placements) -> internals.Answer:
             specs = [internals.placed(m, p, self._ranks, rank) for m, p in zip(self._metas, probe + outs)]
-            return internals.propagate(self._operator, *trial.kernel.arguments(specs), meta, trial.traces)
+            with _within(_PATIENCE_WITH_VIEWS if self._rewrites else _PATIENCE):
+                return internals.propagate(self._operator, *trial.kernel.arguments(specs), meta, trial.traces)
 
         outs = self._metas[len(probe) :]
         if not outs:
@@ -189,4 +218,4 @@ def _frozen(value: Any) -> Any:
 
 
 def _cause(error: BaseException) -> str:
-    return describe_error(error.__cause__ or error)
+    return f"raises {describe_error(error.__cause__ or error)}"

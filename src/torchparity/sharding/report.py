@@ -97,7 +97,7 @@ def _counterexample_lines(example: Counterexample) -> Iterator[str]:
     for number, rank in enumerate(example.ranks):
         ending = f"  raises  {rank.error}" if rank.error else f"  ->  {listed(rank.outputs)}" if rank.outputs else ""
         yield f"  rank {number}    {named(rank.inputs)}{ending}"
-    if not any(rank.error for rank in example.ranks):
+    if example.combined:
         yield f"  combined  {listed(example.combined)}"
     yield f"  expected  {listed(example.expected)}"
 

@@ -61,7 +61,7 @@ class Counterexample:
     call: str
     inputs: dict[str, str]
     ranks: list[RankView]
-    # None for an output whose parts don't fit together.
+    # None for an output whose parts don't fit together. Empty if a rank failed.
     combined: list[str | None]
     expected: list[str]
 

@@ -29,6 +29,10 @@ class Refused(Exception):
     """The call cannot serve as a sample. The message says why."""
 
 
+class Invalid(Refused):
+    """It is no valid call, which says nothing about the operator."""
+
+
 class Fit(enum.IntEnum):
     RIGHT = 0
     # Wrong by so little that it may be rounding.
@@ -119,7 +123,7 @@ class Trial:
         try:
             self.returned, self.afterwards = kernel.run(self.inputs)
         except Exception as error:
-            raise Refused(f"it raises {describe_error(error)}") from None
+            raise Invalid(f"it raises {describe_error(error)}") from None
         leaves = _flat(self.returned)
         # Positions among the returned values and then the tensor arguments.
         self._picks = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -136,6 +140,8 @@ class Trial:
         everything = leaves + self.afterwards
         if any(everything[n].layout != torch.strided for n in self._picks):
             raise Refused("it returns a sparse tensor")
+        if any(size < 0 for n in self._picks for size in everything[n].shape):
+            raise Invalid("a result has a negative size")
         self.results: list[torch.Tensor] = [everything[n] for n in self._picks]
         self.in_place = [
             (number, n) for n in kernel.written for number, r in enumerate(self.results) if r is self.afterwards[n]
@@ -148,10 +154,10 @@ class Trial:
         self._parts: dict[tuple[int, str, int, int, bool], Sequence[torch.Tensor] | None] = {}
         self._wanted: dict[tuple[int, str, int], list[Array] | None] = {}
 
-    def run(
-        self, placements: Placements, ranks: int, seed: int, kernels: Sequence[Kernel] = (), simple: bool = False
-    ) -> Outcome | None:
-        """None if the inputs can't be placed so. The split depends only on the arguments and the values."""
+    def split(
+        self, placements: Placements, ranks: int, seed: int, simple: bool = False
+    ) -> list[tuple[torch.Tensor, ...]] | None:
+        """Each rank's inputs, or None if they can't be placed so. The same arguments give the same split."""
         columns = []
         for number, placement in enumerate(placements):
             if (key := (number, placement, ranks, seed, simple)) not in self._parts:
@@ -159,7 +165,13 @@ class Trial:
             if (parts := self._parts[key]) is None:
                 return None
             columns.append(parts)
-        return self._run_ranks(placements, list(zip(*columns)), kernels or [self.kernel] * ranks)
+        return list(zip(*columns))
+
+    def run(
+        self, placements: Placements, ranks: int, seed: int, kernels: Sequence[Kernel] = (), simple: bool = False
+    ) -> Outcome | None:
+        inputs = self.split(placements, ranks, seed, simple)
+        return self._run_ranks(placements, inputs, kernels or [self.kernel] * ranks) if inputs else None
 
     def _run_ranks(
         self, placements: Placements, inputs: list[tuple[torch.Tensor, ...]], kernels: Sequence[Kernel]
@@ -208,7 +220,7 @@ class Trial:
             again = wide._run_ranks(outcome.placements, inputs, kernels)
             if again.error is None:
                 eps = DTYPES[dtype_name(wide.results[number].dtype)].eps
-                return wide.fit(again, number, placement, max(1e-7, 8 * eps)) is Fit.RIGHT
+                return wide.fit(again, number, placement, max(1e-6, 8 * eps)) is Fit.RIGHT
         eps = DTYPES[dtype_name(self.results[number].dtype)].eps
         return fit is Fit.NEAR and self.fit(outcome, number, placement, eps**0.5) is Fit.RIGHT
 

@@ -105,6 +105,7 @@ class Splitter:
         values = values.astype(np.float32) if values.dtype == np.float16 else values
         real = values.real
         self._on_grid = (np.fmod(real, step) == 0) & (real <= limit) & (real >= -limit)
+        self._on_grid &= (not np.iscomplexobj(values)) or np.isfinite(values)
         self._on_grid &= facts.lowest < 0  # an unsigned part can't make up for a large one
         self._is_on_grid = bool(self._on_grid.all())
         return values
@@ -116,9 +117,10 @@ class Splitter:
             # Powers of two are exact: x is 2x plus -x, and the mean of 4x, -2x and any number of x.
             multiple = (dice[0] - dice[0][np.arange(len(owner)) - 1]) * (1 if placement == "P(sum)" else 3)
             is_scalable = (np.abs(values * 1.0) < facts.highest / 8) & (facts.lowest < 0)
-            offset = np.where(on_grid, offset, multiple * np.where(is_scalable, values, 0))
             holders = owner if placement == "P(sum)" else owner | np.isfinite(values)
-            return np.asarray(np.where(holders, values, 0) + offset)
+            held = np.where(holders, values, 0)
+            scaled = np.where(is_scalable, (multiple + holders) * values, held)
+            return np.where(on_grid | ~np.isfinite(values), held + offset, scaled)
         if placement in ("P(max)", "P(min)"):
             sign = -1 if placement == "P(max)" else 1
             is_beyond = np.isnan(values) | (values == -sign * np.inf)

@@ -30,6 +30,10 @@ _DECOMPOSED_SAMPLES = 48
 _FRESH_ROWS = (12, 12, 36, 72)
 _ROUNDS = 4
 _MOST_BASES = 6
+# Each costs several new workers, or a long wait.
+_MOST_LOSSES = 8
+
+Answer = list[Evidence] | Skipped | Observation
 
 
 class _Hypothesis(NamedTuple):
@@ -51,6 +55,7 @@ class Validation:
         self._ledger = Ledger()
         self._rng = Random(f"{op} {options.seed}")
         self._roots: list[Call] = []
+        self._losses = 0
         self._refusal = "its samples are too large"
 
     def run(self) -> OperatorResult:
@@ -99,18 +104,43 @@ class Validation:
             room = 0 if self._options.incorrect_only else _SEARCHED - len(self._roots)
             jobs = [self._job(root, search=number < room) for number, root in enumerate(batch)]
             for job, answer in zip(jobs, self._worker.run("call", jobs, examine)):
-                if isinstance(answer, Observation) and job.search:  # shapes that don't match can kill a kernel
-                    (answer,) = self._worker.run("call", [job._replace(search=False)], examine)
+                if isinstance(answer, Observation):
+                    answer = self._after_a_loss(job, answer)
                 if self._take(answer):
                     self._roots.append(job.root)
                     self._result.samples += 1
-            if self._result.skipped.total() > 3 * wanted:
+            if self._result.skipped.total() > 3 * wanted or self._losses > _MOST_LOSSES:
                 return
+
+    def _after_a_loss(self, job: Job, loss: Observation) -> Answer:
+        """The worker died or hung. That is a rule's fault only if the whole call runs, and that rule's ranks don't."""
+        if job.search and not isinstance(answer := self._examine(job._replace(search=False)), Observation):
+            return answer  # shapes that don't match can kill a kernel, and the search tries many
+        self._losses += 1
+        found = loss if self._losses > _MOST_LOSSES else self._examine(job._replace(search=False, dry=True))
+        for evidence in found if isinstance(found, list) else ():
+            options, table = replace(job.options, world_sizes=(evidence.ranks,)), evidence.survivors[None]
+            for inputs in list(table):
+                alone = self._examine(job._replace(options=options, search=False, focus=frozenset({(inputs, ())})))
+                if isinstance(alone, Observation):
+                    table[inputs] = (frozenset(),) * len(table[inputs])
+                    failure = Failure(job.root, evidence.ranks, job.seed, True, alone.message)
+                    evidence.failures |= {rule: failure for rule in evidence.registered if rule.inputs == inputs}
+                elif isinstance(alone, list) and inputs in alone[0].survivors[None]:
+                    table[inputs] = alone[0].survivors[None][inputs]
+                    evidence.failures |= alone[0].failures
+                else:
+                    del table[inputs]
+        return found
+
+    def _examine(self, job: Job) -> Answer:
+        answer: Answer = self._worker.run("call", [job], examine)[0]
+        return answer
 
     def _job(self, root: Call, **details: Any) -> Job:
         return Job(self._op, root, self._options, self._rng.getrandbits(24), **details)
 
-    def _take(self, answer: list[Evidence] | Skipped | Observation) -> bool:
+    def _take(self, answer: Answer) -> bool:
         if isinstance(answer, Observation):
             self._result.skipped[f"the process that ran it {_ending(answer)}"] += 1
         elif isinstance(answer, Skipped) and answer.invalid:
@@ -234,7 +264,7 @@ class Validation:
             elif failures and (counterexample := self._counterexample(rule, failures)):
                 condition = settled.get(_Hypothesis(rule, True))
                 self._add(rule, "incorrect", condition, record.failed & record.registered, counterexample)
-            elif failures or not rule.can_be_simulated or not record.registered:
+            elif failures or not rule.can_be_simulated:
                 result.untested_rules.append(str(rule))
         for hypothesis, condition in settled.items():
             if not hypothesis.is_registered:
@@ -249,7 +279,7 @@ class Validation:
             is_finite = all(value - value == 0 for tensor in tensors for value in tensor.values)
             shortest = min((size for tensor in tensors for size in tensor.shape), default=0)
             is_short = shortest < failure.ranks and not failure.raised
-            return failure.raised, not is_finite, is_short, failure.ranks, failure.root.numel
+            return bool(failure.death), failure.raised, not is_finite, is_short, failure.ranks, failure.root.numel
 
         for failure in sorted(failures, key=oddness)[:3]:
             (found,) = self._worker.run("call", [Request(self._op, rule, failure, self._options)], explain)
