@@ -14,7 +14,7 @@ from torchparity.engine.traits import BY_PRODUCTS, COMMONPLACE, Traits, traits_o
 from torchparity.judge.observation import Observation
 from torchparity.judge.verdict import Difference, Status, Verdict
 from torchparity.variations.dtype import retype
-from torchparity.variations.placements import is_distributable
+from torchparity.variations.placements import is_distributable, with_full_shards
 from torchparity.variations.preconditions import meets_preconditions
 
 _TRIES_FOR_EVIDENCE = 200
@@ -80,7 +80,8 @@ class Shrinker:
             for simplify in self._passes():
                 for candidate in itertools.islice(simplify(self._best.call), _TRIES_FOR_EVIDENCE // 8):
                     self._note_if_passing(self._try(candidate), lost)
-        for probe in self._through_root(steps.without_ones)(self._best.call):
+        best = self._best.call
+        for probe in itertools.chain(self._through_root(steps.without_ones)(best), with_full_shards(best)):
             self._note_if_passing(self._try(probe, despite_traits=True), lost)
         for failure in self._known.values():
             if failure and failure.fails_like(self._best):
