@@ -1,4 +1,4 @@
-"""Both sides' results for a finding's example, as data for the HTML report. `docs/formats.md` gives its form."""
+"""Both sides' results for a finding's example, as data for the HTML report."""
 
 import math
 from typing import Any
