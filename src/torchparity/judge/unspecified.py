@@ -308,6 +308,13 @@ TABLE = (
         numerics.free_if_singular,
     ),
     Unspecified(
+        "a weighted mean whose weights cancel to working precision",
+        "Rounding alone decides the divisor.",
+        "nll_loss nll_loss2d nll_loss_nd nll_loss*_forward cross_entropy_loss",
+        numerics.free_if_weights_cancel,
+        lambda call: call.get("weight") and call.get("weight").numel and call.get("reduction") == 1,
+    ),
+    Unspecified(
         "the error of an element far smaller than the inputs",
         "These algorithms are accurate relative to the inputs as a whole.",
         f"{_LINEAR_ALGEBRA} *fft* *stft *cdist* _euclidean_dist linspace *_window",

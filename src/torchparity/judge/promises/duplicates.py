@@ -9,6 +9,8 @@ from torchparity.judge.rounding import rounded
 from torchparity.judge.verdict import Difference, Place
 from torchparity.judge.wording import describe_element
 
+_MASKS = ("bool", "uint8")
+
 
 def _writes(comparison: Comparison, shape: torch.Size) -> tuple[torch.Tensor, torch.Tensor]:
     """Where each source element goes, found by reading positions with the operator's inverse."""
@@ -42,6 +44,8 @@ def one_of_the_writes_wins(comparison: Comparison) -> Difference | None:
         return None
     if any(tensor.numel == 0 for _, tensor in comparison.call.tensors()[1:3]):
         return None
+    if type(indices := comparison.call.get("indices")) is tuple and all(not i or i.dtype in _MASKS for i in indices):
+        return None  # masks name no element twice
     destination, source = _writes(comparison, expected.shape)
     source = rounded(source, want.dtype)
     expected, actual = expected.flatten(), actual.flatten()

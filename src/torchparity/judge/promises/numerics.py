@@ -160,3 +160,13 @@ def allow_error_of_the_largest_input(comparison: Comparison) -> None:
     for place, want, _ in comparison.pairs():
         eps = DTYPES[want.dtype].eps
         comparison.allowance[place] = 4 * largest * (math.sqrt(eps) if is_root_of_difference else eps)
+
+
+def free_if_weights_cancel(comparison: Comparison) -> None:
+    weights, targets = comparison.argument("weight").flatten(), comparison.argument("target").flatten()
+    if targets.is_floating_point():  # probabilities are averaged over the batch instead
+        return
+    used = weights[targets[targets != comparison.call.get("ignore_index")]]
+    error = len(used) * DTYPES[comparison.call.get("weight").dtype].eps * used.abs().sum()
+    if used.sum().abs() <= error and (used < 0).any() and (used > 0).any():
+        comparison.free(0)
