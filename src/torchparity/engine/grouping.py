@@ -95,12 +95,15 @@ class Groups:
         group = next(same_id, None) or self.matching(trigger[:2], Profile.of(trial.call, trial.expected))
         if group is None:
             return False
+        self.add_variant(group, trigger)
+        return True
+
+    def add_variant(self, group: Group, trigger: Trigger) -> None:
         if trigger.traits == group.trigger.traits:
             failing = group.trigger.failing | trigger.failing
             group.trigger = group.trigger._replace(failing=failing, passing=group.trigger.passing - failing)
         group.variants.append(trigger)
         group.cases += 1
-        return True
 
     def open(self, example: Example, trigger: Trigger) -> None:
         new = Group(example, trigger, [])

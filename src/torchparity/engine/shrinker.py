@@ -47,6 +47,8 @@ class Shrunk(NamedTuple):
     passing: tuple[str, ...]
     # False if shrinking stopped short, so that some of the traits may not be needed after all.
     is_minimal: bool = True
+    # Those of `needed` that are there only because no step got rid of them.
+    unproven: frozenset[str] = frozenset()
 
 
 # Runs a call whose CPU result is known on the target, and judges it.

@@ -54,6 +54,8 @@ def _of_tensors(call: Call, expected: Observation) -> Iterator[tuple[str, str]]:
                 yield "large values", f"large values in {label}"
         elif role is Role.INDEX:
             yield from _of_indices(call, label, tensor, roles.index_bound(call, slot) or 0)
+        elif role is Role.MASK and slot[1] >= 0:
+            yield "mask as index", f"a mask as {label}"
         if role in (Role.INDEX, Role.STRUCTURE, Role.MASK) and tensor.dtype not in ("int64", "bool", "float32"):
             yield "index dtype", f"{tensor.dtype} {label}"
     for rank in range(2, max((tensor.rank for _, tensor in tensors), default=0) + 1):

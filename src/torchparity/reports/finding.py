@@ -104,7 +104,7 @@ def write_finding(
     example, trigger = group.example, group.trigger
     trial = example.shrunk.trial
     call, difference = trial.call, trial.difference
-    identifier = trigger.identifier(call.op)
+    identifier = trigger.identifier(call.op if stage in (None, "run") else f"{call.op} {stage}")
     frequency = "{} of {} runs".format(*example.frequency) if example.frequency else None
     needs = _describe_trigger(group) + (f"; failed {frequency}" if frequency else "")
     actual = difference.actual + _locate(difference, call, len(trial.expected.results))

@@ -11,8 +11,9 @@ from torchparity.engine.compiled.budget import budget_for
 from torchparity.engine.compiled.investigation import Investigation
 from torchparity.engine.compiled.packing import Packer, as_the_cpu_would_show_it
 from torchparity.engine.compiled.plan import Riders, Selection, as_a_graph_input
+from torchparity.engine.compiled.workshop import KEPT_HANGING
 from torchparity.engine.confirmation import Confirmer
-from torchparity.engine.grouping import Group, Profile
+from torchparity.engine.grouping import Group
 from torchparity.engine.limits import Limits
 from torchparity.engine.operator_check import OperatorCheck
 from torchparity.engine.planner import Case
@@ -26,7 +27,7 @@ from torchparity.judge.verdict import Status, Verdict, skipped
 from torchparity.reports.finding import write_finding
 from torchparity.results import Finding
 from torchparity.settings import Effort, Settings
-from torchparity.targets.compilers.facts import NO_LOWERING, Mode
+from torchparity.targets.compilers.facts import NO_LOWERING, Mode, Stage
 from torchparity.targets.compilers.model import at_other_sizes, graph_key, mode_of
 
 SYMBOLIC = "symbolic shapes"
@@ -104,15 +105,17 @@ class CompiledCheck(OperatorCheck):
         confirmer = Confirmer(self._target, self._reference, self._judge)
         investigation = Investigation(self._op, packer, judge, self._reference, confirmer)
         for trial in self.trials(cases, packer, self._budget.plan * share):
-            if trial.verdict.status is not Status.FAILED or (static and _is_explained(trial, static)):
+            if trial.verdict.status is Status.PASSED:
+                investigation.add_pass(trial)
+            if trial.verdict.status is not Status.FAILED or (static and static.explains(trial)):
                 self._count_trial(trial)
             else:
                 investigation.add(trial)
         spare = max(self._budget.plan * share - packer.spent, 0)
         investigation.conclude(self._budget.findings * share + spare, self._budget.shrinks, self._count_trial)
-        for group in investigation.groups.findings():
+        for stage, group in investigation.findings():
             with self._surviving_our_bugs():
-                self._write(group, packer)
+                self._write(group, stage, packer)
         return investigation
 
     def trials(self, cases: list[Case], packer: Packer, budget: float) -> Iterator[Trial]:
@@ -159,29 +162,24 @@ class CompiledCheck(OperatorCheck):
 
     def judged(self, packer: Packer, call: Call, expected: Observation, actual: Observation) -> Trial:
         actual = as_the_cpu_would_show_it(packer, call, expected, actual)
-        verdict = self._judge(call, expected, actual)
+        verdict = skipped(actual.message) if actual == KEPT_HANGING else self._judge(call, expected, actual)
         if verdict.status is Status.UNSUPPORTED:
             verdict = Verdict(Status.UNSUPPORTED, actual.message if actual.message.startswith("the ") else NO_LOWERING)
-        elif verdict.difference and actual.fatal:  # a crash of the compiler is not a crash of its code
-            verdict = verdict._replace(difference=verdict.difference._replace(cause=packer.stage(call)))
+        elif (difference := verdict.difference) and (stage := packer.stage(call)) is not Stage.RUN:
+            # So that shrinking doesn't drift from a failure of the compiler to one of its code.
+            verdict = verdict._replace(difference=difference._replace(cause=f"{stage} {difference.cause}"))
         return Trial(call, expected, actual, verdict)
 
     def _count_trial(self, trial: Trial) -> None:
         self._count(Case(trial.call, trial.expected), trial.verdict)
 
-    def _write(self, group: Group, packer: Packer) -> None:
+    def _write(self, group: Group, stage: Stage, packer: Packer) -> None:
         shrunk = group.example.shrunk
         call = shrunk.trial.call
         if packer.symbolic:
             needed = {SYMBOLIC: "a graph that was compiled for other sizes"} | shrunk.needed
             group = replace(group, example=group.example._replace(shrunk=shrunk._replace(needed=needed)))
             group.trigger = group.trigger._replace(traits=group.trigger.traits | {SYMBOLIC})
-        finding = write_finding(group, self._target.facts, self._target.timeout, packer.symbolic, packer.stage(call))
+        finding = write_finding(group, self._target.facts, self._target.timeout, packer.symbolic, stage)
         self.triggers.append(group.trigger)
         self._written.append(replace(finding, attachments=packer.listing(call)))
-
-
-def _is_explained(trial: Trial, investigation: Investigation) -> bool:
-    """Whether one of its findings covers the failure."""
-    sort = trial.difference.kind, trial.difference.severity
-    return investigation.groups.matching(sort, Profile.of(trial.call, trial.expected)) is not None

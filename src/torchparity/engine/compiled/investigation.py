@@ -1,14 +1,16 @@
 """From all the failures of one operator on a compiler to findings that the public route confirms."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torchparity.calls.call import Call
+from torchparity.engine.compiled.causes import Causes, special
 from torchparity.engine.compiled.packing import Packer
 from torchparity.engine.compiled.plan import dtype_class
 from torchparity.engine.compiled.shrinking import GraphShrinker, Judging
 from torchparity.engine.confirmation import Confirmer, Example
-from torchparity.engine.grouping import Group, Groups, Profile, trigger_of
+from torchparity.engine.grouping import Group, Profile
 from torchparity.engine.operator_check import complexity
 from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.shrinker import Trial
@@ -18,6 +20,7 @@ from torchparity.targets.compilers.facts import Stage
 
 _NOT_ALONE = skipped("it failed once, and not again in a new process")
 _NOT_PUBLICLY = skipped("it did not fail through the compiler's public route")
+_NOT_LOOKED_INTO = skipped("it failed, but no such failure could be confirmed")
 _MOST_WARNINGS = 2
 _OTHER_GARBAGE = Conditions(garbage=0xC3)
 
@@ -41,34 +44,55 @@ class _Failure(NamedTuple):
 
 class Investigation:
     def __init__(self, op: str, packer: Packer, judge: Judging, reference: Sandbox, confirmer: Confirmer) -> None:
-        self.groups = Groups(op)
+        self._causes = {stage: Causes(op) for stage in Stage}
         self._packer, self._judge, self._reference, self._confirmer = packer, judge, reference, confirmer
         self._failures: list[_Failure] = []
-        # By a failure's number: the verdict that replaces it, or the example that it shrank to.
+        # How many cases passed: in all, and with each trait.
+        self._passes = 0
+        self._passed: Counter[str] = Counter()
+        # By a failure's number: the verdict that replaces it, or the finding that it shrank to.
         self._withdrawn: dict[int, Verdict] = {}
-        self._shrunk: dict[int, Profile] = {}
+        self._shrunk: dict[int, Group] = {}
 
     def add(self, trial: Trial) -> None:
         self._failures.append(_Failure(trial, Profile.of(trial.call, trial.expected), self._packer.stage(trial.call)))
 
+    def add_pass(self, trial: Trial) -> None:
+        self._passes += 1
+        self._passed.update(Profile.of(trial.call, trial.expected).traits)
+
     def conclude(self, budget: float, most_shrinks: int, count: Callable[[Trial], None]) -> None:
         """Each failure goes to `count` with its final verdict."""
         self._failures.sort(key=lambda failure: (failure.stage is not Stage.RUN, *complexity(failure.trial)))
-        self._shrink_in_turns(self._packer.spent + budget, most_shrinks)
-        suspected = Groups("")
-        suspected.groups = list(self.groups.groups)
-        doubts = {id(group): doubt for group in suspected.groups if (doubt := self._confirm(group))}
-        self.groups.groups = [group for group in suspected.groups if id(group) not in doubts]
-        for group in self.groups.groups:
+        limit = self._packer.spent + budget
+        self._shrink_in_turns(limit, most_shrinks)
+        self._look_behind_vague_triggers(limit, most_shrinks // 2)
+        groups = [group for causes in self._causes.values() for group in causes.groups]
+        doubts = {id(group): self._confirm(group) for group in groups}
+        for group in groups:
             group.cases = 0
         for number, failure in enumerate(self._failures):
-            sort, profile = failure.sort, self._shrunk.get(number, failure.profile)
-            group = self.groups.matching(sort, profile) or suspected.matching(sort, profile)
-            group = group or suspected.most_like(sort, profile)
-            verdict = self._withdrawn.get(number) or (doubts.get(id(group)) if group else _NOT_ALONE)
-            if group and not verdict:
-                group.cases += 1
+            owner = self._shrunk.get(number)
+            owner = owner if id(owner) in doubts else self._match(failure) or self._most_like(failure)
+            verdict = self._withdrawn.get(number) or (doubts[id(owner)] if owner else _NOT_LOOKED_INTO)
+            if owner and not verdict:
+                owner.cases += 1
             count(failure.trial._replace(verdict=verdict or failure.trial.verdict))
+        for causes in self._causes.values():
+            causes.groups = [group for group in causes.groups if not doubts[id(group)]]
+
+    def findings(self) -> list[tuple[Stage, Group]]:
+        return [(stage, group) for stage, causes in self._causes.items() for group in causes.findings()]
+
+    def explains(self, trial: Trial) -> bool:
+        sort, profile = (trial.difference.kind, trial.difference.severity), Profile.of(trial.call, trial.expected)
+        return any(causes.matching(sort, profile) for causes in self._causes.values())
+
+    def _match(self, failure: _Failure) -> Group | None:
+        return self._causes[failure.stage].matching(failure.sort, failure.profile)
+
+    def _most_like(self, failure: _Failure) -> Group | None:
+        return self._causes[failure.stage].most_like(failure.sort, failure.profile)
 
     def _shrink_in_turns(self, limit: float, most_shrinks: int) -> None:
         """Symptoms take turns, so that a common one doesn't use up the budget. Every kind is shrunk at least once."""
@@ -78,18 +102,37 @@ class Investigation:
         left = {"error": most_shrinks, "warning": _MOST_WARNINGS}
         while queues:
             for symptom, queue in list(queues.items()):
-                queue[:] = [n for n in queue if not self.groups.matching(*self._as_grouped(n))]
-                sort = self._failures[queue[0]].sort if queue else None
-                is_new = sort and not self.groups.most_like(*self._as_grouped(queue[0]))
-                if sort is None or left[sort[1]] <= (-most_shrinks if is_new else 0):
+                queue[:] = [number for number in queue if not self._match(self._failures[number])]
+                first = self._failures[queue[0]] if queue else None
+                if first is None or left[first.sort[1]] <= (0 if self._most_like(first) else -most_shrinks):
                     del queues[symptom]
                     continue
+                sort = first.sort
                 left[sort[1]] -= 1
                 share = 0.1 if sort[1] != "error" else 0.4 if len(queues) > 1 else 0.6
                 self._shrink(queue.pop(0), (limit - self._packer.spent) * share)
 
-    def _as_grouped(self, number: int) -> tuple[tuple[str, str], Profile]:
-        return self._failures[number].sort, self._failures[number].profile
+    def _look_behind_vague_triggers(self, limit: float, most_shrinks: int) -> None:
+        """Where a trigger needs nothing special, a trait that fails unusually often may be another cause."""
+        explored: set[tuple[tuple[str, str], str]] = set()
+        for _ in range(most_shrinks):
+            if not (vague := {n: failure for n, failure in enumerate(self._failures) if self._is_vaguely_explained(n)}):
+                return
+            failed = Counter((f.sort, trait) for f in vague.values() for trait in sorted(special(f.profile.traits)))
+            rates = {key: n / (n + self._passed[key[1]] + 1) for key, n in failed.items() if key not in explored}
+            usual = len(vague) / (len(vague) + self._passes)
+            if not rates or max(rates.values()) < min(2 * usual, 0.6):
+                return
+            sort, trait = max(rates, key=rates.__getitem__)
+            explored.add((sort, trait))
+            number = next(n for n, failure in vague.items() if failure.sort == sort and trait in failure.profile.traits)
+            self._shrink(number, (limit - self._packer.spent) * 0.4)
+
+    def _is_vaguely_explained(self, number: int) -> bool:
+        if number in self._shrunk or number in self._withdrawn or self._failures[number].sort[1] != "error":
+            return False
+        group = self._match(self._failures[number])
+        return group is not None and not special(group.trigger.traits)
 
     def _shrink(self, number: int, allowance: float) -> None:
         failure = self._failures[number]
@@ -99,9 +142,7 @@ class Investigation:
             return
         alike = [other.profile for other in self._failures if other.trial.fails_like(trial)]
         shrunk = GraphShrinker(trial, self._packer, self._judge, self._reference, allowance, alike).run()
-        self._shrunk[number] = Profile.of(shrunk.trial.call, shrunk.trial.expected)
-        if not self.groups.absorb(shrunk):
-            self.groups.open(Example(shrunk), trigger_of(shrunk))
+        self._shrunk[number] = self._causes[failure.stage].file(shrunk)
 
     def _fails_alone(self, trial: Trial) -> bool:
         """Another case's stray write may have spoilt it."""

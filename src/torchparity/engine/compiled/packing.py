@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchparity.calls.call import Call
-from torchparity.engine.compiled.workshop import Reply, Step, take_step
+from torchparity.engine.compiled.workshop import KEPT_HANGING, Reply, Step, take_step
 from torchparity.engine.sandbox import Sandbox
 from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome, Snapshot
 from torchparity.targets.compilers import diagnostics
@@ -13,6 +13,8 @@ from torchparity.targets.compilers.model import Key, at_other_sizes, graph_key, 
 
 # A worker that holds more is replaced.
 _MOST_KEPT = 400
+# After this many, nothing more is compiled for the operator.
+_MOST_HANGS = 2
 # Seconds after which compiling a graph, or running it, is taken for a hang. Findings get the whole timeout.
 _PATIENCE_TO_COMPILE, _PATIENCE_TO_RUN = 15.0, 2.0
 # What these cost, in the units of `Costs`.
@@ -28,7 +30,7 @@ class Packer:
         assert sandbox.facts.compiler is not None
         self.facts, self.symbolic = sandbox.facts.compiler, symbolic
         self._sandbox, self._memory = sandbox, memory
-        self.spent = 0
+        self.spent = self._hangs = 0
         self._numbers: dict[Key, int] = {}
         self._examples: list[Call] = []
         self._failures: dict[int, tuple[Stage, Observation]] = {}
@@ -147,14 +149,21 @@ class Packer:
     def _fail(self, number: int, stage: Stage, reply: Reply | Observation) -> None:
         self._failures[number] = stage, self._as_answer(reply)
         self._lowered.discard(number)
+        if self._failures[number][1].outcome is Outcome.HUNG:
+            self._hangs += 1
+
+    def _still_open(self, numbers: list[int]) -> list[int]:
+        if self._hangs >= _MOST_HANGS:
+            self._failures |= {n: (Stage.LOWERING, KEPT_HANGING) for n in numbers if n not in self._failures}
+        return [number for number in numbers if number not in self._failures]
 
     def _patience(self, graphs: int = 1) -> float:
         return min(self._sandbox.timeout, _PATIENCE_TO_COMPILE) * (1 + (graphs - 1) / 8)
 
     def _lower(self, numbers: list[int]) -> None:
         """One try for each. A crash takes with it those that were lowered before."""
-        waiting = [number for number in numbers if number not in self._failures]
-        while waiting:
+        waiting = numbers
+        while waiting := self._still_open(waiting):
             steps = []
             for number in waiting:
                 example = self._examples[number]
@@ -175,14 +184,14 @@ class Packer:
         """Afterwards each graph is known to fail or to link, although a lost worker may have taken it since."""
         while missing := [n for n in numbers if n not in self._lowered and n not in self._failures]:
             self._lower(missing)
-        if not (numbers := [number for number in numbers if number not in self._failures]):
+        if not (numbers := self._still_open(numbers)):
             return
         costs = self.facts.costs
-        self.spent += costs.pack + costs.member * len(numbers)
         (reply,) = self._send([Step("link", (numbers,))], self._patience(len(numbers)))
         hung = isinstance(reply, Observation) and reply.outcome is Outcome.HUNG
-        self.spent += _HANG_IN_COMPILER * hung
-        if reply is None:
+        heft = reply if isinstance(reply, float) else len(numbers) / 2
+        self.spent += costs.pack + round(costs.member * heft) + _HANG_IN_COMPILER * hung
+        if isinstance(reply, float):
             self._lowered.difference_update(numbers)
             if len(numbers) == 1 or not self.facts.merges or self._runs(numbers[0]):
                 self._linked.update(numbers)

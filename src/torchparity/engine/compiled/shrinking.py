@@ -35,7 +35,8 @@ Judging = Callable[[Call, Observation, Observation], Trial]
 class GraphShrinker(Shrinker):
     """Leaps over many steps at once, compiles likely next steps in one pack, and stops at its allowance.
 
-    Where it stops short, the traits that remain are taken to matter, apart from sizes that other failures do without.
+    A step may be too dear, or have no lowering. So the traits that remain are taken to matter, apart from sizes that
+    the plan's other failures do without.
     """
 
     def __init__(
@@ -57,9 +58,9 @@ class GraphShrinker(Shrinker):
         self._take_a_step(self._focus, [])
         self._take_a_step(self._leaps, [])
         shrunk = super().run()
-        if not self._was_cut_short:
-            return shrunk
-        return shrunk._replace(needed=self._needed_as_far_as_known(shrunk), is_minimal=False)
+        needed = self._needed_as_far_as_known(shrunk)
+        unproven = frozenset(needed.keys() - shrunk.needed.keys())
+        return shrunk._replace(needed=needed, is_minimal=not self._was_cut_short, unproven=unproven)
 
     def _focus(self, call: Call) -> Iterator[Call]:
         """Every element like the one that differs, so that any part of a pointwise call still fails."""
@@ -198,12 +199,12 @@ class GraphShrinker(Shrinker):
         return failing, passing
 
     def _needed_as_far_as_known(self, shrunk: Shrunk) -> dict[str, str]:
-        common = self._traits.keys() - COMMONPLACE
-        sizes = {name for name in common if name == "long" or name.startswith("rank ")}
-        shown = (shrunk.needed.keys() - COMMONPLACE) | (common - sizes - BY_PRODUCTS)
+        left = {name for name in self._traits.keys() - BY_PRODUCTS if not name.endswith("=False")}
+        sizes = {name for name in left if name == "long" or name.startswith("rank ")}
+        needed = shrunk.needed.keys() | (left - sizes)
         dtypes = set(shrunk.failing) or roles.dtypes_of(shrunk.trial.call)
-        common -= BY_PRODUCTS
         for profile in self._alike:
-            if shown <= profile.traits and profile.dtypes <= dtypes:
-                common &= profile.traits
-        return {name: phrase for name, phrase in self._traits.items() if name in common or name in shrunk.needed}
+            if needed - COMMONPLACE <= profile.traits and profile.dtypes <= dtypes:
+                sizes &= profile.traits
+        needed |= sizes if self._was_cut_short else set()
+        return {name: phrase for name, phrase in self._traits.items() if name in needed}

@@ -24,6 +24,7 @@ from torchparity.targets.compilers.model import Model
 
 _OTHER_SIZES = "the graph is not valid at these sizes"
 _MOST_HANGS_IN_A_PACK = 3
+KEPT_HANGING = Observation(Outcome.UNSUPPORTED, "the cases before it kept hanging")
 
 
 class Step(NamedTuple):
@@ -114,12 +115,15 @@ class Workshop:
             piece.product = self.compiler._lower(piece.product)
             self._pieces[number] = piece
 
-    def link(self, numbers: list[int]) -> None:
+    def link(self, numbers: list[int]) -> float:
+        """Returns how many simple graphs these were worth."""
         self._runner.stop()
         self._hangs = 0
         pieces = [self._pieces[number] for number in numbers]
+        heft = sum(self.compiler._heft(piece.product) for piece in pieces)
         for piece, function in zip(pieces, self.compiler._link([piece.product for piece in pieces])):
             piece.product = function
+        return float(heft)
 
     def run(self, number: int, call: Call, conditions: Conditions, timeout: float, afresh: bool) -> Reply:
         if afresh:
@@ -128,7 +132,7 @@ class Workshop:
             observation = self._observe(number, call, conditions)
             return Reply(observation, spoils_worker=not observation.returned and not self._device_works())
         if self._hangs >= _MOST_HANGS_IN_A_PACK and not afresh:
-            return Reply(Observation(Outcome.UNSUPPORTED, "the cases before it kept hanging"))
+            return Reply(KEPT_HANGING)
         observation = self._runner.ask(timeout, number, call, conditions)
         self._hangs += observation.outcome is Outcome.HUNG
         return Reply(observation)

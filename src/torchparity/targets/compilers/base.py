@@ -150,6 +150,10 @@ class Compiler(Target):
         whole, places = merging.merge(lowered)
         return merging.separate(self.compile(*whole), lowered, places)
 
+    def _heft(self, lowered: Any) -> float:
+        """What linking it costs, where a simple graph is 1."""
+        return 1
+
     def _listing(self, graph: Graph, lowered: bool) -> Listing:
         """The code to keep beside a script. Unless `lowered`, it must not run the stage that failed."""
         return Listing(".fx.txt", graph.module.print_readable(print_output=False))

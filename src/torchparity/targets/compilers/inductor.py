@@ -15,6 +15,8 @@ from torchparity.targets.compilers.merging import Function, Graph
 from torchparity.targets.device import Device
 from torchparity.targets.names import DEVICES
 
+_ONE_THREAD = "torch.set_num_threads(1)  # the generated code depends on it"
+
 
 def compile_for_any_size(model: Any, example: Any) -> Any:
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
@@ -64,6 +66,9 @@ class Inductor(Compiler):
         cpp_kernels.build([kernels for _, kernels in lowered])
         return [function for function, _ in lowered]
 
+    def _heft(self, lowered: Any) -> float:
+        return sum(kernel.source.count(";") for kernel in lowered[1]) / 15
+
     def _listing(self, graph: Graph, lowered: bool) -> Listing:
         modules: list[str] = []
         with internals.inductor_code_goes_to(modules.append):
@@ -72,8 +77,10 @@ class Inductor(Compiler):
 
     def _route(self, mode: Mode) -> Route:
         if mode is Mode.SYMBOLIC:
-            return Route(source_of(compile_for_any_size), "model", "compile_for_any_size(program, example)")
-        return Route("", "model", "torch.compile(program, fullgraph=True, dynamic=False)")
+            return Route(
+                f"{_ONE_THREAD}\n\n{source_of(compile_for_any_size)}", "model", "compile_for_any_size(program, example)"
+            )
+        return Route(_ONE_THREAD, "model", "torch.compile(program, fullgraph=True, dynamic=False)")
 
     def _warm_up(self) -> None:
         torch_internals.load_lazy_modules()

@@ -87,7 +87,7 @@ class Iree(Compiler):
         r"failed to legalize|[Uu]nimplemented|[Uu]nsupported|not (yet )?(supported|implemented)|[Oo]nly support"
         r"|undefined symbol|cannot be converted to LLVM IR|LLVM Translation failed|unregistered"
     )
-    _costs = Costs(lowering=35, pack=100, member=90, most_graphs=12)
+    _costs = Costs(lowering=35, pack=300, member=45, most_graphs=24)
 
     def __init__(self) -> None:
         internals.make_iree_single_threaded()
@@ -95,16 +95,19 @@ class Iree(Compiler):
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
         return dict(aot.current_aot_decompositions())
 
-    def _lower(self, graph: Graph) -> Graph:
+    def _lower(self, graph: Graph) -> tuple[Graph, int]:
         results = [node.meta["val"] for node in graph.module.graph.output_node().all_input_nodes]
         if any(map(torch.is_tensor, graph.inputs)) and not all(map(torch.is_tensor, results)):
             raise NotImplementedError("Turbine exports only functions that return tensors")
-        run_compiler(import_graphs(main=graph.module.graph), "torch-to-iree")
-        return graph
+        return graph, run_compiler(import_graphs(main=graph.module.graph), "torch-to-iree").count(b"\n")
+
+    def _heft(self, lowered: Any) -> float:
+        lines: int = lowered[1]
+        return max(1, (lines - 40) / 6)
 
     def _link(self, lowered: list[Any]) -> list[Function]:
         """One module, with a function for each graph."""
-        graphs = {label(number): mark(graph.module.graph, number) for number, graph in enumerate(lowered)}
+        graphs = {label(number): mark(graph.module.graph, number) for number, (graph, _) in enumerate(lowered)}
         binary = run_compiler(import_graphs(**graphs))
 
         def loaded_late(name: str) -> Function:  # the runtime starts a thread, after which a process cannot fork
