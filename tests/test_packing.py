@@ -1,5 +1,6 @@
 """The mechanism that all compilers share, on a toy whose faults are known."""
 
+from contextlib import closing
 from random import Random
 
 import pytest
@@ -8,7 +9,12 @@ from conftest import BACKENDS, script_statuses, torchparity
 from torchparity.calls.call import Call
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.engine.compiled.budget import budget_for
-from torchparity.settings import Effort
+from torchparity.engine.compiled.check import CompiledCheck
+from torchparity.engine.limits import Limits
+from torchparity.engine.planner import Case
+from torchparity.engine.sandbox import Sandbox
+from torchparity.engine.worker import Recipe
+from torchparity.settings import Effort, Settings
 from torchparity.targets.compilers import diagnostics
 from torchparity.targets.compilers.model import at_other_sizes, graph_key
 from torchparity.variations import VARIATIONS, Axis
@@ -63,11 +69,15 @@ def test_hangs_are_found_in_the_compiler_and_in_its_code(check):
     assert found == {("aten.abs.default", "hang", "lowering"), ("aten.neg.default", "hang", "run")}
 
 
-def test_deep_effort_runs_a_graph_at_other_sizes(check):
-    run = check(f"{TOY}:Specialising", "--op", "aten.bitwise_not_.default", "--effort", "deep", "--dtype", "int64")
-    assert run.findings
-    assert all("symbolic shapes" in finding["traits"] and finding["kind"] == "shape" for finding in run.findings)
-    assert all(script_statuses([run.script(finding) for finding in run.findings[:1]]).values())
+def test_deep_effort_runs_a_graph_at_other_sizes(tmp_path):
+    op, name = "aten.neg.default", f"{TOY}:Specialising"
+    calls = [Call.of(op, TensorSpec.of([1, 2], "float32", (length,))) for length in (3, 40)]
+    with closing(Sandbox(Recipe("cpu"), 30)) as reference, closing(Sandbox(Recipe(name), 30)) as target:
+        check = CompiledCheck(op, calls, target, reference, Limits(), Settings(name, effort=Effort.DEEP))
+        (finding,) = check.run([list(map(Case, calls, reference.observe(calls)))]).findings
+    assert finding.kind == "shape" and "symbolic shapes" in finding.traits
+    (tmp_path / "script.py").write_text(finding.script)
+    assert all(script_statuses([tmp_path / "script.py"]).values())
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -64,8 +64,6 @@ class Stalling(torchparity.Compiler):
 class Specialising(torchparity.Compiler):
     """Bakes in the length that it was compiled for."""
 
-    _costs = FEW_GRAPHS._replace(lowering=1500)
-
     def compile(self, graph, inputs):
         lengths = [len(y) if y.dim() else None for y in graph(*inputs)]
         return lambda *inputs: [y if n is None else y[:n] for y, n in zip(graph(*inputs), lengths)]

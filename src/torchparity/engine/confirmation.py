@@ -1,6 +1,7 @@
 """From one failing case to a small example that fails in a fresh process."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torchparity.calls.call import Call
@@ -8,7 +9,7 @@ from torchparity.engine import sequences
 from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.shrinker import Attempt, Shrinker, Shrunk, Trial
 from torchparity.engine.simplifications import trimmed
-from torchparity.judge.judge import Judge, judge_reference
+from torchparity.judge.judge import judge_reference
 from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
 from torchparity.judge.verdict import CPU_AT_FAULT, Difference, Verdict, skipped
 
@@ -32,7 +33,9 @@ class Example(NamedTuple):
 
 
 class Confirmer:
-    def __init__(self, target: Sandbox, reference: Sandbox, judge: Judge) -> None:
+    def __init__(
+        self, target: Sandbox, reference: Sandbox, judge: Callable[[Call, Observation, Observation], Verdict]
+    ) -> None:
         self._target, self._reference, self._judge = target, reference, judge
 
     def shrink(self, failure: Trial, attempt: Attempt | None = None, most_tries: int = _MOST_TRIES) -> Shrunk:

@@ -102,7 +102,7 @@ class CompiledCheck(OperatorCheck):
         packer = Packer(self._target, static is not None, _MEMORY if is_limited else None)
         share = _SYMBOLIC_SHARE if static else 1
         judge = partial(self.judged, packer)
-        confirmer = Confirmer(self._target, self._reference, self._judge)
+        confirmer = Confirmer(self._target, self._reference, lambda *sides: judge(*sides).verdict)
         investigation = Investigation(self._op, packer, judge, self._reference, confirmer)
         for trial in self.trials(cases, packer, self._budget.plan * share):
             if trial.verdict.status is Status.PASSED:

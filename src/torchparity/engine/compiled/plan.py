@@ -64,7 +64,7 @@ class Candidate:
         self.features: dict[Any, float] = {("size", size): 6, ("rank", rank): 4}
         self.features |= dict.fromkeys(names, 10) | {(name, traits[name]): 2 for name in names}
         if len(dtypes) == 1:
-            self.features |= {dtypes[0]: 10 if kind != "rare" else 2, (dtypes[0], min(size, 5) // 2): 1}
+            self.features |= {dtypes[0]: 16 if kind != "rare" else 2, (dtypes[0], min(size, 5) // 2): 1}
         elif dtypes:
             self.features[tuple(DTYPES[tensor.dtype].kind for _, tensor in call.tensors()[:4])] = 2
         self.features |= {(kind, size): 3, (kind, "rank", min(rank, 3)): 1} | {(kind, name): 1.5 for name in names}
@@ -125,6 +125,7 @@ class Riders:
         self._op, self._reference, self._rng = op, reference, Random(f"{op} {seed}")
         # Each class of dtypes and sizes goes through all the variations before it repeats one.
         self._decks: dict[tuple[str, int], Iterator[Variation]] = {}
+        self._dtypes_seen: set[frozenset[str]] = set()
 
     def for_graphs(self, calls: list[Call], count: int) -> list[Case]:
         drafts = [(call, root) for call in calls if not is_sealed(call) for root in self._roots(call, count)]
@@ -144,6 +145,9 @@ class Riders:
         if deck not in self._decks:
             self._decks[deck] = itertools.cycle(shuffled(_VALUES, self._rng))
             count = min(3 * count, 2 * len(_VALUES))
+        if call.numel > 1 and (dtypes := frozenset(roles.dtypes_of(call))) not in self._dtypes_seen:
+            self._dtypes_seen.add(dtypes)
+            count = max(count, len(_VALUES))
         if call.signature.is_scalar:
             count *= 8  # a number has one value, where a tensor has many
         count = 2 if call.numel > _MOST_ELEMENTS_FOR_RIDERS else count
