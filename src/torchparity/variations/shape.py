@@ -182,6 +182,21 @@ def thousands(call: Call, rng: Random) -> Iterator[Call]:
     return _resize(call, rng, (1031, 4099, 4099), most_elements=13_000)
 
 
+def _register_long_sum(dtype: str, length: int, value: int) -> None:
+    @variation(Axis.SHAPE, draws=3, name=f"long_sum_of_{dtype}", effort=Effort.NORMAL, alone=True)
+    def long_sum(call: Call, rng: Random) -> Iterator[Call]:
+        """Length, a narrow dtype and values that don't cancel: pairs alone would meet all three only by luck."""
+        for long in () if call.signature.pointwise else _resize(retype(call, dtype), rng, (length,), 3 * length):
+            data = {slot: tensor.with_values([value]) for slot, tensor in roles.with_role(long, Role.DATA)}
+            yield long.replace_all(data | {slot: t.with_values([0]) for slot, t in roles.with_role(long, Role.INDEX)})
+
+
+for _dtype, _value in (("bool", 1), ("uint8", 3), ("int8", 3), ("int16", 100), ("int32", 2**23)):
+    _register_long_sum(_dtype, 523, _value)
+for _dtype in ("float16", "bfloat16"):
+    _register_long_sum(_dtype, 4099, 1)
+
+
 @variation(Axis.SHAPE, draws=3, effort=Effort.NORMAL)
 def past_two_to_the_16(call: Call, rng: Random) -> Iterator[Call]:
     """Grid dimensions and short indices end at 65,535."""
