@@ -84,7 +84,9 @@ def facts_of_shards(
         return []
     sizes = [shape[dim] for shape, dim in sharded]
     facts = list(_facts_of_dims(call, *sharded[0]))
-    facts += [f"{call.label(slot)} is {tensor.rank}-d" for slot, tensor in inputs]
+    for slot, tensor in inputs:
+        is_mask = roles.role(call, slot, tensor) is roles.Role.MASK  # which indexes unlike integers of its rank
+        facts.append(f"{call.label(slot)} is {f'a {tensor.rank}-d mask' if is_mask else f'{tensor.rank}-d'}")
     facts += ["no empty shard"] if all(Placement(ranks).span(size, ranks - 1)[1] for size in sizes) else []
     facts += ["even shards"] if all(size and size % ranks == 0 for size in sizes) else []
     facts += ["the sharded dimensions are equally long"] if len(sizes) > 1 and len(set(sizes)) == 1 else []

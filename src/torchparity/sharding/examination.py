@@ -124,6 +124,9 @@ def _is_meaningless(call: Call) -> bool:
     """Calls that no public function makes, and that these kernels run all the same."""
     if call.get("normalized_shape") == ():
         return True
+    if call.signature.family.endswith("d_with_indices_backward"):  # a window that is all padding has no index
+        plane = math.prod(call.get("self").shape[-3 if "3d" in call.op else -2 :])
+        return not all(0 <= index < plane for index in call.get("indices").values)
     if not call.op.startswith("aten._fft_"):
         return False
     shape, dims, length = call.get("self").shape, call.get("dim"), call.get("last_dim_size")
@@ -287,7 +290,8 @@ class _Examination:
         is_open = not self._job.options.incorrect_only
         anything = tuple(placements_for(output) if is_open else frozenset() for output in outputs)
         table = evidence.survivors[None]
-        table |= dict.fromkeys(sorted(focus or ()) or (_searched(trial) if self._job.search else ()), anything)
+        searched = filter(trial.may_lie, _searched(trial)) if self._job.search else ()
+        table |= dict.fromkeys(sorted(focus or ()) or searched, anything)
         for rule in sorted(registered):
             if rule.can_be_simulated:
                 self._claims.setdefault((ranks, rule.inputs), []).append(rule)

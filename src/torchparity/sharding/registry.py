@@ -176,7 +176,7 @@ class Lookup:
         return Kernel(Call.of(op, *plain, **{k: v for k, v in keywords.items() if k in known}), self._device)
 
     def _add(self, strategy: internals.Strategy) -> None:
-        if (rule := self._rule(strategy)) and not rule.only_replicates:
+        if (rule := self._rule(strategy)) and not rule.only_replicates and self._trial.may_lie(rule.inputs):
             self.rules.add(rule)
 
     def _rule(self, strategy: internals.Strategy) -> Rule | None:

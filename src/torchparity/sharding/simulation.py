@@ -58,7 +58,7 @@ class Kernel:
         self._operator, self._device = call.signature.operator, device
         self._moves = device.type != "cpu"
         tensors, inputs = call.tensors(), inputs_of(call)
-        self._hosts = [spec.host for _, spec in inputs]
+        self.hosts = [spec.host for _, spec in inputs]
         self._outs = [torch_dtype(spec.dtype) for slot, spec in tensors if is_out(call, slot)]
         slots = [slot for slot, _ in inputs] + [slot for slot, _ in tensors if is_out(call, slot)]
         holes: Any = [_Hole(slots.index(slot)) for slot, _ in tensors]
@@ -71,7 +71,7 @@ class Kernel:
     def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`tensors` has the inputs, and then the `out=` arguments."""
         if self._tensors_lead:
-            args = (*tensors[: len(self._hosts)], *self._args[len(self._hosts) :])
+            args = (*tensors[: len(self.hosts)], *self._args[len(self.hosts) :])
         else:
             args = tuple([_filled(value, tensors) for value in self._args])
         return args, self._kwargs and {name: _filled(value, tensors) for name, value in self._kwargs.items()}
@@ -82,7 +82,7 @@ class Kernel:
         for position in self.written:
             tensors[position] = tensors[position].clone()
         if self._moves:
-            tensors = [tensor if host else tensor.to(self._device) for tensor, host in zip(tensors, self._hosts)]
+            tensors = [tensor if host else tensor.to(self._device) for tensor, host in zip(tensors, self.hosts)]
         for dtype in self._outs:
             tensors.append(torch.empty(0, dtype=dtype, device=self._device))
         args, kwargs = self.arguments(tensors)
@@ -153,6 +153,10 @@ class Trial:
         self._splitters = [Splitter(tensor) for tensor in self.inputs]
         self._parts: dict[tuple[int, str, int, int, bool], Sequence[torch.Tensor] | None] = {}
         self._wanted: dict[tuple[int, str, int], list[Array] | None] = {}
+
+    def may_lie(self, placements: Placements) -> bool:
+        """An argument that kernels read on the host, such as a list of scalars, is never split."""
+        return all(placement == REPLICATED for placement, host in zip(placements, self.kernel.hosts) if host)
 
     def split(
         self, placements: Placements, ranks: int, seed: int, simple: bool = False

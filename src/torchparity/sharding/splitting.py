@@ -34,7 +34,7 @@ def to_array(tensor: torch.Tensor) -> Array:
         tensor = tensor.detach().cpu()
         if tensor.dtype.itemsize <= 2 and tensor.is_floating_point():
             tensor = tensor.float()
-        return (tensor.cfloat() if tensor.dtype == torch.complex32 else tensor).numpy(force=True)
+        return (tensor.to(torch.complex64) if tensor.dtype == torch.complex32 else tensor).numpy(force=True)
 
 
 @cache
@@ -136,14 +136,10 @@ class Splitter:
 
 
 def _parts_on_grid(values: Array, placement: str, dice: Array) -> Array:
-    parts: Array
-    if placement == "P(sum)":
-        parts = values * dice[0] + dice[1]
-    elif placement == "P(avg)":
-        parts = values + dice[1]
-    else:
-        parts = values - dice[2] if placement == "P(max)" else values + dice[2]
-    return parts
+    owner, offset, gap = dice
+    if placement in ADDITIVE:
+        return np.asarray((values * owner if placement == "P(sum)" else values) + offset)
+    return np.asarray(values - gap if placement == "P(max)" else values + gap)
 
 
 @cache

@@ -245,7 +245,7 @@ class Validation:
         left = set().union(*support.values())
         keys = list(support)
         self._rng.shuffle(keys)
-        bases = []
+        bases: list[tuple[Call, frozenset[Any]]] = []
         while left and len(bases) < _MOST_BASES:
             key = max(keys, key=lambda key: len(support[key] & left))
             bases.append((roots[key], frozenset(support[key] & left)))
