@@ -33,8 +33,9 @@ from torchparity.sources.siblings import stem
 from torchparity.targets.cpu import Cpu
 from torchparity.variations.preconditions import meets_preconditions
 
-# Sets of ordinary values for a sample. A tiny one gets more, since each shows less.
-_TRIALS, _TINY_TRIALS = 5, 10
+# Sets of ordinary values for a sample. A tiny one gets more, since each shows less. To a pointwise operator every
+# element is a trial of its own.
+_TRIALS, _TINY_TRIALS, _POINTWISE_TRIALS = 5, 8, 3
 _SWITCHES = ("dropout_p", "dropout", "train", "training")
 _MOST_OUTPUTS, _MOST_MIXTURES = 12, 40
 # PyTorch promises nothing about NaN and infinity where the judge needs one of these.
@@ -302,6 +303,9 @@ class _Examination:
         """Each with its root, and with which of the facts about values it breaks."""
         values = Values(self._job.root, self._rng)
         wanted = _TINY_TRIALS if self._call.numel < 8 else _TRIALS
+        specials = ["nan", "infinity"]
+        if is_pointwise(self._call) and self._call.numel >= 8 and not self._job.focus:
+            wanted, specials = _POINTWISE_TRIALS, [self._rng.choice(specials)]
         deferred: list[tuple[Call, Trial]] = []
         for root in itertools.islice(values.ordinary(), 2 * wanted):
             if trial := first if root is self._job.root else self._variant(root, first):
@@ -313,7 +317,7 @@ class _Examination:
                     break
         if _casts_to_integer(self._call) or any(e.promise in _OPEN_IF_NOT_FINITE for e in entries_for(self._call)):
             return
-        for name in ("nan", "infinity"):
+        for name in specials:
             if (special := values.special(name)) and (trial := self._variant(special, first)):
                 deferred.append((special, trial))
         yield from ((root, trial, broken) for root, trial in deferred if (broken := _broken_fact(trial)))
@@ -344,7 +348,7 @@ class _Examination:
         table = evidence.survivors.setdefault(broken, {})
         # Whether a pointwise result's shards fit together doesn't depend on the values. Nor is a shard blamed for NaN:
         # the CPU's vector and scalar loops treat it differently, and a shard's length chooses between them.
-        is_spare = broken is not None or (is_pointwise(self._call) and seed > self._job.seed + 1)
+        is_spare = broken is not None or (is_pointwise(self._call) and seed > self._job.seed)
         for inputs, before in list(ordinary.items()):
             before = table.get(inputs, before)
             if not all(before) or (is_spare and _stays_sharded(before)):

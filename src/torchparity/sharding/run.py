@@ -52,8 +52,10 @@ def run_sharding(options: Options, selection: Selection, jobs: int | None, out: 
         results = Results(options, registered.torch)
         printer.start(ops, options)
         executor.grow(min(jobs, len(ops)))
+        # The quick ones last, so that the lanes finish together.
+        in_turn = sorted(ops, key=lambda op: op.endswith("out")) if len(ops) < 16 * jobs else ops
         try:
-            for result in executor.run(_task(op, ops, catalogue, options) for op in ops):
+            for result in executor.run(_task(op, ops, catalogue, options) for op in in_turn):
                 results.ops.append(result)
                 printer.advance(result)
             results.complete = True

@@ -261,12 +261,13 @@ class Values:
         if is_sealed(self._root):
             return
         yield self._fresh(mixed=True)
-        yield self._with(self._fresh(mixed=True), "ties")
-        while True:
-            call = self._fresh(mixed=False)
-            if self._operands and rng.random() < 0.3:
-                yield self._sprinkled(call, self._operands)
+        for turn in itertools.cycle(shuffled(range(3), rng)):
+            if turn == 0:
+                yield self._with(self._fresh(mixed=True), "ties")
+            elif turn == 1 and self._operands:
+                yield self._sprinkled(self._fresh(mixed=False), self._operands)
             else:
+                call = self._fresh(mixed=False)
                 yield self._with(call, rng.choice(_ORDINARY_VALUES)) if rng.random() < 0.4 else call
 
     def special(self, name: str) -> Call | None:

@@ -21,8 +21,10 @@ from torchparity.sharding.notation import REPLICATED, Placements, Rule
 from torchparity.sharding.results import Counterexample, OperatorResult, Options, RuleResult, Verdict
 from torchparity.sharding.samples import Sampler, structure_of
 
-# Samples for an operator, and how many of them are searched for missing rules. Pointwise operators are all alike.
-_SAMPLES, _SEARCHED, _POINTWISE_SAMPLES = 80, 48, 28
+# Each argument is another way for samples to differ. Pointwise operators are all alike.
+_SAMPLES_PER_ARGUMENT, _SAMPLES, _POINTWISE_SAMPLES = 16, 80, 28
+# How many of them are searched for missing rules.
+_SEARCHED = 48
 # A look-up through a decomposition takes ten times as long as testing a sample does.
 _DECOMPOSED_SAMPLES = 48
 # By a condition's number of facts, how many rows it must survive that played no part in choosing it. A longer one is
@@ -88,8 +90,7 @@ class Validation:
 
     def _survey(self) -> None:
         """Test the registered rules on every sample, and look for others on the first ones."""
-        usual = _DECOMPOSED_SAMPLES if self._result.method == DECOMPOSITION else _SAMPLES
-        most = self._options.max_samples or (_POINTWISE_SAMPLES if is_pointwise(self._seeds[0]) else usual)
+        most = self._options.max_samples or self._usual_samples()
         seeds = iter(self._sampler.seeds())
         # Every seed of the user's is tested. PyTorch's many similar ones leave room for variations.
         is_given = self._options.calls or not self._op.startswith("aten.")
@@ -97,6 +98,13 @@ class Validation:
         if self._roots:
             wanted = most if self._options.max_samples else max(most, len(self._roots) + most // 2)
             self._sample(itertools.islice(self._sampler.variants(list(self._roots)), 8 * most), wanted)
+
+    def _usual_samples(self) -> int:
+        if is_pointwise(self._seeds[0]):
+            return _POINTWISE_SAMPLES
+        arguments = sum(not parameter.is_out for parameter in self._seeds[0].signature.parameters)
+        most = _DECOMPOSED_SAMPLES if self._result.method == DECOMPOSITION else _SAMPLES
+        return min(_SAMPLES_PER_ARGUMENT * (arguments + 1), most)
 
     def _sample(self, drafts: Iterable[Call], wanted: int) -> None:
         drafts = iter(drafts)
