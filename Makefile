@@ -17,7 +17,7 @@ test: setup
 
 bench: setup
 	$(BIN)/python benchmarks/checker.py
-	$(BIN)/python benchmarks/compilers.py speed
+	$(BIN)/python benchmarks/compilers.py compare --count 60
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
-"""The compiler targets: `speed` beside one case a graph, `agreement` with that route, and the cost of a `sweep`.
+"""The compiler targets: `compare` their speed and verdicts with one case a graph, or time a `sweep` of core operators.
 
-Run `speed` alone on the machine.
+Run it alone on the machine.
 """
 
 import argparse
@@ -76,45 +76,39 @@ class Mix:
         self._target.close()
 
 
-def speed(target: str, options: argparse.Namespace) -> None:
-    mix = Mix(target, Effort[options.effort.upper()])
-    warm_up, *sample = Random(0).sample(mix.trials, (options.count or 25) + 1)
-    mix.alone(warm_up)
-    start = time.perf_counter()
-    for entry in sample:
-        mix.alone(entry)
-    public = len(sample) / (time.perf_counter() - start)
-    cases, graphs = len(mix.trials), len(mix.one_for_each_graph)
-    print(
-        f"{target}: {cases:,} cases ({len(mix.failing):,} failing) on {graphs} graphs in {mix.seconds:.1f} s: "
-        f"{cases / mix.seconds:.0f} cases/s against {public:.2f} alone, {cases / mix.seconds / public:.0f}x; "
-        f"counting only graphs, {graphs / mix.seconds / public:.1f}x"
-    )
-    mix.close()
-
-
 def _verdict(trial) -> str:
     difference = trial.verdict.difference
     return f"{difference.kind} {difference.severity}" if difference else trial.verdict.status.value
 
 
-def agreement(target: str, options: argparse.Namespace) -> None:
-    """A third of the sample failed, a third is spread over the graphs, and the rest is drawn from all cases."""
+def compare(target: str, options: argparse.Namespace) -> None:
+    """A third of the sample failed, a third is spread over the graphs, and the rest, which is timed, is from all."""
+    started = time.perf_counter()
     mix, rng, count = Mix(target, Effort[options.effort.upper()]), Random(options.seed), options.count or 300
     pools = (mix.failing, mix.one_for_each_graph)
-    sample = {id(entry): entry for pool in pools for entry in rng.sample(pool, min(count // 3, len(pool)))}
-    rest = [entry for entry in mix.trials if id(entry) not in sample]
-    verdicts = Counter()
-    for entry in [*sample.values(), *rng.sample(rest, count - len(sample))]:
+    pointed = {id(entry): entry for pool in pools for entry in rng.sample(pool, min(count // 3, len(pool)))}
+    rest = [entry for entry in mix.trials if id(entry) not in pointed]
+    warm_up, *sample = rng.sample([*pointed.values(), *rng.sample(rest, count + 1 - len(pointed))], count + 1)
+    mix.alone(warm_up)
+    verdicts, times = Counter(), []
+    for entry in sample:
+        if (start := time.perf_counter()) > started + options.seconds:
+            break
         packed, single = entry[2], mix.alone(entry)
+        times += [time.perf_counter() - start] * (id(entry) not in pointed)
         agree = _verdict(packed) == _verdict(single)
         verdicts[_verdict(packed) if agree else "disagreement"] += 1
         if not agree:
-            sides = (f"{_verdict(trial)} {trial.actual.message[:150]}" for trial in (packed, single))
-            print(
-                f"  {describe_call(packed.call)[:300]}\n    packed: {next(sides)}\n    alone: {next(sides)}", flush=True
-            )
-    print(f"{target}: {count - verdicts['disagreement']} of {count} agree: {dict(verdicts)}")
+            print(f"  {describe_call(packed.call)[:300]}")
+            for name, trial in (("packed", packed), ("alone", single)):
+                print(f"    {name}: {_verdict(trial)} {trial.actual.message[:150]}", flush=True)
+    public, cases, graphs = len(times) / sum(times), len(mix.trials), len(mix.one_for_each_graph)
+    print(
+        f"{target}: {cases:,} cases ({len(mix.failing):,} failing) on {graphs} graphs in {mix.seconds:.1f} s: "
+        f"{cases / mix.seconds:.0f} cases/s against {public:.2f} alone, {cases / mix.seconds / public:.0f}x; "
+        f"counting only graphs, {graphs / mix.seconds / public:.1f}x"
+    )
+    print(f"{target}: {verdicts.total() - verdicts['disagreement']} of {verdicts.total()} agree: {dict(verdicts)}")
     mix.close()
 
 
@@ -141,12 +135,13 @@ def sweep(target: str, options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (speed, agreement, sweep)}
+    measures = {measure.__name__: measure for measure in (compare, sweep)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("targets", nargs="*", default=list(COMPILERS))
     parser.add_argument("--count", type=int, help="cases to compile alone, or operators to sweep")
     parser.add_argument("--effort", default="quick", choices=("quick", "normal"), help="of the mix")
+    parser.add_argument("--seconds", type=float, default=3600, help="stop comparing a target after so long")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2, help="of the sweep")
     parser.add_argument("--out", type=Path, help="keep the sweep's findings here")

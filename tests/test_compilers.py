@@ -19,8 +19,8 @@ EXPECTED = {
         ("floor_divide.default", "value"),
         "cpp_fused",
     ),
-    "torch-mlir": ("index_put.default,ceil.float", "float32", ("index_put.default", "crash"), "torch.aten.index_put"),
-    "iree": ("remainder.Tensor,add.int", "uint8,int64", ("remainder.Tensor", "value"), "linalg.generic"),
+    "torch-mlir": ("index_put.default,ceil.float", None, ("index_put.default", "crash"), "torch.aten.index_put"),
+    "iree": ("remainder.Tensor,add.int", None, ("remainder.Tensor", "value"), "linalg.generic"),
     "onnxruntime": ("nonzero.default,constant_pad_nd.default", "float32", ("nonzero.default", "shape"), "NonZero"),
 }
 
@@ -33,7 +33,8 @@ def test_a_real_bug_is_found_and_its_script_fails(target, check, tmp_path):
     scratch.mkdir()
     # Inductor keeps its precompiled header under TMPDIR, and building that again would take half a minute.
     env = {"TMPDIR": str(scratch)} if target != "inductor" else {}
-    run = check(target, "--op", ",".join(ops), "--dtype", dtype, "--effort", "quick", "--jobs", "1", env=env)
+    only = ("--dtype", dtype) if dtype else ()  # calls on Python numbers have none
+    run = check(target, "--op", ",".join(ops), *only, "--effort", "quick", "--jobs", "1", env=env)
     errors = [finding for finding in run.findings if finding["severity"] == "error"]
     finding = next(f for f in errors if (f["op"], f["kind"]) == (f"aten.{faulty}", kind))
     assert (run.status, finding["stage"]) == (1, "run")
