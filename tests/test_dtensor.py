@@ -1,6 +1,7 @@
 """`check dtensor`, over real gloo ranks."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,12 @@ from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json, to_json
 from torchparity.calls.placement import REDUCTIONS, Placement, local_part
 from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.engine.distribution import distribute
+from torchparity.engine.planner import Case
+from torchparity.judge.observation import USUAL
+from torchparity.judge.observe import observe
+from torchparity.settings import Effort
+from torchparity.targets.base import Target
 from torchparity.targets.dtensor import declines
 from torchparity.variations.placements import is_distributable
 
@@ -69,6 +76,15 @@ def test_placements_survive_the_codec():
     call = Call.of("aten.clone.default", spec)
     assert from_json(to_json(call)).mesh == (2, 2)
     assert from_json(to_json(call)) == call
+
+
+def test_deep_effort_adds_a_two_by_two_mesh():
+    call = Call.of("aten.relu.default", TensorSpec.of([-1, 2, -3, 4, 5], "float32"))
+    expected = observe(Target(), call, USUAL)
+    settings = SimpleNamespace(effort=Effort.DEEP, world_size=3)
+    calls = [case.call for batch in distribute(call.op, [[Case(call, expected)]] * 12, settings) for case in batch]
+    assert {call.mesh for call in calls} == {(3,), (2, 2)}
+    assert any(not any(p.is_replicated for p in call.args[0].placements) for call in calls if call.mesh == (2, 2))
 
 
 @pytest.fixture(scope="module")

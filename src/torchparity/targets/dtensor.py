@@ -113,6 +113,14 @@ class OneRank(Target):
         self.claims: list[tuple[torch.Size, torch.dtype]] = []
 
     def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._run(op, args, kwargs)
+        except Exception as error:
+            if declines(error):  # gathering too, since gloo lacks some reductions of complex numbers
+                raise NotImplementedError(str(error)) from error
+            raise
+
+    def _run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         specs = iter(self._call.tensors())
         everywhere = tuple(map(Placement, self._mesh.shape))
         written: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -126,12 +134,7 @@ class OneRank(Target):
 
         positional = _map_tensors(distribute, args)
         named = {name: _map_tensors(distribute, value) for name, value in kwargs.items()}
-        try:
-            result = op(*positional, **named)
-        except Exception as error:
-            if declines(error):
-                raise NotImplementedError(str(error)) from error
-            raise
+        result = op(*positional, **named)
         _map_tensors(self._finish, result)
         # If another rank has raised, gathering would wait for it, and that wait would be ours and not DTensor's.
         self._await_others()
