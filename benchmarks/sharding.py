@@ -1,6 +1,6 @@
 """The validator of DTensor's rules beside PyTorch's own, whole process against whole process. Run it alone.
 
-`speed` takes about four minutes, nearly all of them PyTorch's. `sweep` runs `--all-registered`.
+`speed` takes minutes, nearly all of them PyTorch's. `sweep [OPTION]...` runs `--all-registered`. The default is both.
 """
 
 import json
@@ -52,10 +52,9 @@ def describe(results: dict) -> str:
 def speed() -> None:
     runs = [validate(*WORKLOAD) for _ in range(3)]
     ours, alone = statistics.median(seconds for seconds, _, _ in runs), validate(*WORKLOAD, "--jobs", "1")[0]
+    print(f"torchparity: {ours:.1f} s, and {alone:.1f} s with --jobs 1\n  {describe(runs[0][2])}", flush=True)
     theirs = seconds_of([*PYTORCHS, *WORKLOAD])
-    print(f"PyTorch's validator: {theirs:.1f} s")
-    print(f"torchparity: {ours:.1f} s, {theirs / ours:.1f}x; with --jobs 1 {alone:.1f} s, {theirs / alone:.1f}x")
-    print(f"  {describe(runs[0][2])}")
+    print(f"PyTorch's validator: {theirs:.1f} s, {theirs / ours:.1f}x as long; {theirs / alone:.1f}x with --jobs 1")
 
 
 def sweep(*options: str) -> None:
