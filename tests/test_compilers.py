@@ -60,7 +60,7 @@ def test_a_broken_package_is_one_message(check, tmp_path):
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     run = check("torch-mlir", "--op", "aten.neg.default", env={"PYTHONPATH": path})
     assert run.status == 2
-    assert "built for another Python" in run.output and "pip install 'torchparity[torch-mlir]'" in run.output
+    assert "built for another Python" in run.output and "pip install --upgrade torch-mlir" in run.output
 
 
 def test_a_missing_package_is_named_with_its_remedy(monkeypatch):

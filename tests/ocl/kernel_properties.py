@@ -61,6 +61,13 @@ def test_moving_data(seed, shape, dtype):
 
 
 @drawn
+@given(seeds, st.permutations([0, 1, 2]), st.lists(st.sampled_from([2, 32, 33, 95]), min_size=3, max_size=3), dtypes)
+def test_transposing_in_tiles(seed, order, shape, dtype):
+    torch.manual_seed(seed)
+    agree(lambda x: x.permute(order).contiguous(), numbers(shape, dtype, 100))
+
+
+@drawn
 @given(seeds, shapes, dtypes)
 def test_indexing_one_dimension(seed, shape, dtype):
     torch.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""Everything that the device replaces in torch, each with its reason. `tests/ocl/test_patches.py` tests each."""
+"""Everything that the device replaces in torch, each with its reason. `tests/ocl/ordinary_use.py` tests each."""
 
 from typing import Any
 

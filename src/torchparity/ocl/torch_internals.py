@@ -29,7 +29,7 @@ bare_tensor: Callable[[tuple[int, ...], torch.dtype], torch.Tensor] = _accelerat
 def name_device(name: str) -> None:
     if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise ImportError(f"torch has room for one out-of-tree device, and {taken!r} has taken it.")
-    torch.utils.rename_privateuse1_backend(name)
+    torch.utils.backend_registration.rename_privateuse1_backend(name)
 
 
 def create_device(module: ModuleType, guard: Any) -> None:

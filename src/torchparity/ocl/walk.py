@@ -95,25 +95,27 @@ class Launch:
         self._plan = cl.Buffer(device.queue.context, flags, hostbuf=struct.pack(f"{len(plan)}q", *plan))
         self._kernel = device.programs.kernel(name, {"LANES": device.lanes, **defines})
         self._sizes = (self.groups * device.lanes,), (device.lanes,)
+        # `set_arg` tells kinds of argument apart by catching C++ exceptions, which take microseconds each.
+        self._set_block = self._kernel._set_arg_svm if device.is_shared else self._kernel.set_arg
 
     def __call__(self, *tensors: torch.Tensor | None, scalar: bytes = b"", status: Any = None) -> None:
         if not self.total:
             return
         device, kernel = runtime(), self._kernel
         offsets: list[Any] = [0] * 6
+        set_block = self._set_block
         with device.queue.lock:
             for number, tensor in enumerate(tensors):
                 if tensor is None:
                     kernel._set_arg_null(3 + number)
                 elif lease := getattr(tensor.untyped_storage(), "lease", None):
                     offsets[number] = tensor.storage_offset()
-                    kernel.set_arg(3 + number, lease.block.handle)
+                    set_block(3 + number, lease.block.handle)
                 else:
                     offsets[number] = self._set_unusual(3 + number, tensor)
             kernel.set_arg(0, self._plan)
-            # `set_arg` would find out that these are bytes by catching exceptions, which takes 10 microseconds.
             kernel._set_arg_buf(1, _CALL.pack(*offsets, scalar))
-            kernel.set_arg(2, (status or device.unread_status).handle)
+            set_block(2, (status or device.unread_status).handle)
             device.queue.launch(kernel, *self._sizes)
 
     def _set_unusual(self, position: int, tensor: torch.Tensor) -> int:
@@ -124,7 +126,7 @@ class Launch:
             self._kernel._set_arg_null(position)
             return 0
         block, start = locate(tensor.untyped_storage())
-        self._kernel.set_arg(position, block.handle)
+        self._set_block(position, block.handle)
         return int(tensor.storage_offset()) + start // tensor.element_size()
 
     def checked(self, size: int, *tensors: torch.Tensor | None, scalar: bytes = b"") -> None:

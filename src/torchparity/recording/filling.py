@@ -26,8 +26,8 @@ _ALIGNMENT = 64
 _LONGEST_MASK = 2**24
 _HIGHEST_RANK = 64
 _NUMBERS = (bool, int, float, complex)
-_KINDS = {"Tensor": (TensorSpec, *_NUMBERS), "int": (int, bool), "float": _NUMBERS, "number": _NUMBERS, "str": (str,)}
-_KINDS |= dict.fromkeys(("ScalarType", "Layout", "MemoryFormat", "Device"), (Symbol,))
+_KINDS: dict[str, tuple[type, ...]] = dict.fromkeys(("ScalarType", "Layout", "MemoryFormat", "Device"), (Symbol,))
+_KINDS |= {"Tensor": (TensorSpec, *_NUMBERS), "int": (int, bool), "float": _NUMBERS, "number": _NUMBERS, "str": (str,)}
 _ANY_ITEM = (*_NUMBERS, str, Symbol, TensorSpec)
 
 

@@ -87,7 +87,7 @@ def _compiler(name: str, *device: str) -> Target:
     except (ImportError, AttributeError) as error:
         raise TorchparityError(
             f"The target {name} cannot use {requirements.versions(name)} with torch {torch.__version__}: {error}. "
-            f"Try {requirements.install_command(name)} --upgrade"
+            f"Try pip install --upgrade {' '.join(requirements.COMPILERS[name].distributions)}"
         ) from error
     return compiler
 

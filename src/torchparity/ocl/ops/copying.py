@@ -15,11 +15,13 @@ from torchparity.ocl.layout import Layout, contiguous, layout_of
 from torchparity.ocl.ops.overlap import refuse_overlap
 from torchparity.ocl.ops.registry import implements
 from torchparity.ocl.rehearsal import outputs, rehearse, scalar_bytes
+from torchparity.ocl.runtime import runtime
 from torchparity.ocl.tensors import CPU, NAME
 from torchparity.ocl.torch_internals import Operator
-from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Launch, in_memory_order, total_of
+from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Dim, Launch, groups_for, in_memory_order, total_of
 
 _COPY = torch.ops.aten.copy_.default
+_TILE, _CACHE_LINE = 32, 64
 
 
 @lru_cache(CACHED_PLANS)
@@ -30,7 +32,24 @@ def _copying(out: Layout, source: Layout, flipped: tuple[int, ...] = ()) -> Laun
         strides[dim] *= -1
     dims = in_memory_order(out.shape, out.strides, tuple(strides))
     size = out.dtype.itemsize
-    return Launch("copy", {"SIZE": size}, dims, (total_of(dims) * size >= STREAMED_FROM, start))
+    values = total_of(dims) * size >= STREAMED_FROM, start
+    return _transposing(dims, size, start) or Launch("copy", {"SIZE": size}, dims, values)
+
+
+def _transposing(dims: list[Dim], size: int, start: int) -> Launch | None:
+    """In tiles, if the two tensors are dense along different dimensions."""
+    rows = next((dim for dim in dims[1:] if dim.b == 1), None)
+    if runtime().lanes > 1 or not rows or (columns := dims[0]).a != 1 or abs(columns.b) * size < _CACHE_LINE:
+        return None
+    if not all(_TILE <= dim.size < 2**31 for dim in (columns, rows)):
+        return None
+    tiles = [
+        Dim(-(-dim.size // _TILE), dim.a * _TILE, dim.b * _TILE, _TILE << shift)
+        for dim, shift in ((columns, 0), (rows, 32))
+    ]
+    walk = [*tiles, *(dim for dim in dims[1:] if dim is not rows)]
+    values = columns.size, rows.size, columns.b, rows.a, start
+    return Launch("transpose", {"SIZE": size, "TILE": _TILE}, walk, values, groups_for(total_of(dims)), unit=1)
 
 
 @cache

@@ -209,7 +209,8 @@ def _on_cpu(value: Any) -> Any:
 
 
 def _lift_constants(module: torch.fx.GraphModule) -> list[Any]:
-    graph, constants = module.graph, []
+    graph = module.graph
+    constants: list[Any] = []
     for node in graph.find_nodes(op="get_attr"):
         with graph.inserting_before(next(other for other in graph.nodes if other.op != "placeholder")):
             lifted = graph.placeholder(f"constant{len(constants)}")

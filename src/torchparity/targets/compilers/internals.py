@@ -186,7 +186,7 @@ class OnnxExporter:
 
     def translate(self, module: torch.fx.GraphModule) -> Any:
         from onnxscript import ir
-        from torch.onnx._internal._lazy_import import onnxscript_apis
+        from torch.onnx._internal._lazy_import import onnxscript_apis  # type: ignore[attr-defined]
         from torch.onnx._internal.exporter import _constants, _core, _fx_passes, _ir_passes
 
         _fx_passes.insert_type_promotion_nodes(module)

@@ -55,7 +55,7 @@ def compile_with_iree(program: Any) -> Any:
     program = program.run_decompositions(aot.current_aot_decompositions())
     module = aot.export(program)
     module.session.set_flags(*FLAGS)
-    binary = module.compile(None, target_backends=None)
+    binary: Any = module.compile(None, target_backends=None)
     return load_on_iree(bytes(binary.map_memory()), program.graph, "main")
 
 

@@ -138,7 +138,7 @@ class Model:
         if self.takes_numbers:
             return [self._call.args[position] for position, _ in self._slots]
         specs = [spec for _, spec in self._call.tensors()]
-        built = {}
+        built: dict[Any, Any] = {}
         for group in build.storage_groups(specs):
             storage = build.new_storage([specs[n] for n in group])
             storage = storage if specs[group[0]].host else place(storage)
