@@ -145,6 +145,26 @@ def test_casts_round_as_the_cpus_do(dtype):
     agree(lambda x: x.to(dtype).view(bits), near)
 
 
+def test_a_repeated_call_follows_new_values_offsets_numbers_and_aliasing():
+    def calls(device):
+        table, numbers = torch.arange(24.0).view(6, 4).to(device), torch.tensor([0, 1, 1, 0, -1, 0]).to(device)
+        for start, value in ((0, 0.0), (2, -0.0), (0, 0.0), (4, 3)):
+            x, i = table[start : start + 2], numbers[start : start + 2]
+            yield from (x[i], x[i, i], *x.max(0), x.flip(1), x.masked_fill(i.bool()[:, None], value))
+            yield x.masked_fill(i.bool()[:, None], torch.tensor(start).to(device))
+            yield x.index_put((i,), torch.ones(2, 4, device=device), accumulate=True)
+
+    bits = [[result.cpu().flatten().view(torch.uint8).tolist() for result in calls(side)] for side in ("cpu", "ocl")]
+    assert bits[0] == bits[1]
+    x, good, bad = (torch.tensor(values).to("ocl") for values in ([1.0, 2.0], [0, 1], [0, 2]))
+    x.index_add_(0, good, x.clone()).index_add_(0, good, x.clone())
+    with pytest.raises(RuntimeError, match="share memory"):
+        x.index_add_(0, good, x[:])
+    assert x.tolist() == [4, 8]
+    with pytest.raises(IndexError):
+        x.index_add_(0, bad, x.clone())
+
+
 def test_results_that_are_streamed_past_the_cache():
     torch.manual_seed(0)
     x = torch.arange(3_300_003, dtype=torch.float32)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from torchparity.ocl import torch_internals
+from torchparity.ocl import tape, torch_internals
 from torchparity.ocl.layout import extent
 from torchparity.ocl.memory import Block
 from torchparity.ocl.runtime import runtime
@@ -25,6 +25,7 @@ class HostAccess:
 
     def __enter__(self) -> Self:
         runtime()  # raises in a forked child, where waiting for the device would never end
+        tape.spoil()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -60,6 +61,7 @@ def upload(source: Any, destination: Any = None) -> Any:
 
 def read_integers(tensor: torch.Tensor, count: int) -> list[int]:
     """The first elements of a new int64 tensor. Quicker than a view."""
+    tape.spoil()
     block, _ = locate(tensor.untyped_storage())
     address, token = block.open(0, 8 * count)
     integers: list[int] = (ctypes.c_int64 * count).from_address(address)[:]

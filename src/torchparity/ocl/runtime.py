@@ -31,6 +31,7 @@ class Runtime:
         # Where kernels report a bad index; and the same for those whose reports mean nothing.
         self.status: Block = kind(self.queue, ctypes.sizeof(_Status))
         self.unread_status: Block = kind(self.queue, ctypes.sizeof(_Status))
+        self._shared_status = _Status.from_address(self.status.address) if self.is_shared else None
         self.take_bad_index()
 
     def _wants_shared_memory(self, device: Any) -> bool:
@@ -44,6 +45,8 @@ class Runtime:
 
     def take_bad_index(self) -> int | None:
         """Wait for the kernels, and return an index that one of them found out of range."""
+        if self._shared_status and not self.queue.is_busy and not self._shared_status[0]:
+            return None
         address, token = self.status.open(0, 16)
         status = _Status.from_address(address)
         index = status[1] if status[0] else None

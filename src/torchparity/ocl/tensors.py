@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchparity.ocl import torch_internals
+from torchparity.ocl import tape, torch_internals
 from torchparity.ocl.layout import Layout, contiguous, extent
 from torchparity.ocl.memory import Block
 from torchparity.ocl.runtime import runtime
@@ -58,10 +58,13 @@ def allocate(layout: Layout) -> torch.Tensor:
     tensor, nbytes = bare_tensor(shape, dtype), extent(shape, strides) * dtype.itemsize
     if nbytes and tensor.stride() == strides:  # filling its empty storage takes half as long as setting another
         storage: Any = tensor.untyped_storage()
-        storage.lease = runtime().pool.take(nbytes)
-        torch_internals.swap_memory(storage, storage_at(storage.lease.block.address, DEVICE, nbytes))
-        return tensor
-    return view_on(new_storage(nbytes), dtype, 0, shape, strides)
+        storage.lease = lease = runtime().pool.take(nbytes)
+        torch_internals.swap_memory(storage, storage_at(lease.block.address, DEVICE, nbytes))
+    else:
+        tensor = view_on(new_storage(nbytes), dtype, 0, shape, strides)
+    if tape.current.tape:
+        tape.current.tape.allocated(tensor, layout)
+    return tensor
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -85,6 +88,7 @@ def resize_storage(storage: Any, nbytes: int) -> None:
 
 def set_view(tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> None:
     """Grows the storage if the view needs more."""
+    tape.spoil()
     elements = extent(tuple(shape), tuple(strides))
     if elements and (needed := (offset + elements) * tensor.element_size()) > storage.nbytes():
         resize_storage(storage, needed)

@@ -9,6 +9,7 @@ import torch
 
 from torchparity.ocl.layout import Shape
 from torchparity.ocl.runtime import runtime
+from torchparity.ocl.tape import Step, current
 from torchparity.ocl.tensors import DEVICE, locate
 
 # Plans that each kind of launch keeps.
@@ -94,16 +95,20 @@ class Launch:
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
         self._plan = cl.Buffer(device.queue.context, flags, hostbuf=struct.pack(f"{len(plan)}q", *plan))
         self._kernel = device.programs.kernel(name, {"LANES": device.lanes, **defines})
-        self._sizes = (self.groups * device.lanes,), (device.lanes,)
+        self._items, self._group = (self.groups * device.lanes,), (device.lanes,)
         # `set_arg` tells kinds of argument apart by catching C++ exceptions, which take microseconds each.
         self._set_block = self._kernel._set_arg_svm if device.is_shared else self._kernel.set_arg
 
-    def __call__(self, *tensors: torch.Tensor | None, scalar: bytes = b"", status: Any = None) -> None:
-        if not self.total:
-            return
-        device, kernel = runtime(), self._kernel
+    def __call__(self, *tensors: torch.Tensor | None, scalar: bytes = b"", checked_size: int | None = None) -> None:
+        """With `checked_size`, waits, and raises if an index was out of range for a dimension of that size."""
+        if self.total:
+            if tape := current.tape:
+                tape.steps.append(Step(self, tape.slots(tensors), scalar, checked_size))
+            self.run(tensors, scalar, checked_size)
+
+    def run(self, tensors: Iterable[torch.Tensor | None], scalar: bytes, checked_size: int | None) -> None:
+        device, kernel, set_block = runtime(), self._kernel, self._set_block
         offsets: list[Any] = [0] * 6
-        set_block = self._set_block
         with device.queue.lock:
             for number, tensor in enumerate(tensors):
                 if tensor is None:
@@ -115,8 +120,10 @@ class Launch:
                     offsets[number] = self._set_unusual(3 + number, tensor)
             kernel.set_arg(0, self._plan)
             kernel._set_arg_buf(1, _CALL.pack(*offsets, scalar))
-            set_block(2, (status or device.unread_status).handle)
-            device.queue.launch(kernel, *self._sizes)
+            set_block(2, (device.unread_status if checked_size is None else device.status).handle)
+            device.queue.launch(kernel, self._items, self._group)
+            if checked_size is not None and (index := device.take_bad_index()) is not None:
+                raise IndexOutOfRange(f"index {index} is out of bounds for a dimension of size {checked_size}")
 
     def _set_unusual(self, position: int, tensor: torch.Tensor) -> int:
         """A tensor that has no memory of its own on the device. Returns its offset."""
@@ -128,12 +135,3 @@ class Launch:
         block, start = locate(tensor.untyped_storage())
         self._set_block(position, block.handle)
         return int(tensor.storage_offset()) + start // tensor.element_size()
-
-    def checked(self, size: int, *tensors: torch.Tensor | None, scalar: bytes = b"") -> None:
-        """Launch, wait, and raise if an index was out of range for a dimension of this size."""
-        device = runtime()
-        with device.queue.lock:
-            self(*tensors, scalar=scalar, status=device.status)
-            index = device.take_bad_index()
-        if index is not None:
-            raise IndexOutOfRange(f"index {index} is out of bounds for a dimension of size {size}")

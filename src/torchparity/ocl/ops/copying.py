@@ -172,7 +172,7 @@ def zero(op: Operator, self: Tensor) -> Tensor:
     return fill_with_bytes(self)
 
 
-@implements("flip")
+@implements("flip", replay=True)
 def flip(op: Operator, self: Tensor, dims: list[int]) -> Tensor:
     (out,) = outputs(op, self, dims)
     flipped = tuple(dim % self.dim() for dim in dims) if self.dim() else ()

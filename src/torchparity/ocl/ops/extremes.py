@@ -46,7 +46,7 @@ def _searching(values: Layout, source: Layout, positions: Layout, dim: int, keep
     return Launch("extreme", defines, dims, (length, step, in_groups), groups, unit=1 if is_innermost else 16)
 
 
-@implements("max.dim", "max.dim_max", "min.dim", "min.dim_min")
+@implements("max.dim", "max.dim_max", "min.dim", "min.dim_min", replay=True)
 def extreme(op: Operator, self: Tensor, dim: int, keepdim: bool = False, **outs: Tensor) -> tuple[Tensor, Tensor]:
     values, positions = outputs(op, self, dim, keepdim, **outs)
     if not self.dim():  # the CPU takes any dtype here

@@ -61,7 +61,7 @@ def _whole_mask(self: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None
     return _on_device(mask) if mask is not None and (mask.dtype, mask.shape) == (torch.bool, self.shape) else None
 
 
-@implements("index.Tensor", "index.Tensor_out")
+@implements("index.Tensor", "index.Tensor_out", replay=True)
 def index(op: Operator, self: Tensor, indices: list[Tensor | None], **outs: Tensor) -> Tensor:
     if not outs and (mask := _whole_mask(self, indices)) is not None:
         rehearse(op, self, [mask])
@@ -73,7 +73,7 @@ def index(op: Operator, self: Tensor, indices: list[Tensor | None], **outs: Tens
     return gather(out, self, _index(self, positions)) if out.numel() else out
 
 
-@implements("_index_put_impl_")
+@implements("_index_put_impl_", replay=True)
 def index_put(
     op: Operator,
     self: Tensor,

@@ -63,7 +63,9 @@ def _refuse_other_dtypes(scores: Tensor, *others: Tensor | None) -> None:
         raise RuntimeError(f"expected scalar type {scores.dtype} but found {other}")
 
 
-@implements("nll_loss_forward", "nll_loss_forward.output", "nll_loss2d_forward", "nll_loss2d_forward.output")
+@implements(
+    "nll_loss_forward", "nll_loss_forward.output", "nll_loss2d_forward", "nll_loss2d_forward.output", replay=True
+)
 def nll_loss(
     op: Operator, self: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, **outs: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -78,7 +80,7 @@ def nll_loss(
         launch = _over_targets(_LOSSES, each, layout_of(self), layout_of(target), step, ignore_index)
         count = launch.groups * runtime().lanes
         sums = tensors.empty((count, 2), torch.float64)
-        launch.checked(_classes(self), losses, self, target, weight, sums)
+        launch(losses, self, target, weight, sums, checked_size=_classes(self))
     if losses is None:
         _refuse_other_dtypes(self, loss, total_weight)
         _totalling(self.dtype, count, reduction == _MEAN)(loss, total_weight, sums)
@@ -88,7 +90,11 @@ def nll_loss(
 
 
 @implements(
-    "nll_loss_backward", "nll_loss_backward.grad_input", "nll_loss2d_backward", "nll_loss2d_backward.grad_input"
+    "nll_loss_backward",
+    "nll_loss_backward.grad_input",
+    "nll_loss2d_backward",
+    "nll_loss2d_backward.grad_input",
+    replay=True,
 )
 def nll_loss_backward(
     op: Operator,
@@ -109,5 +115,5 @@ def nll_loss_backward(
         _refuse_other_dtypes(gradient, grad_output, weight, divisor)
         layouts = layout_of(grad_output), layout_of(gradient), layout_of(target)
         launch = _over_targets(_GRADIENT, *layouts, step, ignore_index)
-        launch.checked(_classes(self), grad_output, gradient, target, weight, divisor)
+        launch(grad_output, gradient, target, weight, divisor, checked_size=_classes(self))
     return gradient

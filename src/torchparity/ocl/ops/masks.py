@@ -37,13 +37,13 @@ def _fill(out: Tensor, source: Tensor, mask: Tensor, value: Any) -> Tensor:
     return out
 
 
-@implements("masked_fill.Scalar", "masked_fill.Tensor")
+@implements("masked_fill.Scalar", "masked_fill.Tensor", replay=True)
 def masked_fill(op: Operator, self: Tensor, mask: Tensor, value: Any) -> Tensor:
     (out,) = outputs(op, self, mask, value if isinstance(value, Tensor) else 0)
     return _fill(out, self, mask, value)
 
 
-@implements("masked_fill_.Scalar", "masked_fill_.Tensor")
+@implements("masked_fill_.Scalar", "masked_fill_.Tensor", replay=True)
 def masked_fill_in_place(op: Operator, self: Tensor, mask: Tensor, value: Any) -> Tensor:
     rehearse(op, self, mask, value if isinstance(value, Tensor) else 0)
     refuse_overlap(self, mask, same_is_fine=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from torchparity.ocl.replay import replayed
 from torchparity.ocl.torch_internals import find_operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -11,11 +12,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 KERNELS: dict[str, Callable[..., Any]] = {}
 
 
-def implements(*overloads: str) -> Callable[[Function], Function]:
-    """The function gets the overload that was called, and then its arguments."""
+def implements(*overloads: str, replay: bool = False) -> Callable[[Function], Function]:
+    """The function gets the overload that was called, and then its arguments. For `replay`, see `replayed`."""
 
     def add(function: Function) -> Function:
-        KERNELS.update({name: partial(function, find_operator(name)) for name in overloads})
+        for name in overloads:
+            kernel = partial(function, find_operator(name))
+            KERNELS[name] = replayed(kernel) if replay else kernel
         return function
 
     return add

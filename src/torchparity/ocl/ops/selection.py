@@ -77,7 +77,7 @@ def combined(table: Tensor, indices: dict[int, Tensor], wraps: bool = True) -> I
     _, sizes, strides = layout_of(table).at_least_1d()
     for number, (dim, index) in enumerate(indices.items()):
         axis = sizes[dim], strides[dim], sizes[dim] * wraps
-        _offsetting(layout_of(offsets), layout_of(index), axis, number > 0).checked(sizes[dim], offsets, index)
+        _offsetting(layout_of(offsets), layout_of(index), axis, number > 0)(offsets, index, checked_size=sizes[dim])
     return Index(offsets, tuple(indices))
 
 
@@ -102,7 +102,7 @@ def _gathering(out: Layout, table: Layout, index: Layout, dims: tuple[int, ...],
 
 def gather(out: Tensor, table: Tensor, index: Index) -> Tensor:
     launch, size = _gathering(layout_of(out), layout_of(table), layout_of(index.tensor), *index[1:])
-    launch.checked(size, out, table, index.tensor)
+    launch(out, table, index.tensor, checked_size=size)
     return out
 
 
@@ -173,8 +173,5 @@ def scatter(
     """An index out of range never writes. Unless `checked`, it doesn't raise either."""
     layouts = layout_of(table), layout_of(source), layout_of(index.tensor)
     launch, size = _scattering(*layouts, *index[1:], update, torch.are_deterministic_algorithms_enabled())
-    if checked:
-        launch.checked(size, table, source, index.tensor, counts, scalar=factor)
-    else:
-        launch(table, source, index.tensor, counts, scalar=factor)
+    launch(table, source, index.tensor, counts, scalar=factor, checked_size=size if checked else None)
     return table

@@ -28,7 +28,7 @@ def _one(dtype: torch.dtype) -> bytes:
     return scalar_bytes(Tensor.fill_, dtype, 1)
 
 
-@implements("index_select", "index_select.out")
+@implements("index_select", "index_select.out", replay=True)
 def index_select(op: Operator, self: Tensor, dim: int, index: Tensor, **outs: Tensor) -> Tensor:
     (out,) = outputs(op, self, dim, index, **outs)
     if outs:
@@ -39,7 +39,7 @@ def index_select(op: Operator, self: Tensor, dim: int, index: Tensor, **outs: Te
     return gather(out, self, along)
 
 
-@implements("embedding")
+@implements("embedding", replay=True)
 def embedding(op: Operator, weight: Tensor, indices: Tensor, *for_backward: Any) -> Tensor:
     if weight.dim() != 2 or indices.dtype not in (torch.int64, torch.int32):
         raise RuntimeError(
@@ -64,12 +64,12 @@ def _updated(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tensor
     return out
 
 
-@implements("index_copy", "index_copy_", "index_copy.out")
+@implements("index_copy", "index_copy_", "index_copy.out", replay=True)
 def index_copy(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tensor, **outs: Tensor) -> Tensor:
     return scatter(_updated(op, self, dim, index, source, **outs), source, _along(self, dim, index))
 
 
-@implements("index_add", "index_add_", "index_add.out")
+@implements("index_add", "index_add_", "index_add.out", replay=True)
 def index_add(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Tensor:
     out = _updated(op, self, dim, index, source, **options)
     if not (source.numel() and self.numel()):
@@ -82,7 +82,7 @@ def _fill_by_index(tensor: Tensor, value: Any) -> None:
     tensor.index_fill_(0, torch.arange(len(tensor), device=tensors.CPU), value)
 
 
-@implements("index_fill_.int_Scalar", "index_fill_.int_Tensor")
+@implements("index_fill_.int_Scalar", "index_fill_.int_Tensor", replay=True)
 def index_fill(op: Operator, self: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     is_tensor = isinstance(value, Tensor)
     rehearse(op, self, dim, index, value if is_tensor else 0)
@@ -94,7 +94,7 @@ def index_fill(op: Operator, self: Tensor, dim: int, index: Tensor, value: Any) 
     return scatter(self, source, _along(self, dim, index, wraps=True))
 
 
-@implements("embedding_dense_backward")
+@implements("embedding_dense_backward", replay=True)
 def embedding_backward(
     op: Operator, grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Tensor:
