@@ -3,7 +3,9 @@
 import ipaddress
 import os
 import resource
+import select
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,6 +14,8 @@ from contextlib import suppress
 import psutil
 import pytest
 from conftest import BACKENDS, Run, torchparity
+
+from torchparity.engine.ray_executor import without_api_server
 
 pytestmark = pytest.mark.xdist_group("long runs")
 
@@ -104,7 +108,18 @@ def test_bad_options(check, options, message):
     assert (run.status, message in run.output) == (2, True)
 
 
-def test_a_local_ray_cluster_listens_on_loopback_and_leaves_nothing(home, unbroken, tmp_path):
+@pytest.fixture
+def no_web_requests(monkeypatch):
+    """Any request that a child makes ends at this proxy, and fails the test."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name in ("http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+        yield
+        assert select.select([proxy], [], [], 0)[0] == []
+
+
+def test_a_local_ray_cluster_stays_on_loopback_and_leaves_nothing(home, unbroken, tmp_path, no_web_requests):
     await_tasks(process := start(home, tmp_path, "--ray", "local"), tmp_path, 1)
     family, addresses = psutil.Process(process.pid).children(recursive=True), []
     for member in (psutil.Process(process.pid), *family):
@@ -118,13 +133,14 @@ def test_a_local_ray_cluster_listens_on_loopback_and_leaves_nothing(home, unbrok
     assert [member for member in alive if member.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_a_ray_node_killed_midway_changes_nothing(home, unbroken, tmp_path, monkeypatch):
+def test_a_ray_node_killed_midway_changes_nothing(home, unbroken, tmp_path, monkeypatch, no_web_requests):
     for name, value in LOOPBACK.items():
         monkeypatch.setenv(name, value)
     from ray.cluster_utils import Cluster
 
     options = {"num_cpus": 1, "object_store_memory": 80 << 20}
-    cluster = Cluster(initialize_head=True, head_node_args=options | {"include_dashboard": False})
+    with without_api_server():
+        cluster = Cluster(initialize_head=True, head_node_args=options | {"include_dashboard": False})
     try:
         node = cluster.add_node(**options)
         raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)

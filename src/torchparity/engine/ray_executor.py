@@ -5,9 +5,10 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from importlib.metadata import version
 from typing import Any, NamedTuple, Self
+from unittest import mock
 
 from torchparity.engine.executor import LocalExecutor
 from torchparity.errors import TorchparityError
@@ -76,6 +77,16 @@ def _require_listening(address: str) -> None:
         raise TorchparityError(f"No Ray cluster answers at {address}: {error.strerror or error}.") from None
 
 
+@contextmanager
+def without_api_server() -> Iterator[None]:
+    """For starting a head node. Its API server asks cloud metadata services where it runs, even with reports off.
+
+    Tasks don't need that server, and Ray has no option to leave it out.
+    """
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        yield
+
+
 class RayExecutor:
     def __init__(self, address: str, settings: Settings, jobs: int | None, module: str) -> None:
         """With `jobs`, at most that many tasks run at once. Otherwise the whole cluster is used."""
@@ -98,7 +109,8 @@ class RayExecutor:
         own = {"num_cpus": self._jobs, "include_dashboard": False, "object_store_memory": 100 << 20} if is_local else {}
         try:
             if self._is_ours:
-                self._ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False, **own)
+                with without_api_server() if is_local else nullcontext():
+                    self._ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False, **own)
             options = self._accelerator()
         except Exception as error:
             self.__exit__()
