@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run setup test bench
+.PHONY: run setup test types catalogue bench
 
 run: .venv/.installed
 	$(BIN)/torchparity check decomp --effort quick --exit-zero
@@ -12,8 +12,15 @@ setup: .venv/.installed-with-extras
 test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(MAKE) --no-print-directory --jobs 2 types catalogue
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+types: setup
+	$(BIN)/mypy
+
+# The tests need PyTorch's samples traced, which takes as long as mypy and one core.
+catalogue: setup
+	$(BIN)/torchparity list ops >/dev/null
 
 bench: setup
 	$(BIN)/python benchmarks/checker.py

@@ -12,15 +12,25 @@ from torchparity.targets.base import Script, Target
 _NO_TF32 = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False"
 
 
+def _why_unavailable(module: Any) -> str:
+    """`is_available` gives no reason, but asking about the device does."""
+    try:
+        module.get_device_name()
+    except AttributeError:
+        pass
+    except Exception as error:
+        return str(error).strip().partition("\n")[0][:400]
+    return ""
+
+
 class Device(Target):
     def __init__(self, name: str) -> None:
         self.device = name
         device = torch.device(name)
         self._module = getattr(torch, device.type, None)
         if not getattr(self._module, "is_available", lambda: True)():
-            raise TorchparityError(
-                f"The device {name!r} is not available to torch {torch.__version__} on this machine."
-            )
+            problem = f"The device {name!r} is not available to torch {torch.__version__} on this machine."
+            raise TorchparityError(f"{problem} {_why_unavailable(self._module)}".strip())
         count = getattr(self._module, "device_count", lambda: None)()
         if count and (device.index or 0) >= count:
             raise TorchparityError(f"There is no {name}: the last such device is {device.type}:{count - 1}.")

@@ -129,6 +129,16 @@ def integer_edges(call: Call, rng: Random) -> Iterator[Call]:
             yield call.replace(slot, rng.choice((0, 1, 2, -1, *near, bound, bound - 1, bound + 1, -bound, -bound - 1)))
 
 
+@variation(Axis.ARGUMENTS, draws=6)
+def neutral_integers(call: Call, rng: Random) -> Iterator[Call]:
+    """All shifts or pads 0, or all repeats 1: with nothing to do, a kernel takes a shortcut."""
+    for (position, _item), parameter, _value in _numbers(call, rng, ("int",)):
+        given = call.get(parameter.name)
+        for neutral in (0, 1):
+            if given != (value := (neutral,) * len(given) if isinstance(given, tuple) else neutral):
+                yield call.replace((position, -1), value)
+
+
 @variation(Axis.ARGUMENTS, draws=20)
 def scalar_edges(call: Call, rng: Random) -> Iterator[Call]:
     """Scales and exponents have shortcuts at 0, 1 and 2, and their Python type decides the result's dtype."""

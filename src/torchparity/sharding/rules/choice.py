@@ -1,18 +1,45 @@
 """Choosing a rule for each dimension of the mesh. All ranks choose alike, as only global facts count."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from torchparity.sharding.rules.rule import LINEAR, Key, Rule
+from torchparity.sharding.rules.rule import LINEAR, Arguments, Key, Rule, Rules, applicable, with_operands
 from torchparity.sharding.rules.torch_internals import Spec, is_strided, shard_like
 
 REPLICATED = Rule({}, ())
+_REMEMBERED = 1024
 
 
-def choose(rules: list[Rule], specs: dict[Key, Spec], written: list[Spec]) -> list[Rule]:
-    """`written` are the tensors that take the outputs. They keep their placements."""
+class Chooser:
+    """For one operator. Choosing costs more than a small kernel, so choices are remembered."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._choices: dict[Hashable, list[Rule]] = {}
+
+    def choose(self, arguments: Arguments, specs: dict[Key, Spec], written: list[Spec]) -> list[Rule]:
+        """`written` are the tensors that take the outputs. They keep their placements."""
+        described = with_operands(arguments, {key: _facts(spec) for key, spec in specs.items()}).values()
+        facts = (*(tuple(value) if type(value) is list else value for value in described), *map(_facts, written))
+        try:
+            chosen = self._choices.get(facts)
+        except TypeError:  # a symbolic size has no hash
+            return _choose(applicable(self._rules, arguments), specs, written)
+        if chosen is None:
+            if len(self._choices) >= _REMEMBERED:
+                self._choices.clear()
+            chosen = self._choices[facts] = _choose(applicable(self._rules, arguments), specs, written)
+        return chosen
+
+
+def _facts(spec: Spec) -> Hashable:
+    """All that a rule may know of a tensor."""
+    return spec.placements, spec.shape, spec.tensor_meta and spec.tensor_meta.dtype
+
+
+def _choose(rules: list[Rule], specs: dict[Key, Spec], written: list[Spec]) -> list[Rule]:
     placements = [placement for spec in (*specs.values(), *written) for placement in spec.placements]
     if any(map(is_strided, placements)):
         rules = [rule for rule in rules if rule.kernel is None]  # kernels take a shard to be one run of elements

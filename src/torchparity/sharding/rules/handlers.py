@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from torchparity.sharding.rules import torch_internals
-from torchparity.sharding.rules.choice import choose
+from torchparity.sharding.rules.choice import Chooser
 from torchparity.sharding.rules.rank import Rank
 from torchparity.sharding.rules.rule import (
     ANY_PARTIAL,
@@ -21,7 +21,6 @@ from torchparity.sharding.rules.rule import (
     Key,
     Rule,
     Rules,
-    applicable,
     bind,
     operands,
     with_operands,
@@ -34,6 +33,7 @@ def handler(op: Operator, rules: Rules, functional: Operator) -> Handler:
     parameters = torch_internals.parameters(op)
     outs = torch_internals.outs(op)
     updated = [p.name for p in parameters if p.alias_info and p.alias_info.is_write and not p.is_out]
+    chooser = Chooser(rules)
 
     def handle(_: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = bind(op, args, kwargs)
@@ -41,7 +41,7 @@ def handler(op: Operator, rules: Rules, functional: Operator) -> Handler:
         written = [arguments.pop(name) for name in outs] + [arguments[name] for name in updated]
         destinations = [_destination(op, tensor, mesh) for tensor in written]
         specs = {key: torch_internals.spec_of(op, tensor, mesh) for key, tensor in operands(arguments).items()}
-        chosen = choose(applicable(rules, arguments), specs, destinations)
+        chosen = chooser.choose(arguments, specs, destinations)
         results = _run(functional if outs else op, arguments, specs, chosen, mesh)
         for tensor, destination, result in zip(written, destinations, results):
             if result is None:

@@ -1,6 +1,7 @@
 """How rules are written: for one dimension of a mesh, with arguments by their names in the schema."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -35,17 +36,23 @@ Rules = Callable[[Arguments], Iterable[Rule]]
 
 
 def bind(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
-    parameters = torch_internals.parameters(op)
-    defaults = {parameter.name: parameter.default_value for parameter in parameters}
-    return defaults | {parameter.name: value for parameter, value in zip(parameters, args)} | kwargs
+    defaults = _defaults(op)
+    return defaults | dict(zip(defaults, args)) | kwargs
+
+
+@cache
+def _defaults(op: Operator) -> Arguments:
+    return {parameter.name: parameter.default_value for parameter in torch_internals.parameters(op)}
 
 
 def operands(arguments: Arguments) -> dict[Key, Any]:
     """The tensors, in the schema's order."""
     found: dict[Key, Any] = {}
     for name, value in arguments.items():
-        items = {f"{name}[{n}]": item for n, item in enumerate(value)} if _is_list(value) else {name: value}
-        found |= {key: item for key, item in items.items() if torch_internals.is_tensor_like(item)}
+        if torch_internals.is_tensor_like(value):
+            found[name] = value
+        elif _is_list(value):
+            found |= {f"{name}[{n}]": item for n, item in enumerate(value) if torch_internals.is_tensor_like(item)}
     return found
 
 
@@ -59,7 +66,7 @@ def with_operands(arguments: Arguments, tensors: dict[Key, Any]) -> Arguments:
 
 
 def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple) and not torch_internals.is_tensor_like(value)
+    return isinstance(value, (list, tuple)) and not torch_internals.is_tensor_like(value)
 
 
 def applicable(rules: Rules, arguments: Arguments) -> list[Rule]:

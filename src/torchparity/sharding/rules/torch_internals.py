@@ -42,7 +42,7 @@ def outs(op: Operator) -> list[str]:
 
 def is_tensor_like(value: object) -> bool:
     """Handlers are given tensors, and registered rules only their metadata."""
-    return isinstance(value, torch.Tensor | TensorMeta)
+    return isinstance(value, (torch.Tensor, TensorMeta))
 
 
 def sharded_dim(placement: Placement) -> int | None:
