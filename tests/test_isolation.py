@@ -122,3 +122,9 @@ if "neg" in str(op):
         results = json.loads((tmp_path / "torchparity-out" / "results.json").read_text())
         assert (run.returncode, results["complete"]) == (2, False)
         assert [finding["kind"] for finding in results["findings"]] == ["crash"]
+
+
+def test_gradients_import_nothing_heavy_into_a_worker(check, backend):
+    """Every task has new workers, so importing sympy in each would double the time of a sweep."""
+    run = check(backend("assert 'sympy' not in sys.modules"), "--op", "aten.softmax.int", "--effort", "quick")
+    assert run.findings == []

@@ -17,6 +17,7 @@ from torchparity.sources.patterns import select_ops
         ("index_add_", "index_add_.default"),
         ("torch.flip", "flip.default flip.out"),
         ("aten.tri?.default", "tril.default triu.default"),
+        ("a*where", "argwhere.default"),
         ("aten.max.dim, aten.ceil.float", "ceil.float max.dim"),
     ],
 )

@@ -22,7 +22,7 @@ def differentiable(call: Call) -> list[bool]:
 
 
 # Scripts carry the source of this function, so it is short and needs only torch.
-def gradients(result: Any, inputs: Sequence[Any]) -> Any:
+def gradients(result: Any, inputs: Sequence[Any], grad: Any = torch.autograd.grad) -> Any:
     outputs = [y for y in (result if isinstance(result, tuple | list) else [result]) if y is not None and y.grad_fn]
     ramps = [(torch.arange(y.numel()) % 7 / 4 + 0.5).view(y.shape) * (1 + 1j if y.is_complex() else 1) for y in outputs]
-    return torch.autograd.grad(outputs, inputs, [w.to(y) for w, y in zip(ramps, outputs)], materialize_grads=True)
+    return grad(outputs, inputs, [w.to(y) for w, y in zip(ramps, outputs)], materialize_grads=True)

@@ -112,6 +112,13 @@ def load_lazy_modules() -> None:
         importlib.import_module(name)
 
 
+def grad(outputs: Any, inputs: Any, incoming: Any, materialize_grads: bool) -> tuple[Any, ...]:
+    """`torch.autograd.grad` without its check of shapes, which imports sympy: half a second in each new worker."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    found = engine.run_backward(tuple(outputs), tuple(incoming), False, False, tuple(inputs), True, False)
+    return tuple(torch.zeros_like(x) if g is None and materialize_grads else g for g, x in zip(found, inputs))
+
+
 class Interceptor(TorchDispatchMode):
     """Shows each operator call to `listener` before it runs."""
 
@@ -129,8 +136,12 @@ class Interceptor(TorchDispatchMode):
 
 
 def opinfo_entries() -> list[Any]:
+    """Only for the tracer's own process, since it patches torch."""
+    from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db
 
+    # Each stream of samples searches the stack for a running test, which is half the time of a trace.
+    common_utils.extract_test_fn = lambda: None
     return list(op_db)
 
 

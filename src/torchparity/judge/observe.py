@@ -32,7 +32,9 @@ def _contents(tensor: torch.Tensor) -> bytes:
     if not tensor.is_cpu:
         tensor = _fetch(tensor)
     if tensor.numel() > SAMPLED_ABOVE:
-        tensor = tensor[torch.unravel_index(sample_positions(tensor.numel()), tensor.shape)]
+        # Not `torch.unravel_index`, which imports sympy.
+        positions, sizes = sample_positions(tensor.numel()), tensor.shape
+        tensor = tensor[tuple(positions // sizes[dim + 1 :].numel() % size for dim, size in enumerate(sizes))]
     return elements.to_bytes(tensor)
 
 
@@ -95,7 +97,8 @@ class _Case:
         items = result if isinstance(result, tuple | list) else [result]
         if not any(getattr(item, "grad_fn", None) for item in items):
             raise NotImplementedError("the result has no gradient")
-        return result, gradients(result, [tensor for tensor in self.tensors if tensor.requires_grad])
+        inputs = [tensor for tensor in self.tensors if tensor.requires_grad]
+        return result, gradients(result, inputs, torch_internals.grad)
 
     def snapshot(self, tensor: torch.Tensor, number: int) -> Snapshot:
         if number < len(self.specs) and id(tensor) in self.returned:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchparity.calls import torch_internals
 from torchparity.calls.build import build_arguments, build_tensors
 from torchparity.calls.call import Call
 from torchparity.calls.capture import NotPlainData, capture
@@ -30,6 +31,6 @@ def backward_calls(forward: Call, wanted: Callable[[str], bool]) -> list[Call]:
         args, kwargs = build_arguments(forward, tensors, torch.device("cpu"))
         result = forward.signature.operator(*args, **kwargs)
         with Interceptor(keep):
-            gradients(result, [tensor for tensor in tensors if tensor.requires_grad])
+            gradients(result, [tensor for tensor in tensors if tensor.requires_grad], torch_internals.grad)
         return calls
     return []

@@ -39,7 +39,7 @@ def normalise(pattern: str) -> str:
 def _match(catalogue: Catalogue, pattern: str) -> set[str]:
     name = normalise(pattern)
     if is_glob(name):
-        found = {op for op in catalogue.ops if any(fnmatchcase(form, name) for form in _spellings(op))}
+        found = {op for op in catalogue.ops if any(fnmatchcase(form, name) for form in _spellings(op, name))}
         public = [entry for entry in catalogue.names if "." in entry and fnmatchcase(entry, name)]
         return found.union(*(_forms(catalogue, entry) for entry in public))
     for exact in (name, f"aten.{name}"):
@@ -54,9 +54,11 @@ def _match(catalogue: Catalogue, pattern: str) -> set[str]:
     return _forms(catalogue, name)
 
 
-def _spellings(op: str) -> tuple[str, ...]:
+def _spellings(op: str, glob: str) -> tuple[str, ...]:
+    """ATen's namespace counts only where the glob spells it, or `a*` would match everything."""
     namespace, base, overload = op.split(".")
-    return op, f"{base}.{overload}", base, f"{namespace}.{base}"
+    qualified = (op, f"{namespace}.{base}") if namespace != "aten" or glob.startswith(("aten.", "*.")) else ()
+    return f"{base}.{overload}", base, *qualified
 
 
 def _forms(catalogue: Catalogue, name: str) -> set[str]:
