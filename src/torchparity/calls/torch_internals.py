@@ -139,9 +139,11 @@ def opinfo_entries() -> list[Any]:
     """Only for the tracer's own process, since it patches torch."""
     from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.opinfo import core
 
     # Each stream of samples searches the stack for a running test, which is half the time of a trace.
-    common_utils.extract_test_fn = lambda: None
+    for module in (common_utils, core):
+        vars(module)["extract_test_fn"] = lambda: None
     return list(op_db)
 
 
