@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-USUAL = ["cpu", "--op", "[a-c]*"]
+USUAL = ["cpu", "--op", "[ab]*"]
 
 
 def run(out: Path, *options: str) -> tuple[float, float]:
