@@ -24,6 +24,7 @@ catalogue: setup
 
 bench: setup
 	$(BIN)/python benchmarks/checker.py
+	$(BIN)/python benchmarks/ocl.py
 	$(BIN)/python benchmarks/compilers.py compare --count 60
 
 $(BIN)/python:

@@ -5,6 +5,8 @@ import itertools
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,10 +19,11 @@ from strategies import tensor_specs
 from torchparity import TorchparityError, add_sample
 from torchparity.calls.build import build_tensor
 from torchparity.calls.codec import from_json
-from torchparity.sharding import conditions
+from torchparity.sharding import conditions, lane
 from torchparity.sharding.examination import call_from, first_trial
 from torchparity.sharding.notation import PARTIALS, RARE_PARTIALS
 from torchparity.sharding.registry import Lookup
+from torchparity.sharding.results import OperatorResult, Options, Task
 from torchparity.sharding.splitting import Splitter, grid_of, reduced, to_array
 
 pytestmark = pytest.mark.xdist_group("sharding")
@@ -258,3 +261,17 @@ def test_reading_a_strategy_directly_agrees_with_the_propagator(catalogue, op):
         asked.find_all(directly=False)
         asked.ask(rule.inputs for rule in direct.rules)
         assert direct.rules == asked.rules
+
+
+def test_our_own_bug_on_one_operator_spares_the_others(monkeypatch, catalogue):
+    def validate(op, *_):
+        return SimpleNamespace(run=lambda: 1 / 0 if "neg" in op else OperatorResult(op, samples=1))
+
+    monkeypatch.setattr(lane, "Validation", validate)
+    monkeypatch.setattr(lane, "Sandbox", mock.Mock())
+    checking = lane.Lane(Options())
+    broken, sound = (
+        next(checking.check(Task(op, catalogue.seeds(op)))) for op in ("aten.neg.default", "aten.abs.default")
+    )
+    assert broken.not_compared and "ZeroDivisionError" in broken.internal_error
+    assert (sound.samples, sound.internal_error) == (1, None)

@@ -86,3 +86,9 @@ def test_preconditions_hold_for_seeds_and_not_for_a_short_argument(op, catalogue
     slot, tensor = call.tensors()[2]
     assert meets_preconditions(call)
     assert not meets_preconditions(call.replace(slot, tensor.with_shape((1,))))
+
+
+def test_a_negative_output_size_leaves_no_valid_index(catalogue):
+    call = from_json(json.loads(catalogue.seeds("aten.max_unpool2d.default"))[0]).set(output_size=(-1, 4))
+    ((slot, _),) = roles.with_role(call, roles.Role.INDEX)
+    assert roles.index_bound(call, slot) == 0

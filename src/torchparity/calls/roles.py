@@ -94,7 +94,7 @@ def index_bound(call: Call, slot: Slot) -> int | None:
     if "backward" in call.op:
         return None
     if "output_size" in call.signature.position:
-        return math.prod(call.get("output_size"))
+        return math.prod(max(size, 0) for size in call.get("output_size"))
     dim = call.get("dim")
     return size_along(indexed, dim) if type(dim) is int else indexed.numel
 

@@ -90,6 +90,8 @@ def command(
         return
     results = run_sharding(options, Selection(patterns, all_registered, allow_composite), jobs, out, Printer())
     print_summary(results, out)
+    if failed := [result.op for result in results.ops if result.internal_error]:
+        raise TorchparityError(f"torchparity failed on {', '.join(failed)}. Please report each `internal_error`.")
     if all(result.not_compared for result in results.ops):
         raise TorchparityError("No registered rule was compared.")
     sys.exit(int(any(result.with_verdict("incorrect") for result in results.ops)))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from traceback import format_exc
 
 import torch
 
@@ -13,6 +14,7 @@ from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json
 from torchparity.engine.sandbox import Sandbox
 from torchparity.engine.worker import Recipe
+from torchparity.errors import TorchparityError
 from torchparity.recording import load_recorded
 from torchparity.recording.file import read_recording
 from torchparity.recording.filling import why_never_run
@@ -60,6 +62,16 @@ class Lane:
         return [call for call in small if call]
 
     def check(self, task: Task) -> Iterator[OperatorResult]:
+        """A bug of ours on one operator is reported, and must not cost the rest of a long run."""
+        try:
+            yield from self._validate(task)
+        except TorchparityError:
+            raise
+        except Exception:
+            self._worker.refresh()
+            yield OperatorResult(task.op, not_compared="torchparity failed on it", internal_error=format_exc())
+
+    def _validate(self, task: Task) -> Iterator[OperatorResult]:
         if task.custom:
             declare(task.custom)
         if task.seeds is not None:

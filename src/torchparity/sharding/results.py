@@ -97,6 +97,8 @@ class OperatorResult:
     untested_rules: list[str] = field(default_factory=list)
     rules: list[RuleResult] = field(default_factory=list)
     seconds: float = 0.0
+    # The traceback, if torchparity itself failed.
+    internal_error: str | None = None
 
     def with_verdict(self, verdict: Verdict) -> list[RuleResult]:
         return [rule for rule in self.rules if rule.verdict == verdict]
@@ -137,4 +139,5 @@ def _operator_document(result: OperatorResult) -> dict[str, Any]:
         "untested_rules": result.untested_rules,
         **{verdict: len(result.with_verdict(verdict)) for verdict in VERDICTS},
         "seconds": round(result.seconds, 2),
+        "internal_error": result.internal_error,
     }
