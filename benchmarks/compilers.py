@@ -71,6 +71,11 @@ class Mix:
         check, packer, trial = entry
         return check.judged(packer, trial.call, trial.expected, self._public.by_public_route(trial.call, USUAL)[0])
 
+    def afresh(self, entry):
+        """Likewise in a new worker. Code that writes out of bounds can make a warm one die on a later case."""
+        self._public.start_afresh()
+        return self.alone(entry)
+
     def close(self) -> None:
         self._reference.close()
         self._target.close()
@@ -96,6 +101,9 @@ def compare(target: str, options: argparse.Namespace) -> None:
             break
         packed, single = entry[2], mix.alone(entry)
         times += [time.perf_counter() - start] * (id(entry) not in pointed)
+        if _verdict(packed) != _verdict(single):
+            print(f"  {_verdict(single)} in the warm worker, so again in a new one: {describe_call(packed.call)[:200]}")
+            single = mix.afresh(entry)
         agree = _verdict(packed) == _verdict(single)
         verdicts[_verdict(packed) if agree else "disagreement"] += 1
         if not agree:
