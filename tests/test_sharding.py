@@ -31,7 +31,7 @@ pytestmark = pytest.mark.xdist_group("sharding")
 OPS = """
     aten.max.dim aten.maximum.default aten.add.Tensor aten.neg.default aten.cumsum.default aten.gather.default
     aten.view.default aten._foreach_mul_.List aten.embedding_dense_backward.default aten.argmax.default
-    aten.nonzero.default aten.rand_like.default derived.*
+    aten.nonzero.default aten.rand_like.default aten.__lshift__.Tensor derived.*
 """.split()
 
 
@@ -140,6 +140,10 @@ def test_dtensor_itself_does_what_each_counterexample_shows(run):
 
 def test_a_look_up_that_never_ends_is_cut_short(run):
     assert any("takes more than" in reason for reason in run.results["operators"]["aten.view.default"]["skipped"])
+
+
+def test_an_operator_that_refuses_the_dtype_of_its_seeds_is_compared(run):
+    assert "S(0), S(0) -> S(0)" in rules(run, "aten.__lshift__.Tensor", "correct")
 
 
 def test_a_rule_that_kills_a_rank_is_incorrect(run):

@@ -103,7 +103,7 @@ class Sampler:
                 call = call.set(scalars=scalars.with_shape((1,)))
         return call.map_tensors(TensorSpec.plain)._replace(grad=False)
 
-    def seeds(self) -> list[Call]:
+    def seeds(self, dtypes: tuple[str, ...] = ()) -> list[Call]:
         """Each seed, or if it is large, a smaller one like it."""
         drafts = []
         for root in self._roots:
@@ -112,8 +112,8 @@ class Sampler:
                 drafts.append(_with_lengths(root, dict(zip(long, itertools.cycle((4, 5, 6, 7)))), self._rng))
                 drafts.append(_with_lengths(root, dict.fromkeys(_lengths_in(root)[-2:], 4), self._rng))
             drafts.append(root)
-        if self._options.dtypes:
-            drafts = [retype(draft, dtype) for draft in drafts for dtype in self._options.dtypes]
+        if dtypes := dtypes or self._options.dtypes:
+            drafts = [retype(draft, dtype) for draft in drafts for dtype in dtypes]
         return list(self._new(draft for draft in drafts if draft.numel <= _LARGEST))
 
     def variants(self, bases: list[Call]) -> Iterator[Call]:

@@ -95,6 +95,8 @@ class Validation:
         # Every seed of the user's is tested. PyTorch's many similar ones leave room for variations.
         is_given = self._options.calls or not self._op.startswith("aten.")
         self._sample(seeds, most if self._options.max_samples else 1000 if is_given else most // 3)
+        if not self._roots and not self._options.dtypes:  # a seed made from a sibling's may have a dtype it refuses
+            self._sample(self._sampler.seeds(("int64", "float64")), max(most // 3, 1))
         if self._roots:
             wanted = most if self._options.max_samples else max(most, len(self._roots) + most // 2)
             self._sample(itertools.islice(self._sampler.variants(list(self._roots)), 8 * most), wanted)
