@@ -11,9 +11,11 @@ from torchparity.calls import roles
 from torchparity.calls.build import build_arguments, build_tensors
 from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json, to_json
+from torchparity.calls.signature import Symbol
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.variations import VARIATIONS, Axis
+from torchparity.variations.dtype import retype
 from torchparity.variations.preconditions import meets_preconditions
 
 OPS = """
@@ -86,6 +88,14 @@ def test_preconditions_hold_for_seeds_and_not_for_a_short_argument(op, catalogue
     slot, tensor = call.tensors()[2]
     assert meets_preconditions(call)
     assert not meets_preconditions(call.replace(slot, tensor.with_shape((1,))))
+
+
+def test_facts_that_only_a_kernels_caller_checks_are_kept():
+    assert not meets_preconditions(Call.of("aten._local_scalar_dense.default", ROW))
+    assert meets_preconditions(Call.of("aten._local_scalar_dense.default", ROW.with_shape((1,))))
+    backward = Call.of("aten._softmax_backward_data.default", ROW, ROW, 0, Symbol("float32"))
+    assert meets_preconditions(backward) and meets_preconditions(retype(backward, "float64"))
+    assert not meets_preconditions(backward.set(input_dtype=Symbol("float64")))
 
 
 def test_a_negative_output_size_leaves_no_valid_index(catalogue):

@@ -30,6 +30,8 @@ def retype(call: Call, dtype: str) -> Call:
     changes: dict[Slot, Any] = {
         slot: t.with_dtype(counterparts[t.dtype]) for slot, t in data if t.dtype in counterparts
     }
+    if call.get("input_dtype") == Symbol(old):
+        changes[call.signature.position["input_dtype"], -1] = Symbol(dtype)
     if DTYPES[dtype].kind in ("int", "bool"):
         for position, parameter, value in call.named():
             if parameter.type in ("number", "Tensor") and type(value) is float and abs(value) < 2**31:

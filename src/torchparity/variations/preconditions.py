@@ -9,7 +9,7 @@ from functools import cache
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call
-from torchparity.calls.signature import signature
+from torchparity.calls.signature import Symbol, signature
 from torchparity.calls.tensor_spec import TensorSpec
 
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
@@ -117,6 +117,22 @@ def _sequences_differ_only_in_length(call: Call) -> bool:
     return len({(tensor.rank, tensor.shape[1:]) for tensor in call.get("sequences")}) == 1
 
 
+def _is_one_element(call: Call) -> bool:
+    return bool(call.get("self").numel <= 1)
+
+
+def _input_dtype_is_the_gradients(call: Call) -> bool:
+    """It differs only where softmax made float32 of float16."""
+    stated, gradient = call.get("input_dtype"), call.get("grad_output").dtype
+    return bool(stated == Symbol(gradient) or (stated, gradient) == (Symbol("float16"), "float32"))
+
+
+# These hold for a backward kernel too, whatever its forward call was.
+_BY_FAMILY: dict[str, Callable[[Call], bool]] = {
+    "_local_scalar_dense": _is_one_element,
+    "_softmax_backward_data": _input_dtype_is_the_gradients,
+    "_log_softmax_backward_data": _input_dtype_is_the_gradients,
+}
 # By the names of the arguments that mark such a kernel.
 _PRECONDITIONS: dict[frozenset[str], Callable[[Call], bool]] = {
     frozenset({"running_mean", "momentum"}): _one_value_per_channel,
@@ -145,6 +161,8 @@ def _for_operator(op: str) -> list[Callable[[Call], bool]]:
 
 
 def meets_preconditions(call: Call) -> bool:
+    if (holds := _BY_FAMILY.get(call.signature.family)) and not holds(call):
+        return False
     if roles.has_unchecked_preconditions(call):
         return call.origin is None or meets_preconditions(call.origin)
     return all(holds(call) for holds in _for_operator(call.op))
