@@ -36,12 +36,17 @@ def main() -> None:
         (local_seconds, _), (ray_seconds, own) = run(local, *options), run(ray, *options, "--ray", "local")
         first, second = (json.loads((out / "results.json").read_text()) for out in (local, ray))
         tasks = len((ray / "journal.jsonl").read_text().splitlines()) - 1
-    if (first["ops"], first["findings"]) != (second["ops"], second["findings"]):
-        raise SystemExit("the two runs differ")
     cases = sum(counts["cases"] for counts in first["ops"].values())
     print(f"{len(first['ops'])} overloads, {cases:,} cases, {tasks} tasks of {2 * local_seconds / tasks:.1f} s each")
     print(f"local {local_seconds:.0f} s, Ray {ray_seconds:.0f} s: {ray_seconds / local_seconds - 1:+.0%}")
     print(f"the command itself, on Ray: {own:.1f} s of processor time, {own / tasks * 1e3:.0f} ms a task")
+    for op, counts in first["ops"].items():
+        others = second["ops"][op]
+        if differing := {key: (value, others[key]) for key, value in counts.items() if value != others[key]}:
+            faults = {fault["summary"] for fault in first["reference_faults"] if fault["op"] == op}
+            print(f"{op} differs: {differing}; the CPU's faults in it: {faults or 'none'}")
+    if (first["ops"], first["findings"]) != (second["ops"], second["findings"]):
+        raise SystemExit("the two runs differ")
 
 
 if __name__ == "__main__":
