@@ -78,7 +78,7 @@ def _forms(catalogue: Catalogue, name: str) -> set[str]:
 def _fail(catalogue: Catalogue, pattern: str) -> set[str]:
     name = normalise(pattern)
     for op, reason in catalogue.unreached.items():
-        if name in _spellings(op):
+        if name in _spellings(op, "aten."):
             raise TorchparityError(f"{op} cannot be checked: {reason}.")
     choices = [*catalogue.ops, *catalogue.names, *(facts["family"] for facts in catalogue.ops.values())]
     hint = "`torchparity list ops` shows them all."
