@@ -40,12 +40,15 @@ def main() -> None:
     print(f"{len(first['ops'])} overloads, {cases:,} cases, {tasks} tasks of {2 * local_seconds / tasks:.1f} s each")
     print(f"local {local_seconds:.0f} s, Ray {ray_seconds:.0f} s: {ray_seconds / local_seconds - 1:+.0%}")
     print(f"the command itself, on Ray: {own:.1f} s of processor time, {own / tasks * 1e3:.0f} ms a task")
+    # A CPU kernel that writes out of bounds spoils other cases in each run, which are then skipped.
+    crashing = {fault["op"] for fault in first["reference_faults"] if fault["kind"] == "crash"}
+    unexplained = []
     for op, counts in first["ops"].items():
         others = second["ops"][op]
         if differing := {key: (value, others[key]) for key, value in counts.items() if value != others[key]}:
-            faults = {fault["summary"] for fault in first["reference_faults"] if fault["op"] == op}
-            print(f"{op} differs: {differing}; the CPU's faults in it: {faults or 'none'}")
-    if (first["ops"], first["findings"]) != (second["ops"], second["findings"]):
+            print(f"{op}{', whose CPU kernel crashes,' * (op in crashing)} differs: {differing}")
+            unexplained += [op] * (op not in crashing)
+    if unexplained or first["findings"] != second["findings"]:
         raise SystemExit("the two runs differ")
 
 
