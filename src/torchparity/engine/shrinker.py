@@ -209,6 +209,8 @@ def transplant(old: Call, new: Call, keep_out_shapes: bool) -> Call:
         if model := before.get(slot):
             keep = keep_out_shapes and new.parameter(slot).is_out
             changes[slot] = model if keep else tensor.with_dtype(model.dtype).with_layout_of(model)
+    if "input_dtype" in new.signature.position:
+        new = new.set(input_dtype=old.get("input_dtype"))
     if "output_mask" in new.signature.position:
         both = zip(old.get("output_mask"), new.get("output_mask"))
         new = new.set(output_mask=tuple(before and after for before, after in both))
