@@ -25,7 +25,7 @@ class Run(NamedTuple):
     first_seconds: float
     # The median of the steps after the first.
     seconds: float
-    # The peak after the second step, and after the last.
+    # The peak halfway, and after the last step.
     megabytes: tuple[float, float]
 
 
@@ -36,25 +36,33 @@ def run(wrapper: list[str], program: list[str], folder: str) -> Run:
         raise SystemExit(f"{' '.join(command)} failed:\n{process.stderr}")
     steps = [json.loads(line) for line in process.stdout.splitlines()]
     seconds = [step["seconds"] for step in steps]
-    megabytes = steps[1]["megabytes"], steps[-1]["megabytes"]
+    megabytes = steps[len(steps) // 2]["megabytes"], steps[-1]["megabytes"]
     return Run([step["loss"] for step in steps], seconds[0], statistics.median(seconds[1:]), megabytes)
 
 
-def compare(program: list[str], wrappers: dict[str, list[str]], folder: str) -> None:
-    plain = run([], program, folder)
-    for name, wrapper in {"plain": [], **wrappers}.items():
-        measured = run(wrapper, program, folder) if wrapper else plain
-        if measured.losses != plain.losses:
-            raise SystemExit(f"{name} changed the losses from {plain.losses} to {measured.losses}")
-        ratios = measured.seconds / plain.seconds, measured.first_seconds / plain.first_seconds
-        memory = "{:.0f} MB after step 2 and {:.0f} MB after the last".format(*measured.megabytes)
-        print(f"  {name:16} {measured.seconds:.2f} s a step, {ratios[0]:.2f}x (first step {ratios[1]:.2f}x); {memory}")
+def compare(program: list[str], wrappers: dict[str, list[str]], folder: str, rounds: int) -> None:
+    """In turns, since a step's time varies from one process to the next."""
+    wrappers = {"plain": [], **wrappers}
+    runs = [{name: run(wrapper, program, folder) for name, wrapper in wrappers.items()} for _ in range(rounds)]
+    for name in wrappers:
+        pairs = [(turn[name], turn["plain"]) for turn in runs]
+        if any(measured.losses != plain.losses for measured, plain in pairs):
+            raise SystemExit(f"{name} changed the losses")
+        ratios = [measured.seconds / plain.seconds for measured, plain in pairs]
+        first = statistics.median(measured.first_seconds / plain.first_seconds for measured, plain in pairs)
+        seconds = statistics.median(measured.seconds for measured, _ in pairs)
+        halfway, last = max(measured.megabytes for measured, _ in pairs)
+        print(
+            f"  {name:16} {seconds:.2f} s a step, {statistics.median(ratios):.2f}x ({min(ratios):.2f} to"
+            f" {max(ratios):.2f}; first step {first:.2f}x); {halfway:.0f} MB halfway and {last:.0f} MB at the end"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append")
-    parser.add_argument("--steps", default="6")
+    parser.add_argument("--steps", default="10")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--ocl", action="store_true", help="also watch the program on the ocl device")
     options = parser.parse_args()
     os.environ["PYTHONWARNINGS"] = "ignore"
@@ -67,10 +75,11 @@ def main() -> None:
                 "record": ["record", "-o", "model.calls"],
                 "watch --target": ["watch", "--target", "target.py:run"],
             }
-            compare(program, wrappers, folder)
+            compare(program, wrappers, folder, options.rounds)
             print(f"  the recording has {Path(folder, 'model.calls').stat().st_size / 1000:.0f} kB")
             if options.ocl:
-                compare([*program, "--device", "ocl", "--import", "torchparity.ocl"], {"watch": ["watch"]}, folder)
+                on_ocl = [*program, "--device", "ocl", "--import", "torchparity.ocl"]
+                compare(on_ocl, {"watch": ["watch"]}, folder, options.rounds)
 
 
 if __name__ == "__main__":

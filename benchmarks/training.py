@@ -21,12 +21,13 @@ if options.provider:
 
 torch.manual_seed(0)
 transformers.logging.disable_progress_bar()
+# The Hub's kernels are turned off, since they refuse devices that they don't know.
 if "gpt" in options.model:
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, use_kernels=False)
     tokens = torch.randint(model.config.vocab_size, (2, options.size))
     batch = {"input_ids": tokens, "labels": tokens}
 else:
-    model = transformers.AutoModelForImageClassification.from_pretrained(options.model)
+    model = transformers.AutoModelForImageClassification.from_pretrained(options.model, use_kernels=False)
     batch = {"pixel_values": torch.randn(2, 3, options.size, options.size), "labels": torch.randint(1000, (2,))}
 model.to(options.device).train()
 batch = {name: tensor.to(options.device) for name, tensor in batch.items()}
