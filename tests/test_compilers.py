@@ -49,6 +49,11 @@ def test_a_real_bug_is_found_and_its_script_fails(target, check, tmp_path):
     assert all(script_statuses([run.script(finding)]).values())
 
 
+def test_a_result_that_tracing_makes_constant_comes_back(check):
+    run = check("torch-mlir", "--op", "aten.sym_numel.default", "--dtype", "float32", "--effort", "quick")
+    assert (run.status, run.findings) == (0, [])
+
+
 def test_a_missing_cpp_compiler_is_one_message(check):
     run = check("inductor", "--op", "aten.neg.default", env={"CXX": "no-such-compiler"})
     assert run.status == 2

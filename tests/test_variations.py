@@ -98,6 +98,15 @@ def test_facts_that_only_a_kernels_caller_checks_are_kept():
     assert not meets_preconditions(backward.set(input_dtype=Symbol("float64")))
 
 
+@pytest.mark.parametrize(
+    ("dims", "length", "fits"),
+    [((1,), 10, True), ((0, 1), 11, True), ((1,), 12, False), ((2,), 10, False), ((1, 1), 10, False), ((), 10, False)],
+)
+def test_a_fourier_kernel_gets_only_what_torch_fft_would_give_it(dims, length, fits):
+    spectrum = TensorSpec.of(range(12), "complex64", (2, 6))
+    assert meets_preconditions(Call.of("aten._fft_c2r.default", spectrum, dims, 0, length)) == fits
+
+
 def test_a_negative_output_size_leaves_no_valid_index(catalogue):
     call = from_json(json.loads(catalogue.seeds("aten.max_unpool2d.default"))[0]).set(output_size=(-1, 4))
     ((slot, _),) = roles.with_role(call, roles.Role.INDEX)

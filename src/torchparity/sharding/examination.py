@@ -128,12 +128,7 @@ def _is_meaningless(call: Call) -> bool:
     if call.signature.family.endswith("d_with_indices_backward"):  # a window that is all padding has no index
         plane = math.prod(call.get("self").shape[-3 if "3d" in call.op else -2 :])
         return not all(0 <= index < plane for index in call.get("indices").values)
-    if not call.op.startswith("aten._fft_"):
-        return False
-    shape, dims, length = call.get("self").shape, call.get("dim"), call.get("last_dim_size")
-    if not dims or not all(0 <= dim < len(shape) for dim in dims):
-        return True
-    return length is not None and shape[dims[-1]] != length // 2 + 1
+    return False
 
 
 def _is_random(call: Call) -> bool:

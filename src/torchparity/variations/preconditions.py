@@ -117,6 +117,14 @@ def _sequences_differ_only_in_length(call: Call) -> bool:
     return len({(tensor.rank, tensor.shape[1:]) for tensor in call.get("sequences")}) == 1
 
 
+def _transform_fits_the_signal(call: Call) -> bool:
+    """`torch.fft` wraps the dims, and cuts or pads a half spectrum to the length asked for."""
+    shape, dims, length = call.get("self").shape, call.get("dim"), call.get("last_dim_size")
+    if not dims or len(set(dims)) < len(dims) or not all(0 <= dim < len(shape) for dim in dims):
+        return False
+    return length is None or bool(shape[dims[-1]] == length // 2 + 1)
+
+
 def _is_one_element(call: Call) -> bool:
     return bool(call.get("self").numel <= 1)
 
@@ -152,6 +160,7 @@ _PRECONDITIONS: dict[frozenset[str], Callable[[Call], bool]] = {
     frozenset({"query", "key", "value"}): _keys_match_values,
     frozenset({"self", "target", "weight"}): _one_target_per_input,
     frozenset({"sequences"}): _sequences_differ_only_in_length,
+    frozenset({"self", "dim", "normalization"}): _transform_fits_the_signal,
 }
 
 

@@ -30,7 +30,7 @@ def load_on_iree(binary: Any, graph: Any, name: Any) -> Any:
 
     main = runtime.load_vm_flatbuffer(binary, driver="local-sync")[name]
     # MLIR's integers have no sign, so the dtypes come from the graph.
-    examples = [node.meta["val"] for node in graph.output_node().args[0]]
+    examples = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in graph.output_node().args[0]]
 
     def give(x: Any) -> Any:
         if not torch.is_tensor(x):
@@ -96,7 +96,8 @@ class Iree(Compiler):
         return dict(aot.current_aot_decompositions())
 
     def _lower(self, graph: Graph) -> tuple[Graph, int]:
-        results = [node.meta["val"] for node in graph.module.graph.output_node().all_input_nodes]
+        outputs: Any = graph.module.graph.output_node().args[0]
+        results = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in outputs if y is not None]
         if any(map(torch.is_tensor, graph.inputs)) and not all(map(torch.is_tensor, results)):
             raise NotImplementedError("Turbine exports only functions that return tensors")
         return graph, run_compiler(import_graphs(main=graph.module.graph), "torch-to-iree").count(b"\n")

@@ -57,7 +57,7 @@ def load_on_reference_backend(module: Any, graph: Any) -> Any:
     numbers = {bool: c.c_bool, int: c.c_int64, float: c.c_double}
     scalars = {"i1": c.c_bool, "i64": c.c_int64, "f64": c.c_double}
     # MLIR's integers have no sign, so the dtypes come from the graph.
-    examples = [node.meta["val"] for node in graph.output_node().args[0]]
+    examples = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in graph.output_node().args[0]]
     fields = [
         (f"r{n}", scalars.get(t) or c.c_int64 * (3 + 2 * x.dim())) for n, (t, x) in enumerate(zip(types, examples))
     ]
