@@ -97,6 +97,16 @@ CASES = {
         "value",
     ),
     "the sign of zero": (Call.of("aten.neg.default", tensor([0.0])), lambda op, x: 0 - x, "value warning"),
+    "the sign of a negated complex zero": (
+        Call.of("aten._to_copy.default", tensor([1j], "complex64", (16,))._replace(neg=True), dtype=Symbol("float32")),
+        lambda op, x, **k: -op(x, **k),
+        "passed",
+    ),
+    "the sign of a complex zero that is only copied": (
+        Call.of("aten._to_copy.default", tensor([1j], "complex64", (16,)), dtype=Symbol("float32")),
+        lambda op, x, **k: -op(x, **k),
+        "value warning",
+    ),
     "flushed subnormals": (Call.of("aten.abs.default", tensor([1e-40])), lambda op, x: x * 0, "value warning"),
     "a cast out of range": (
         Call.of("aten._to_copy.default", tensor([NAN, 1]), dtype=Symbol("int32")),

@@ -185,6 +185,24 @@ def test_deterministic_sums_and_duplicate_writes_go_in_the_order_of_the_index(wi
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("shape", "dim"), [([2], 0), ([2, 3], 0), ([3, 2], -1), ([2, 2, 2], 1), ([30_000, 2], 0)])
+def test_long_sums_of_halves_are_rounded_where_the_cpu_rounds_them(dtype, shape, dim):
+    torch.manual_seed(0)
+    x, index = numbers(shape, dtype), numbers([9000], torch.int64, 2)
+    ones = torch.ones_like(x.index_select(dim, index))
+    for alpha, index_type in ((1, torch.int64), (2, torch.int64), (1, torch.int32)):
+        agree(lambda x, i, y, alpha=alpha: x.index_add_(dim, i, y, alpha=alpha), x, index.to(index_type), ones)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_sums_of_byte_floats_overflow_as_on_the_cpu(dtype):
+    x, index = torch.full((2,), torch.finfo(dtype).max).to(dtype), torch.tensor([0, 0])
+    expected = x.index_put((index,), x, True)
+    actual = x.to("ocl").index_put((index.to("ocl"),), x.to("ocl"), True)
+    assert actual.cpu().view(torch.uint8).tolist() == expected.view(torch.uint8).tolist()
+
+
 @pytest.mark.parametrize("bad", [4, -5, 2**40, -(2**63)])
 def test_an_index_out_of_range_raises_and_writes_nothing_outside(bad):
     whole, index = torch.zeros(12, device="ocl"), torch.tensor([0, bad]).to("ocl")

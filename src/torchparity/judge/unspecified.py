@@ -248,6 +248,13 @@ TABLE = (
         _marks(any_zero_sign=True),
     ),
     Unspecified(
+        "the sign of a zero that comes from a complex tensor with the negative bit",
+        "The CPU negates a complex zero to 0.0 in its vector loop and to -0.0 in the rest.",
+        "*",
+        _marks(any_zero_sign=True),
+        lambda call: any(tensor.neg and tensor.kind == "complex" for _, tensor in call.tensors()),
+    ),
+    Unspecified(
         "a cast from a float that the integer or 8-bit float type cannot hold",
         "It is undefined in C++, and processors differ.",
         "*",

@@ -1,5 +1,6 @@
 """What the kernels call each dtype. `kernels/dtypes.cl` is the other half."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,12 @@ class Arithmetic(NamedTuple):
 
 def has_float64() -> bool:
     return "cl_khr_fp64" in runtime().extensions
+
+
+@cache
+def e4m3_overflow() -> int:
+    """The largest number or NaN, by torch's version."""
+    return int(torch.tensor(1e9, dtype=torch.float32, device="cpu").to(torch.float8_e4m3fn).view(torch.uint8))
 
 
 def arithmetic(dtype: torch.dtype) -> Arithmetic:

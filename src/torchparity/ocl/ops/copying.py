@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors, torch_internals
-from torchparity.ocl.dtypes import arithmetic
+from torchparity.ocl.dtypes import arithmetic, e4m3_overflow
 from torchparity.ocl.host import HostAccess
 from torchparity.ocl.layout import Layout, contiguous, layout_of
 from torchparity.ocl.ops.overlap import refuse_overlap
@@ -52,12 +52,6 @@ def _transposing(dims: list[Dim], size: int, start: int) -> Launch | None:
     return Launch("transpose", {"SIZE": size, "TILE": _TILE}, walk, values, groups_for(total_of(dims)), unit=1)
 
 
-@cache
-def _e4m3_overflow() -> int:
-    """The largest number or NaN, by torch's version."""
-    return int(torch.tensor(1e9, dtype=torch.float32, device=CPU).to(torch.float8_e4m3fn).view(torch.uint8))
-
-
 @lru_cache(CACHED_PLANS)
 def _casting(out: Layout, source: Layout, negate: bool, conjugate: bool) -> Launch:
     new, old = arithmetic(out.dtype), arithmetic(source.dtype)
@@ -69,7 +63,7 @@ def _casting(out: Layout, source: Layout, negate: bool, conjugate: bool) -> Laun
         "FROM": old.name,
         "FROM_PARTS": old.parts,
         "VECTORS": int(new.vectors and old.vectors and (out.dtype.is_floating_point or to_bool)),
-        "E4M3_OVERFLOW": _e4m3_overflow(),
+        "E4M3_OVERFLOW": e4m3_overflow(),
     }
     dims = in_memory_order(out.shape, out.strides, source.broadcast_strides(out.shape))
     return Launch("cast", defines, dims, (negate, negate != conjugate))

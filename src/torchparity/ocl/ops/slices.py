@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors
-from torchparity.ocl.ops.copying import copy_on_device, fill_with_bytes
+from torchparity.ocl.ops.copying import copy_on_device, fill_with_bytes, packed
 from torchparity.ocl.ops.overlap import refuse_overlap
 from torchparity.ocl.ops.registry import implements
 from torchparity.ocl.ops.selection import Index, Update, combined, gather, scatter
 from torchparity.ocl.rehearsal import Size, outputs, rehearse, scalar_bytes
 from torchparity.ocl.torch_internals import Operator
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _along(self: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Index:
@@ -74,8 +76,24 @@ def index_add(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tenso
     out = _updated(op, self, dim, index, source, **options)
     if not (source.numel() and self.numel()):
         return out
-    alpha = scalar_bytes(Tensor.fill_, self.dtype, options.get("alpha", 1))
-    return scatter(out, source, _along(self, dim, index), Update(adds=True), alpha)
+    along, alpha = _along(self, dim, index), options.get("alpha", 1)
+    is_at_an_end = self.dim() > 1 and along.dims[0] in (0, self.dim() - 1)
+    # Just here the CPU hands over to `scatter_add`, which rounds a sum once and not after each term.
+    if self.dtype in _HALVES and is_at_an_end and alpha == 1 and index.dtype == torch.int64:
+        return _add_in_float32(out, source, along)
+    return scatter(out, source, along, Update(adds=True), scalar_bytes(Tensor.fill_, self.dtype, alpha))
+
+
+def _add_in_float32(table: Tensor, source: Tensor, index: Index) -> Tensor:
+    sums, terms = tensors.empty(table.shape, torch.float32), packed(source, dtype=torch.float32)
+    one = _one(torch.float32)
+    if table.numel() <= 3 * source.numel():
+        return copy_on_device(table, scatter(copy_on_device(sums, table), terms, index, Update(adds=True), one))
+    # Most of the table stays as it is, so only the indexed slices are converted.
+    narrow, wide = tensors.empty(source.shape, table.dtype), tensors.empty(source.shape, torch.float32)
+    scatter(sums, copy_on_device(wide, gather(narrow, table, index)), index)
+    scatter(sums, terms, index, Update(adds=True), one)
+    return scatter(table, copy_on_device(narrow, gather(wide, sums, index)), index)
 
 
 def _fill_by_index(tensor: Tensor, value: Any) -> None:
