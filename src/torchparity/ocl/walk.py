@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchparity.ocl.dtypes import e4m3_overflow
 from torchparity.ocl.layout import Shape
 from torchparity.ocl.runtime import runtime
 from torchparity.ocl.tape import Step, current
@@ -94,7 +95,9 @@ class Launch:
         plan = [len(dims), self.total, chunk, *values, *[0] * (5 - len(values)), *(n for dim in dims for n in dim)]
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
         self._plan = cl.Buffer(device.queue.context, flags, hostbuf=struct.pack(f"{len(plan)}q", *plan))
-        self._kernel = device.programs.kernel(name, {"LANES": device.lanes, **defines})
+        self._kernel = device.programs.kernel(
+            name, {"LANES": device.lanes, "E4M3_OVERFLOW": e4m3_overflow(), **defines}
+        )
         self._items, self._group = (self.groups * device.lanes,), (device.lanes,)
         # `set_arg` tells kinds of argument apart by catching C++ exceptions, which take microseconds each.
         self._set_block = self._kernel._set_arg_svm if device.is_shared else self._kernel.set_arg

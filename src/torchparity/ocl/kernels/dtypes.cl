@@ -86,9 +86,7 @@ INLINE uchar narrow_to_byte(float x, int fraction, int bias, uint largest, uint 
     INLINE float dtype##_load(uchar bits) { return widen_byte(bits, fraction, bias, largest, infinity, nan); } \
     INLINE uchar dtype##_store(float x) { return narrow_to_byte(x, fraction, bias, largest, overflow, nan); }
 
-#ifdef E4M3_OVERFLOW  // no default, since it depends on torch's version
 BYTE_FLOAT(e4m3, 3, 7, 0x7e, 0, E4M3_OVERFLOW, 0x7f)
-#endif
 BYTE_FLOAT(e5m2, 2, 15, 0x7b, 0x7c, 0x7c, 0x7f)
 BYTE_FLOAT(e4m3uz, 3, 8, 0x7f, 0, 0x80, 0x80)
 BYTE_FLOAT(e5m2uz, 2, 16, 0x7f, 0, 0x80, 0x80)

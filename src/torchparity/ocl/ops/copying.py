@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors, torch_internals
-from torchparity.ocl.dtypes import arithmetic, e4m3_overflow
+from torchparity.ocl.dtypes import arithmetic
 from torchparity.ocl.host import HostAccess
 from torchparity.ocl.layout import Layout, contiguous, layout_of
 from torchparity.ocl.ops.overlap import refuse_overlap
@@ -63,7 +63,6 @@ def _casting(out: Layout, source: Layout, negate: bool, conjugate: bool) -> Laun
         "FROM": old.name,
         "FROM_PARTS": old.parts,
         "VECTORS": int(new.vectors and old.vectors and (out.dtype.is_floating_point or to_bool)),
-        "E4M3_OVERFLOW": e4m3_overflow(),
     }
     dims = in_memory_order(out.shape, out.strides, source.broadcast_strides(out.shape))
     return Launch("cast", defines, dims, (negate, negate != conjugate))

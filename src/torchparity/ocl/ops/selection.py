@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors
-from torchparity.ocl.dtypes import INDEX_TYPES, arithmetic, e4m3_overflow
+from torchparity.ocl.dtypes import INDEX_TYPES, arithmetic
 from torchparity.ocl.layout import Layout, Shape, extent, layout_of
 from torchparity.ocl.runtime import runtime
 from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Dim, Launch, groups_for, in_memory_order, total_of
@@ -125,7 +125,6 @@ def _sums(dtype: torch.dtype, by_count: bool, atomic: bool) -> dict[str, object]
         "VECTORS": int(vectors),
         "BY_COUNT": int(by_count),
         "ATOMIC": int(atomic),
-        "E4M3_OVERFLOW": e4m3_overflow(),
     }
 
 
