@@ -42,6 +42,11 @@ def trace_numbers(model: Any, example: Any) -> Any:
     return program
 
 
+def example_outputs(graph: Any) -> Any:
+    # Tracing leaves a result that it knows, such as a size, as a constant.
+    return [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in graph.output_node().args[0]]
+
+
 def export_for_any_size(model: Any, example: Any) -> Any:
     sizes = [dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) for x in example]
     return torch.export.export(model, example, dynamic_shapes=sizes)

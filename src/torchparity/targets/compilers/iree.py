@@ -11,7 +11,7 @@ from iree.compiler.extras.fx_importer import FxImporter
 from iree.turbine import aot
 
 from torchparity.targets.compilers import internals
-from torchparity.targets.compilers.base import Compiler, Listing, exported, source_of
+from torchparity.targets.compilers.base import Compiler, Listing, example_outputs, exported, source_of
 from torchparity.targets.compilers.facts import Costs, Mode, Route
 from torchparity.targets.compilers.merging import Function, Graph, label, mark
 
@@ -30,7 +30,7 @@ def load_on_iree(binary: Any, graph: Any, name: Any) -> Any:
 
     main = runtime.load_vm_flatbuffer(binary, driver="local-sync")[name]
     # MLIR's integers have no sign, so the dtypes come from the graph.
-    examples = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in graph.output_node().args[0]]
+    examples = example_outputs(graph)
 
     def give(x: Any) -> Any:
         if not torch.is_tensor(x):
@@ -96,8 +96,7 @@ class Iree(Compiler):
         return dict(aot.current_aot_decompositions())
 
     def _lower(self, graph: Graph) -> tuple[Graph, int]:
-        outputs: Any = graph.module.graph.output_node().args[0]
-        results = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in outputs if y is not None]
+        results = [y for y in example_outputs(graph.module.graph) if y is not None]
         if any(map(torch.is_tensor, graph.inputs)) and not all(map(torch.is_tensor, results)):
             raise NotImplementedError("Turbine exports only functions that return tensors")
         return graph, run_compiler(import_graphs(main=graph.module.graph), "torch-to-iree").count(b"\n")
@@ -125,14 +124,15 @@ class Iree(Compiler):
     def _route(self, mode: Mode) -> Route:
         flags = "\n".join(["FLAGS = [", *(f"    {flag!r}," for flag in FLAGS), "]"])
         if mode is not Mode.NUMBERS:
-            definitions = f"from iree.turbine import aot\n\n{flags}\n\n{source_of(load_on_iree, compile_with_iree)}"
+            functions = source_of(example_outputs, load_on_iree, compile_with_iree)
+            definitions = f"from iree.turbine import aot\n\n{flags}\n\n{functions}"
             return exported(mode, definitions, "compile_with_iree(program)")
         imports = (
             "from iree.compiler import ir\n"
             "from iree.compiler.api import Output, Session, Source\n"
             "from iree.compiler.extras.fx_importer import FxImporter"
         )
-        definitions = f"{imports}\n\n{flags}\n\n{source_of(import_graphs, run_compiler, load_on_iree)}"
+        definitions = f"{imports}\n\n{flags}\n\n{source_of(import_graphs, run_compiler, example_outputs, load_on_iree)}"
         return exported(
             mode, definitions, 'load_on_iree(run_compiler(import_graphs(main=program.graph)), program.graph, "main")'
         )

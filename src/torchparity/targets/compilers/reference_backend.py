@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from torchparity.targets.compilers.base import example_outputs
+
 
 def lower_to_llvm(module: Any) -> Any:
     from torch_mlir import ir, passmanager
@@ -57,7 +59,7 @@ def load_on_reference_backend(module: Any, graph: Any) -> Any:
     numbers = {bool: c.c_bool, int: c.c_int64, float: c.c_double}
     scalars = {"i1": c.c_bool, "i64": c.c_int64, "f64": c.c_double}
     # MLIR's integers have no sign, so the dtypes come from the graph.
-    examples = [y.meta["val"] if isinstance(y, torch.fx.Node) else y for y in graph.output_node().args[0]]
+    examples = example_outputs(graph)
     fields = [
         (f"r{n}", scalars.get(t) or c.c_int64 * (3 + 2 * x.dim())) for n, (t, x) in enumerate(zip(types, examples))
     ]

@@ -9,7 +9,7 @@ from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.extras.fx_importer import FxImporter
 
-from torchparity.targets.compilers.base import Compiler, Listing, exported, source_of
+from torchparity.targets.compilers.base import Compiler, Listing, example_outputs, exported, source_of
 from torchparity.targets.compilers.facts import Costs, Mode, Route
 from torchparity.targets.compilers.merging import Function, Graph
 from torchparity.targets.compilers.reference_backend import bfloat16_helpers, load_on_reference_backend, lower_to_llvm
@@ -49,7 +49,7 @@ class TorchMlir(Compiler):
         return Listing(".mlir", "\n// -----\n\n".join(str(_import(graph.module, stage)) for stage in stages))
 
     def _route(self, mode: Mode) -> Route:
-        definitions = source_of(lower_to_llvm, bfloat16_helpers, load_on_reference_backend)
+        definitions = source_of(example_outputs, lower_to_llvm, bfloat16_helpers, load_on_reference_backend)
         importer = "stateless_fx_import" if mode is Mode.NUMBERS else "export_and_import"
         compiled = f'load_on_reference_backend(fx.{importer}(program, output_type="linalg-on-tensors"), program.graph)'
         return exported(mode, f"from torch_mlir import fx\n\n{definitions}", compiled)
