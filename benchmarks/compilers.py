@@ -23,18 +23,18 @@ import torch
 
 from torchparity.calls.codec import from_json
 from torchparity.calls.signature import signature
-from torchparity.engine.compiled.budget import budget_for
-from torchparity.engine.compiled.check import CompiledCheck
-from torchparity.engine.compiled.packing import Packer
-from torchparity.engine.limits import Limits
-from torchparity.engine.planner import Planner
-from torchparity.engine.sandbox import Sandbox
-from torchparity.engine.worker import Recipe
+from torchparity.checks.compiled import CompiledCheck
+from torchparity.checks.finding import describe_call
+from torchparity.checks.limits import Limits
 from torchparity.judge.observation import USUAL
-from torchparity.reports.finding import describe_call
+from torchparity.planning.budget import budget_for
+from torchparity.planning.planner import Planner
 from torchparity.settings import Effort, Settings
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.targets.compilers.requirements import COMPILERS
+from torchparity.workers.packing import Packer
+from torchparity.workers.sandbox import Sandbox
+from torchparity.workers.worker import Recipe
 
 # Pointwise, reducing, indexing, writing, padding and backward operators. Each compiler gets some of them wrong.
 MIX = (

@@ -7,13 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from strategies import tensor_specs
 
-from torchparity.calls import elements, roles
+from torchparity.calls import elements, literals, roles
 from torchparity.calls.build import GUARD, build_arguments, build_tensor, build_tensors, new_storage, storage_bytes
 from torchparity.calls.call import Call
 from torchparity.calls.capture import capture, with_plain_layouts
 from torchparity.calls.codec import from_json, to_json
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.reports import literals
 
 MATRIX = TensorSpec.of(range(6), "float32", (2, 3))
 scalars = st.one_of(st.booleans(), st.integers(-(2**63), 2**63 - 1), st.floats(), st.complex_numbers())

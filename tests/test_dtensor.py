@@ -15,10 +15,10 @@ from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json, to_json
 from torchparity.calls.placement import REDUCTIONS, Placement, local_part
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.engine.distribution import distribute
-from torchparity.engine.planner import Case
 from torchparity.judge.observation import USUAL
 from torchparity.judge.observe import observe
+from torchparity.planning.distribution import distribute
+from torchparity.planning.planner import Case
 from torchparity.settings import Effort
 from torchparity.targets.base import Target
 from torchparity.targets.dtensor import declines

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from conftest import BACKENDS, Run, torchparity
 
-from torchparity.engine.ray_executor import without_api_server
+from torchparity.runs.ray_executor import without_api_server
 
 pytestmark = pytest.mark.xdist_group("long runs")
 
@@ -145,7 +145,7 @@ def test_a_ray_node_killed_midway_changes_nothing(home, unbroken, tmp_path, monk
         node = cluster.add_node(**options)
         raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
         await_tasks(process := start(home, tmp_path, "--ray", cluster.address), tmp_path, 1)
-        while not any("engine.lane" in " ".join(child.cmdline()) for child in raylet.children(recursive=True)):
+        while not any("runs.lane" in " ".join(child.cmdline()) for child in raylet.children(recursive=True)):
             assert process.poll() is None
             time.sleep(0.05)
         for member in (raylet, *raylet.children(recursive=True)):

@@ -8,16 +8,16 @@ from conftest import BACKENDS, script_statuses, torchparity
 
 from torchparity.calls.call import Call
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.engine.compiled.budget import budget_for
-from torchparity.engine.compiled.check import CompiledCheck
-from torchparity.engine.limits import Limits
-from torchparity.engine.planner import Case
-from torchparity.engine.sandbox import Sandbox
-from torchparity.engine.worker import Recipe
+from torchparity.checks.compiled import CompiledCheck
+from torchparity.checks.limits import Limits
+from torchparity.planning.budget import budget_for
+from torchparity.planning.planner import Case
 from torchparity.settings import Effort, Settings
 from torchparity.targets.compilers import diagnostics
 from torchparity.targets.compilers.model import at_other_sizes, graph_key
 from torchparity.variations import VARIATIONS, Axis
+from torchparity.workers.sandbox import Sandbox
+from torchparity.workers.worker import Recipe
 
 pytestmark = pytest.mark.xdist_group("packing")
 TOY = BACKENDS / "toy_compiler.py"

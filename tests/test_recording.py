@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 
 from torchparity.calls.build import build_arguments, build_tensors
 from torchparity.errors import TorchparityError
-from torchparity.recording import file, load_recorded
-from torchparity.recording.filling import fill
-from torchparity.recording.quota import MOST_STRUCTURES
-from torchparity.recording.recorder import Recorder
-from torchparity.recording.spool import gather
-from torchparity.tracking.sketches import sketch
-from torchparity.tracking.torch_internals import Tap
+from torchparity.live.recording.quota import MOST_STRUCTURES
+from torchparity.live.recording.recorder import Recorder
+from torchparity.live.recording.spool import gather
+from torchparity.live.sketches import sketch
+from torchparity.live.torch_internals import Tap
+from torchparity.planning.filling import fill
+from torchparity.planning.recorded import load_recorded
+from torchparity.sources import recording as file
 
 pytestmark = pytest.mark.xdist_group("recording")
 

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 from torchparity.errors import TorchparityError
 from torchparity.releases.installers import without_credentials
-from torchparity.releases.interpreter import OtherTorch
 from torchparity.releases.search import find_boundary, releases_from
 from torchparity.releases.trial import run_script
+from torchparity.targets.interpreter import OtherTorch
 
 # This torch, with one kernel that is wrong, one that kills the process, and an overload more.
 CHANGES = """

@@ -16,13 +16,13 @@ from torchparity.calls.call import Call
 from torchparity.calls.dtypes import COMMON
 from torchparity.calls.elements import dtype_name, to_bytes
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.engine.shrinker import Trial
+from torchparity.findings.shrinker import Trial
+from torchparity.findings.sides import describe_sides
 from torchparity.judge.observation import Observation, Outcome, Snapshot
 from torchparity.judge.verdict import Difference, Place, failed
 from torchparity.reports.folder import OutputFolder, read_results
 from torchparity.reports.junit import render_junit
 from torchparity.reports.markdown import render_markdown
-from torchparity.reports.sides import describe_sides
 from torchparity.results import BaselineOutcome
 
 PIECES = ["`", "```", "\n", "\n\n# ", "<b>", "]]>", "&", "[a](b)", "@team", "\x00", "\x1b[31m", "\ud800", "\uffff", "|"]

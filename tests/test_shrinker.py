@@ -4,9 +4,9 @@ from in_process import InProcess, judge_for
 from strategies import tensor_specs
 
 from torchparity.calls.call import Call
-from torchparity.engine.sequences import shortest_prelude
-from torchparity.engine.shrinker import Shrinker, Trial
-from torchparity.engine.traits import COMMONPLACE
+from torchparity.findings.sequences import shortest_prelude
+from torchparity.findings.shrinker import Shrinker, Trial
+from torchparity.planning.traits import COMMONPLACE
 
 OP = "aten.clone.default"
 JUDGE = judge_for(OP)

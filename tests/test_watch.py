@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchparity as api
-from torchparity.tracking import screen
-from torchparity.watching import exemptions
-from torchparity.watching.twins import Scratch, copies
+from torchparity.judge import screen
+from torchparity.live.watching import exemptions
+from torchparity.live.watching.twins import Scratch, copies
 
 PROGRAM = """import torch
 torch.manual_seed(0)

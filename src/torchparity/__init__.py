@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchparity.api import check
     from torchparity.errors import TorchparityError
+    from torchparity.live.watching.starting import watch
     from torchparity.results import Counts, Finding, ReferenceFault, Results
+    from torchparity.runs.api import check
     from torchparity.sources.given import add_sample
     from torchparity.targets.base import Script, Target
     from torchparity.targets.compilers.base import Compiler
-    from torchparity.watching.starting import watch
 
 __all__ = [
     "Compiler",
@@ -31,12 +31,12 @@ __all__ = [
 
 _HOMES = {
     "add_sample": "sources.given",
-    "check": "api",
+    "check": "runs.api",
     "TorchparityError": "errors",
     "Compiler": "targets.compilers.base",
     "Script": "targets.base",
     "Target": "targets.base",
-    "watch": "watching.starting",
+    "watch": "live.watching.starting",
 }
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torchparity.baselines import matching
 from torchparity.baselines.entries import Baseline, Entry, Fault, Scope, Support, folded
 from torchparity.calls.dtypes import DTYPES
-from torchparity.engine.trigger import COMES_AND_GOES
+from torchparity.findings.trigger import COMES_AND_GOES
 from torchparity.results import Finding, Results
 from torchparity.settings import Effort
 

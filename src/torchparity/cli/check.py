@@ -6,13 +6,13 @@ from pathlib import Path
 
 import click
 
-from torchparity.api import require_something_checked
 from torchparity.baselines.gate import Gate
 from torchparity.cli._defaults import WithProjectDefaults
-from torchparity.releases.interpreter import describe_set_apart
-from torchparity.reports.progress import ProgressDisplay
+from torchparity.cli._progress import ProgressDisplay
 from torchparity.reports.terminal import print_summary
-from torchparity.run import Interrupted, make_settings, run_check
+from torchparity.runs.api import require_something_checked
+from torchparity.runs.run import Interrupted, make_settings, run_check
+from torchparity.targets.interpreter import describe_set_apart
 
 
 @click.command("check", cls=WithProjectDefaults)

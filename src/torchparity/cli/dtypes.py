@@ -5,12 +5,12 @@ import click
 from torchparity.calls.dtypes import COMMON
 from torchparity.dtype_matrix.formats import FORMATS
 from torchparity.dtype_matrix.tables import Request
-from torchparity.engine.executor import LocalExecutor
 from torchparity.errors import TorchparityError
-from torchparity.releases.interpreter import OtherTorch, interpreter_of
-from torchparity.run import make_settings
+from torchparity.runs.executor import LocalExecutor
+from torchparity.runs.run import make_settings
 from torchparity.sources.catalogue import Catalogue, load_catalogue
 from torchparity.sources.patterns import is_glob, normalise, select_ops
+from torchparity.targets.interpreter import OtherTorch, interpreter_of
 
 
 @click.command("dtypes")

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import click
 
-from torchparity.api import require_something_checked
 from torchparity.baselines.gate import Gate, discoveries_in
 from torchparity.cli._defaults import WithProjectDefaults
-from torchparity.engine.journal import Journal
 from torchparity.errors import TorchparityError
-from torchparity.merging import merge
 from torchparity.reports.terminal import print_summary
+from torchparity.runs.api import require_something_checked
+from torchparity.runs.journal import Journal
+from torchparity.runs.merging import merge
 
 
 @click.command("merge", cls=WithProjectDefaults)

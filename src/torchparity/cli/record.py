@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 
 from torchparity.errors import TorchparityError
-from torchparity.recording.file import MOST_BYTES, is_recording, write_recording
-from torchparity.recording.spool import gather
-from torchparity.tracking.launch import NOT_FOLLOWED, errors_in, run_program, shell_status, spool_for
+from torchparity.live.launch import NOT_FOLLOWED, errors_in, run_program, shell_status, spool_for
+from torchparity.live.recording.spool import gather
+from torchparity.sources.recording import MOST_BYTES, is_recording, write_recording
 
 
 @click.command("record", context_settings={"allow_interspersed_args": False})
@@ -23,7 +23,7 @@ def command(output: Path, program: tuple[str, ...]) -> None:
     Exits with the program's status if that is not 0, and otherwise with 2 if nothing was recorded.
     """
     _require_writable(output)
-    with spool_for("torchparity.recording.recorder:Recorder") as spool:
+    with spool_for("torchparity.live.recording.recorder:Recorder") as spool:
         status = shell_status(run_program(program, spool))
         try:
             _save(spool, output)

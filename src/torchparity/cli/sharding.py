@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from torchparity.errors import TorchparityError
-from torchparity.run import make_settings
+from torchparity.runs.run import make_settings
 from torchparity.sharding.report import Printer, print_registry, print_summary
 from torchparity.sharding.results import Options
 from torchparity.sharding.run import Selection, read_registry, run_sharding

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import click
 
-from torchparity.engine.executor import LocalExecutor
 from torchparity.errors import TorchparityError
+from torchparity.live.launch import NOT_FOLLOWED, errors_in, run_program, shell_status, spool_for
+from torchparity.live.watching.log import gather, interrupted_calls
+from torchparity.live.watching.naming import anchored, anchored_target
+from torchparity.live.watching.report import report
+from torchparity.live.watching.suspects import LANE
 from torchparity.reports.folder import OutputFolder
 from torchparity.results import Results
+from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
-from torchparity.tracking.launch import NOT_FOLLOWED, errors_in, run_program, shell_status, spool_for
-from torchparity.watching.log import gather, interrupted_calls
-from torchparity.watching.naming import anchored, anchored_target
-from torchparity.watching.report import report
-from torchparity.watching.suspects import LANE
 
 
 @click.command("watch", context_settings={"allow_interspersed_args": False})
@@ -34,7 +34,7 @@ def command(target: str | None, imports: tuple[str, ...], out: Path, program: tu
         with LocalExecutor((settings, []), 1, LANE) as executor:
             executor.prepare()
     options = {"target": target and settings.target, "imports": settings.imports}
-    with spool_for("torchparity.watching.starting:in_program", **options) as spool:
+    with spool_for("torchparity.live.watching.starting:in_program", **options) as spool:
         status = shell_status(run_program(program, spool))
         results, errors, interrupted = gather(spool), errors_in(spool), interrupted_calls(spool)
     for line in [*errors, *(f"A process of the program ended during {call}" for call in interrupted)]:

@@ -11,16 +11,16 @@ from torchparity.calls.codec import from_json
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Symbol
 from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.checks.finding import describe_call
 from torchparity.dtype_matrix.tables import CRASHED, HUNG, REFUSED, Cell, Matrix, Request, Table
-from torchparity.engine.derivation import derive, root_of
-from torchparity.engine.lane import Lane
-from torchparity.engine.sandbox import Sandbox
-from torchparity.engine.serving import serve
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation, Outcome, Snapshot
-from torchparity.reports.finding import describe_call
+from torchparity.planning.derivation import derive, root_of
+from torchparity.runs.lane import Lane
+from torchparity.runs.serving import serve
 from torchparity.sources.custom_operators import declare
 from torchparity.variations.dtype import retype
+from torchparity.workers.sandbox import Sandbox
 
 
 class MatrixLane(Lane):

@@ -12,8 +12,9 @@ from torchparity.judge.observation import Observation, Outcome, Runner, Snapshot
 from torchparity.judge.second_opinions import SecondOpinions
 from torchparity.judge.unspecified import Unspecified, entries_for, has_one_gradient
 from torchparity.judge.values import ValueJudge
-from torchparity.judge.verdict import CPU_AT_FAULT, PASSED, Difference, Place, Status, Verdict, failed, skipped
+from torchparity.judge.verdict import PASSED, Difference, Place, Status, Verdict, failed, skipped
 from torchparity.judge.wording import describe_outcome
+from torchparity.reasons import Reason
 from torchparity.sources.siblings import adapt, functional_form
 from torchparity.targets.loading import TargetFacts
 
@@ -23,12 +24,12 @@ def judge_reference(expected: Observation) -> Verdict | None:
     if expected.fatal:
         kind = "crash" if expected.outcome is Outcome.DIED else "hang"
         return skipped(
-            CPU_AT_FAULT, Difference(kind, "", f"it {expected.message}".replace("it killed", "it was killed"))
+            Reason.CPU_AT_FAULT, Difference(kind, "", f"it {expected.message}".replace("it killed", "it was killed"))
         )
     if expected.stray:
-        return skipped(CPU_AT_FAULT, Difference("mutation", "", "it writes outside a tensor"))
+        return skipped(Reason.CPU_AT_FAULT, Difference("mutation", "", "it writes outside a tensor"))
     if expected.ran_out_of_memory:
-        return skipped("the result is too large")
+        return skipped(Reason.RESULT_TOO_LARGE)
     return None
 
 
@@ -57,7 +58,7 @@ class Judge:
         if actual.outcome is Outcome.UNSUPPORTED:
             return Verdict(Status.UNSUPPORTED, actual.message)
         if expected.outcome is Outcome.UNSUPPORTED:
-            return skipped("only the target can run it")
+            return skipped(Reason.ONLY_TARGET_RUNS_IT)
         entries = entries_for(call)
         if any(entry.promise is None for entry in entries):
             return PASSED
@@ -67,7 +68,7 @@ class Judge:
                 entry.promise(comparison)
         if not actual.returned:
             if call.signature.outs and (comparison.ignored or comparison.may_be_float32):
-                return skipped("its scratch outputs were made for the CPU")
+                return skipped(Reason.SCRATCH_OUTPUTS)
             if call.grad and not self._target.is_accelerator and self._target.has_data:
                 return Verdict(Status.UNSUPPORTED, "gradients: " + actual.message)
             return refusals.judge_refusal(comparison, self._target.has_data)
@@ -86,7 +87,7 @@ class Judge:
 
     def _excuse(self, comparison: Comparison, opinions: SecondOpinions, difference: Difference) -> Verdict | None:
         if fault := opinions.fault():
-            return skipped(CPU_AT_FAULT, fault)
+            return skipped(Reason.CPU_AT_FAULT, fault)
         if difference.kind in ("value", "shape") and difference.place and not difference.place.is_input:
             for how, other in opinions.rephrasings():
                 if self._agrees_with(comparison, other):
@@ -95,7 +96,7 @@ class Judge:
                     )
         may_need_data = not self._target.has_data and difference.kind in ("type", "shape")
         if may_need_data and refusals.depends_on_values(comparison.call, comparison.expected, self._reference):
-            return skipped("the result's shape depends on values")
+            return skipped(Reason.SHAPE_NEEDS_VALUES)
         return None
 
     def _agrees_with(self, comparison: Comparison, other: Observation) -> bool:

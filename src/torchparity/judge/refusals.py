@@ -12,8 +12,9 @@ from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Comparison
 from torchparity.judge.observation import Observation, Runner, Snapshot
 from torchparity.judge.second_opinions import SecondOpinions
-from torchparity.judge.verdict import CPU_AT_FAULT, PASSED, Difference, Status, Verdict, failed, skipped
+from torchparity.judge.verdict import PASSED, Difference, Status, Verdict, failed, skipped
 from torchparity.judge.wording import describe_outcome
+from torchparity.reasons import Reason
 from torchparity.sources.siblings import adapt, functional_form
 
 
@@ -90,11 +91,11 @@ def judge_refusal(comparison: Comparison, has_data: bool) -> Verdict:
         return PASSED
     needs_data = call.signature.tags & {"dynamic_output_shape", "data_dependent_output"}
     if not has_data and needs_data and depends_on_values(call, comparison.expected, comparison.reference):
-        return Verdict(Status.UNSUPPORTED, "the result's shape depends on values")
+        return Verdict(Status.UNSUPPORTED, Reason.SHAPE_NEEDS_VALUES)
     expected = describe_outcome(comparison.expected)
     difference = Difference("raises", expected, describe_outcome(actual), cause=gist(actual.message))
     fault = SecondOpinions(comparison).fault()
-    return skipped(CPU_AT_FAULT, fault) if fault else failed(difference)
+    return skipped(Reason.CPU_AT_FAULT, fault) if fault else failed(difference)
 
 
 def _is_refused_for_its_index(call: Call, reference: Runner) -> bool:
@@ -108,12 +109,12 @@ def judge_acceptance(comparison: Comparison, has_data: bool) -> Verdict:
     """The target returned where the CPU raised."""
     call, expected = comparison.call, comparison.expected
     if not has_data and depends_on_values(call, expected, comparison.reference):
-        return skipped("the CPU's error depends on values")
+        return skipped(Reason.ERROR_NEEDS_VALUES)
     opinions = SecondOpinions(comparison)
     if fault := opinions.fault():
-        return skipped(CPU_AT_FAULT, fault)
+        return skipped(Reason.CPU_AT_FAULT, fault)
     if opinions.accepts_another_layout():
-        return skipped("only the target takes this layout")
+        return skipped(Reason.ONLY_TARGET_TAKES_LAYOUT)
     severity = "error" if _is_refused_for_its_index(call, comparison.reference) else "warning"
     sides = describe_outcome(expected), describe_outcome(comparison.actual)
     difference = Difference("accepts", *sides, severity, cause=gist(expected.message))

@@ -51,7 +51,6 @@ class Verdict(NamedTuple):
 
 
 PASSED = Verdict(Status.PASSED)
-CPU_AT_FAULT = "the CPU is at fault"
 
 
 def failed(difference: Difference) -> Verdict:

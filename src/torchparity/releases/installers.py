@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from torchparity.errors import TorchparityError
-from torchparity.releases.interpreter import clean_environment
+from torchparity.targets.interpreter import clean_environment
 
 _CHANNEL = ("--override-channels", "--channel", "conda-forge")
 _TIMEOUT = 3600

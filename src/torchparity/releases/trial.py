@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from torchparity.engine import process
-from torchparity.releases.interpreter import OTHER_VARIABLE, clean_environment
+from torchparity.targets.interpreter import OTHER_VARIABLE, clean_environment
+from torchparity.workers import process
 
 # As for `git bisect run`.
 _CANNOT_TELL = 125

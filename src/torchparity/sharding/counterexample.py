@@ -8,11 +8,11 @@ import torch
 
 from torchparity.calls import elements
 from torchparity.calls.call import Call
+from torchparity.calls.literals import argument, number
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.engine import simplifications
-from torchparity.engine.derivation import is_sealed
+from torchparity.findings import simplifications
 from torchparity.judge.wording import shortest
-from torchparity.reports.literals import argument, number
+from torchparity.planning.derivation import is_sealed
 from torchparity.sharding import dtensor_internals
 from torchparity.sharding.examination import Failure, applies, call_from, first_trial, with_other_gradients
 from torchparity.sharding.notation import Rule, sharded_dim

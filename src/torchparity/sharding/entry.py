@@ -2,7 +2,7 @@
 
 import gc
 
-from torchparity.engine.serving import Served, serve
+from torchparity.runs.serving import Served, serve
 from torchparity.sharding.results import Options
 
 

@@ -16,11 +16,11 @@ from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.signature import signature
-from torchparity.engine.derivation import derive
 from torchparity.judge.observation import USUAL, Conditions, Observation
 from torchparity.judge.observe import observe
 from torchparity.judge.promises import numerics
 from torchparity.judge.unspecified import TABLE, Unspecified, entries_for
+from torchparity.planning.derivation import derive
 from torchparity.sharding import dtensor_internals
 from torchparity.sharding.conditions import NO_INFINITY, NO_NAN, Condition, facts_of_call, facts_of_shards
 from torchparity.sharding.notation import PARTIALS, REPLICATED, Placements, Rule, shard, sharded_dim
@@ -52,7 +52,7 @@ Survivors = tuple[frozenset[str], ...]
 
 class Job(NamedTuple):
     op: str
-    # The call itself, or the one that it follows from: see `engine.derivation`.
+    # The call itself, or the one that it follows from: see `planning.derivation`.
     root: Call
     options: Options
     seed: int

@@ -12,21 +12,21 @@ import torch
 
 from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json
-from torchparity.engine.sandbox import Sandbox
-from torchparity.engine.worker import Recipe
 from torchparity.errors import TorchparityError
-from torchparity.recording import load_recorded
-from torchparity.recording.file import read_recording
-from torchparity.recording.filling import why_never_run
-from torchparity.recording.reduction import reduced
-from torchparity.recording.schemas import describe_if_defined
+from torchparity.planning.filling import why_never_run
+from torchparity.planning.recorded import load_recorded
+from torchparity.planning.reduction import reduced
 from torchparity.sharding.dtensor_internals import overloads_by_method
 from torchparity.sharding.results import OperatorResult, Options, Registered, Task
 from torchparity.sharding.validation import Validation, ask
 from torchparity.sources.catalogue import GivenSeeds
 from torchparity.sources.custom_operators import declare
 from torchparity.sources.given import given_seeds
+from torchparity.sources.recording import read_recording
+from torchparity.sources.schemas import describe_if_defined
 from torchparity.sources.siblings import functional_form
+from torchparity.workers.sandbox import Sandbox
+from torchparity.workers.worker import Recipe
 
 _TIMEOUT = 30.0
 _MOST_RECORDED, _LARGEST_RECORDED = 64, 400

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from torchparity.engine.executor import LocalExecutor
 from torchparity.errors import TorchparityError
 from torchparity.files import write_atomically
-from torchparity.recording.catalogue import RecordedCatalogue
-from torchparity.recording.file import read_recording
 from torchparity.reports.folder import OutputFolder
+from torchparity.runs.executor import LocalExecutor
 from torchparity.sharding.report import Printer
 from torchparity.sharding.results import Options, Registered, Results, Task, to_document
 from torchparity.sources.catalogue import Catalogue, load_catalogue
 from torchparity.sources.patterns import normalise, select_ops, split_patterns
+from torchparity.sources.recorded_catalogue import RecordedCatalogue
+from torchparity.sources.recording import read_recording
 
 _LANE = "torchparity.sharding.entry"
 

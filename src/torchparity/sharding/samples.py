@@ -17,7 +17,7 @@ from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Symbol
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.engine.derivation import is_sealed, root_of
+from torchparity.planning.derivation import is_sealed, root_of
 from torchparity.sharding.results import Options
 from torchparity.sharding.splitting import grid_of
 from torchparity.variations import VARIATIONS

@@ -8,7 +8,6 @@ from random import Random
 from typing import Any, NamedTuple
 
 from torchparity.calls.call import Call
-from torchparity.engine.sandbox import Sandbox
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation
 from torchparity.sharding import conditions
@@ -20,6 +19,7 @@ from torchparity.sharding.ledger import Ledger
 from torchparity.sharding.notation import REPLICATED, Placements, Rule
 from torchparity.sharding.results import Counterexample, OperatorResult, Options, RuleResult, Verdict
 from torchparity.sharding.samples import Sampler, structure_of
+from torchparity.workers.sandbox import Sandbox
 
 # Each argument is another way for samples to differ. Pointwise operators are all alike.
 _SAMPLES_PER_ARGUMENT, _SAMPLES, _POINTWISE_SAMPLES = 16, 80, 28

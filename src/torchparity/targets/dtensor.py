@@ -1,4 +1,4 @@
-"""DTensor over gloo ranks. This is what one rank does; `engine/ranks.py` starts and watches them."""
+"""DTensor over gloo ranks. This is what one rank does; `workers/ranks.py` starts and watches them."""
 
 import datetime
 import inspect

@@ -50,7 +50,7 @@ def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, Targe
         name, target.device, target.has_data, target.has_gradients, target.exact_strides, script, target._runs_on_ranks
     )
     if target._compiles:
-        from torchparity.engine.compiled.workshop import open_workshop  # other targets needn't import it
+        from torchparity.workers.compile_worker import open_workshop  # other targets needn't import it
 
         made = (*own_setup, "target = target()") if own_setup else ()
         facts = replace(facts, compiler=open_workshop(target, name, tuple(dict.fromkeys(setup + made))))

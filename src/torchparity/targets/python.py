@@ -1,9 +1,9 @@
-"""CPU eager in another interpreter. The worker itself runs there: see `engine.launchers`."""
+"""CPU eager in another interpreter. The worker itself runs there: see `workers.launchers`."""
 
 import sys
 
-from torchparity.releases.interpreter import OTHER_VARIABLE
 from torchparity.targets.base import Script, Target
+from torchparity.targets.interpreter import OTHER_VARIABLE
 
 
 class OtherPython(Target):

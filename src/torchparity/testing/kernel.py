@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from torchparity.api import _listed, check
 from torchparity.errors import TorchparityError
 from torchparity.results import Results
+from torchparity.runs.api import _listed, check
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.sources.patterns import normalise, select_ops
 from torchparity.targets.names import OWN_DEVICES

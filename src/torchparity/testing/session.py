@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 from torchparity.baselines.entries import Scope
 from torchparity.baselines.gate import Gate
-from torchparity.engine.collector import Collector
-from torchparity.engine.executor import LocalExecutor
-from torchparity.engine.tasks import Ready, make_task
 from torchparity.errors import TorchparityError
 from torchparity.results import Results
-from torchparity.run import Listener, run_check
+from torchparity.runs.collector import Collector
+from torchparity.runs.executor import LocalExecutor
+from torchparity.runs.run import Listener, run_check
+from torchparity.runs.tasks import Ready, make_task
 from torchparity.settings import Settings
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.sources.patterns import select_ops

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal
 
-from torchparity.api import _listed
 from torchparity.baselines.gate import Gate
 from torchparity.errors import TorchparityError
 from torchparity.reports.wording import excuse, printable, why_unchecked
-from torchparity.run import make_settings
+from torchparity.runs.api import _listed
+from torchparity.runs.run import make_settings
 from torchparity.testing.messages import describe_failure, describe_our_bug
 from torchparity.testing.session import Session
 

@@ -1,1 +1,1 @@
-"""Compilers as targets, one short file each. `engine/compiled` is what makes checking them cheap."""
+"""Compilers as targets, one short file each. `workers/packing.py` is what makes checking them cheap."""

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from torchparity.calls import build, roles
+from torchparity.calls import build, literals, roles
 from torchparity.calls.call import Call
+from torchparity.calls.names import operator_source, variable_name
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.reports import literals
-from torchparity.reports.names import operator_source, variable_name
 from torchparity.targets.compilers import internals
 from torchparity.targets.compilers.facts import Mode
 

@@ -1,0 +1,1 @@
+"""One operator, from its plan to its findings."""

@@ -1,1 +1,0 @@
-"""Planning cases, running them in disposable processes, and turning failures into findings."""

@@ -1,0 +1,1 @@
+"""`torchparity record`: saving the operator calls of a user's program."""

@@ -1,0 +1,54 @@
+"""The two ways to start a watcher: in each process of a command's program, and around a block."""
+
+import atexit
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+
+from torchparity.errors import TorchparityError
+from torchparity.live.torch_internals import Tap
+from torchparity.live.watching.log import Log, SpooledLog
+from torchparity.live.watching.naming import anchored, anchored_target
+from torchparity.live.watching.report import report
+from torchparity.live.watching.watcher import Watcher
+from torchparity.reports.folder import OutputFolder
+from torchparity.results import Results
+
+
+def in_program(spool: Path, root: str, target: str | None, imports: list[str]) -> Watcher:
+    log = SpooledLog(spool, target, str(torch.__version__))
+    log.save()
+    watcher = Watcher(log, root, target, tuple(imports))
+    atexit.register(log.save)
+    atexit.register(watcher.close)
+    return watcher
+
+
+@contextmanager
+def watch(
+    target: str | None = None, *, imports: str | Iterable[str] = (), out: str | os.PathLike[str] | None = None
+) -> Iterator[Results]:
+    """Repeat each operator that this thread runs on a device on the CPU, and report the first that differs.
+
+    With `target`, a name such as "kernels.py:run", repeat each CPU operator on that instead. The block gets its usual
+    results either way. The Results fill as it runs, and a summary goes to stderr at its end. Files are written only if
+    `out` is given.
+    """
+    if not isinstance(target, str | None):
+        raise TorchparityError("Give the target by name, such as 'kernels.py:run': it is shrunk in other processes.")
+    folder = None if out is None else OutputFolder(Path(out))
+    modules = tuple(map(anchored, [imports] if isinstance(imports, str) else imports))
+    log, started = Log(target, str(torch.__version__)), time.monotonic()
+    with closing(Watcher(log, os.getcwd(), anchored_target(target), modules)) as watcher:
+        watcher.load_target()
+        try:
+            with Tap(watcher):
+                yield log.results
+            log.results.complete = True
+        finally:
+            log.results.seconds = time.monotonic() - started
+            report(log.results, folder)

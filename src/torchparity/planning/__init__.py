@@ -1,0 +1,1 @@
+"""Which cases an effort buys."""

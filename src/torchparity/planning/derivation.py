@@ -1,0 +1,87 @@
+"""Calls that follow from another: a backward call from its forward, an `out=` call from its functional form."""
+
+import math
+from functools import cache
+from typing import Any
+
+from torchparity.calls import roles
+from torchparity.calls.call import Call, Slot
+from torchparity.calls.signature import DEVICE
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.judge.observation import Conditions, Observation, Snapshot
+from torchparity.sources.siblings import adapt, functional_form, stem
+from torchparity.variations.preconditions import meets_preconditions
+from torchparity.workers.sandbox import Sandbox
+
+# Elements after every tensor, to show a write past its end.
+SPARE = 4
+
+
+def root_of(call: Call) -> Call:
+    """The call to vary in order to get a valid variant of `call`."""
+    functional = functional_form(call.op)
+    return call.origin or (functional and adapt(call, functional)) or call
+
+
+def derive(op: str, roots: list[Call], reference: Sandbox) -> list[Call | None]:
+    """The call of `op` that each root leads to, or None if it leads to none."""
+    wanted = stem(op)
+    sound = [root if meets_preconditions(root) else None for root in roots]
+    traced = iter(reference.run("backward", [root for root in sound if root and stem(root.op) != wanted], wanted))
+    calls: list[Call | None] = []
+    for root in sound:
+        if root is None or stem(root.op) == wanted:
+            calls.append(root)
+        else:
+            found = next(traced)
+            calls.append(found[0] if isinstance(found, list) and found else None)
+    if functional := functional_form(op):
+        calls = [call if call is None or call.op == functional else adapt(call, functional) for call in calls]
+        results = iter(reference.observe([call for call in calls if call], Conditions(with_data=False)))
+        calls = [call and _with_outputs(op, call, next(results)) for call in calls]
+    return [call and _ready_for_any_target(call if call.op == op else adapt(call, op)) for call in calls]
+
+
+def _ready_for_any_target(call: Call | None) -> Call | None:
+    """With guards after each tensor, and with each argument on the right side of a device."""
+    if call is None:
+        return None
+    changes: dict[Slot, Any] = {
+        slot: tensor._replace(spare=tensor.spare or SPARE, host=roles.stays_on_host(call, slot))
+        for slot, tensor in call.tensors()
+    }
+    if "device" in call.signature.position and call.get("self") is None:
+        changes[call.signature.position["device"], -1] = DEVICE  # a factory would otherwise run on the CPU
+    return call.replace_all(changes)
+
+
+def _with_outputs(op: str, functional: Call, observation: Observation) -> Call | None:
+    """A call that the CPU refuses keeps empty outputs: the target must still not die of it."""
+    call = None if observation.fatal else adapt(functional, op)
+    if call is None or not observation.returned:
+        return call
+    outs = [_output_for(result) for result in observation.results]
+    positions = call.signature.outs
+    changes: dict[Slot, Any] = {}
+    if len(positions) == 1 and call.parameter((positions[0], -1)).type.startswith("List"):
+        changes[positions[0], -1] = tuple(outs)
+    elif len(positions) == len(outs):
+        changes = {(position, -1): out for position, out in zip(positions, outs)}
+    return call.replace_all(changes)
+
+
+@cache
+def _stale(dtype: str) -> bytes:
+    """What an output holds beforehand: unlike zeros, it shows when it isn't overwritten."""
+    return TensorSpec.of([55], dtype).data
+
+
+def _output_for(result: Any) -> TensorSpec:
+    dtype, shape = (result.dtype, result.shape) if isinstance(result, Snapshot) else ("float32", (0,))
+    # Room for a kernel that takes the output for a wider dtype, so that it is caught and doesn't corrupt the heap.
+    return TensorSpec(shape, dtype, _stale(dtype), spare=min(SPARE + math.prod(shape), 1024))
+
+
+def is_sealed(call: Call) -> bool:
+    """A backward call without its forward: only its dtypes and layouts can be varied safely."""
+    return roles.has_unchecked_preconditions(call) and call.origin is None

@@ -1,0 +1,100 @@
+"""The plan for a target that runs on ranks: an operator's cases, each with a few placements."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from random import Random
+from typing import Any
+
+from torchparity.calls import roles
+from torchparity.calls.call import Call
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.judge.observation import Snapshot
+from torchparity.planning.planner import Case
+from torchparity.settings import Effort, Settings
+from torchparity.variations.placements import (
+    CARRIED,
+    Choice,
+    any_mixture,
+    is_distributable,
+    partials,
+    placed,
+    shardings,
+)
+
+_MOST_ELEMENTS = {Effort.QUICK: 300, Effort.NORMAL: 1100, Effort.DEEP: 13_000}
+# The first cases are PyTorch's own samples, and get up to this many placements each.
+_THOROUGH_CASES, _MOST_PLACEMENTS = 3, 24
+# A case costs ten times what it does on one device, and these say little about placements.
+_ONE_IN = 8
+
+
+def distribute(op: str, batches: Iterable[list[Case]], settings: Settings) -> Iterator[list[Case]]:
+    dealer = _Dealer(op, settings)
+    for batch in batches:
+        if cases := [Case(call, case.expected) for case in batch for call in dealer.deal(case)]:
+            yield cases
+
+
+def _is_representable(case: Case) -> bool:
+    call, expected = case
+    outs = [(t, after) for (slot, t), after in zip(call.tensors(), expected.inputs) if call.parameter(slot).is_out]
+    if any(after and after.shape != tensor.shape for tensor, after in outs):
+        return False  # a DTensor is never resized
+    results = {item.dtype for item in expected.results if type(item) is Snapshot}
+    return bool(call.tensors()) and results <= CARRIED and is_distributable(call)
+
+
+def _structure(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_structure, value))
+    return value.shape if type(value) is TensorSpec else repr(value)
+
+
+class _Dealer:
+    """Calls that differ only in values and dtypes share a deck, so that between them they meet every placement."""
+
+    def __init__(self, op: str, settings: Settings) -> None:
+        self._rng, self._effort = Random(op), settings.effort
+        self._mesh = (settings.world_size,)
+        self._decks: dict[Any, tuple[Iterator[Choice], Iterator[Choice]]] = {}
+        self._count: Counter[str] = Counter()
+
+    def deal(self, case: Case) -> list[Call]:
+        call = case.call
+        if call.numel > _MOST_ELEMENTS[self._effort] or not _is_representable(case):
+            return []
+        if not case.expected.returned and not roles.has_bad_index(call):
+            hands = self._now_and_then("invalid", call)
+        elif len(roles.dtypes_of(call)) > 1:
+            hands = self._now_and_then("mixed dtypes", call)
+        else:
+            hands = self._hands(call)
+        calls = [placed(call, self._mesh, [hand]) for hand in hands]
+        if self._effort is Effort.DEEP and hands:
+            calls.append(placed(call, (2, 2), [self._any(call, 2), self._any(call, 2)]))
+        return list({call.key(): call for call in calls if is_distributable(call)}.values())
+
+    def _now_and_then(self, sort: str, call: Call) -> list[Choice]:
+        self._count[sort] += 1
+        return [self._any(call, *self._mesh)] if self._count[sort] % _ONE_IN == 1 else []
+
+    def _any(self, call: Call, ranks: int) -> Choice:
+        choices = self._rng.choice((shardings, shardings, partials))(call, ranks, self._rng)
+        return choices[0] if choices and self._rng.random() < 0.8 else any_mixture(call, ranks, self._rng)
+
+    def _hands(self, call: Call) -> list[Choice]:
+        (ranks,), rng = self._mesh, self._rng
+        structure = _structure(call.args)
+        is_new = structure not in self._decks
+        if is_new:
+            sharded, partial = shardings(call, ranks, rng), partials(call, ranks, rng)
+            self._decks[structure] = itertools.cycle(sharded or [{}]), itertools.cycle(partial or [{}])
+            self._count["structures"] += 1
+            if self._count["structures"] <= (_THOROUGH_CASES if self._effort > Effort.QUICK else 1):
+                return [{}, *sharded[:_MOST_PLACEMENTS], *partial[:_MOST_PLACEMENTS]]
+        shards, parts = self._decks[structure]
+        hands = list(itertools.islice(shards, 1 + is_new))
+        if rng.random() < 0.35:
+            hands.append(next(parts) if rng.random() < 0.6 else any_mixture(call, ranks, rng))
+        return hands

@@ -1,0 +1,323 @@
+"""Which cases one operator gets.
+
+First come the seeds and each variation alone; these don't depend on the run's seed, so neither do most findings. Then
+pairs of variations that change a call's structure. Last, each kind of structure is dressed in every dtype and every
+kind of value, with layouts riding along, so that one case covers several pairs.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from random import Random
+from typing import Any, NamedTuple
+
+from torchparity.calls import roles
+from torchparity.calls.call import Call
+from torchparity.calls.dtypes import DTYPES, FLOATS
+from torchparity.judge.observation import Observation, Outcome, Snapshot
+from torchparity.planning.derivation import derive, is_sealed, root_of
+from torchparity.settings import Effort, Settings
+from torchparity.variations import VARIATIONS, Axis, Variation
+from torchparity.variations.dtype import retype
+from torchparity.variations.preconditions import meets_preconditions
+from torchparity.variations.registry import shuffled
+from torchparity.workers.sandbox import Sandbox
+
+_BY_NAME = {variation.name: variation for variation in VARIATIONS}
+_STRUCTURAL = (Axis.SHAPE, Axis.ARGUMENTS, Axis.INDICES, Axis.OVERLOAD)
+# Variations that rarely make a call invalid, and the share of dressed cases that get one.
+_RIDERS_BEFORE = (("flags_and_modes", 0.3), ("other_dims", 0.2), ("duplicate_indices", 0.15), ("scalar_edges", 0.15))
+_RIDERS_AFTER = (("storage_offset", 0.15), ("conjugate_bit", 0.3), ("int32_indices", 0.15), ("mixed_precision", 0.04))
+# Refused calls are in no pool, but a missing check may need a second axis too. These meet each variation of the axes.
+_CROSSINGS = (
+    ("out_of_range", (Axis.SHAPE, Axis.ARGUMENTS, Axis.DTYPE)),
+    ("negative_indices", (Axis.SHAPE, Axis.ARGUMENTS, Axis.DTYPE)),
+    ("int32_indices", (Axis.SHAPE, Axis.INDICES)),
+    ("mixed_precision", (Axis.SHAPE, Axis.ARGUMENTS)),
+    ("with_gradients", (Axis.SHAPE, Axis.ARGUMENTS, Axis.DTYPE)),
+    ("fractional_scalar", (Axis.DTYPE,)),
+    ("scalar_edges", (Axis.DTYPE,)),
+    ("dtype_argument", (Axis.DTYPE,)),
+)
+_SCALE = {Effort.QUICK: 1 / 10, Effort.NORMAL: 1, Effort.DEEP: 4}
+_BATCH_CASES, _BATCH_ELEMENTS = 256, 2**20
+
+
+class Case(NamedTuple):
+    call: Call
+    expected: Observation
+
+
+class _Draft(NamedTuple):
+    # What indirect variations apply to: see `derivation`.
+    root: Call
+    # None until it is derived from the root.
+    call: Call | None = None
+    # Direct variations that are still to be applied.
+    finish: tuple[Variation, ...] = ()
+
+
+@dataclass
+class _Request:
+    name: str
+    drafts: Iterator[_Draft]
+    wanted: int
+    # How many calls that the CPU refuses go to the target as well.
+    refusals: int
+    # Whether those count towards `wanted`.
+    any_will_do: bool = False
+    # Whether later stages may build on its valid cases.
+    pooled: bool = False
+
+
+class Planner:
+    """The cases depend only on the operator, its seeds, the settings and what the CPU accepts."""
+
+    def __init__(self, op: str, seeds: list[Call], settings: Settings, reference: Sandbox) -> None:
+        self._op, self._seeds, self._settings, self._reference = op, seeds, settings, reference
+        self._rng = Random(op)
+        self._scale = _SCALE[settings.effort]
+        self._seen: set[Any] = set()
+        self._pools: dict[str, list[_Draft]] = defaultdict(list)
+        self._variations = [
+            variation
+            for variation in VARIATIONS
+            if variation.effort <= settings.effort
+            and (settings.large or not variation.large)
+            and (variation.direct or variation.axis is Axis.DTYPE or not is_sealed(seeds[0]))
+            and (variation.name not in DTYPES or not settings.dtypes or variation.name in settings.dtypes)
+        ]
+
+    def batches(self) -> Iterator[list[Case]]:
+        yield from self._fulfil([self._starting_calls(self._settings.dtypes)])
+        if not self._pools["seed"] and not self._settings.dtypes:
+            yield from self._fulfil([self._starting_calls(("int64", "float64", "complex64"))])
+        if not self._pools["seed"]:
+            return
+        yield from self._fulfil([self._single(variation) for variation in self._variations])
+        self._rng = Random(f"{self._op} {self._settings.seed}")
+        if self._settings.effort > Effort.QUICK:
+            yield from self._fulfil(list(self._structural_pairs()))
+        yield from self._fulfil(list(self._dressed()))
+
+    def _count(self, draws: float) -> int:
+        return max(1, round(draws * self._scale))
+
+    def _starting_calls(self, dtypes: Iterable[str]) -> _Request:
+        roots = [root_of(seed) for seed in self._seeds]
+        roots = [retype(root, dtype) for root in roots for dtype in dtypes] or roots
+        wanted = 8 if self._settings.effort is Effort.QUICK else len(roots)
+        return _Request("seed", map(_Draft, roots), wanted, refusals=4, pooled=True)
+
+    def _vary(self, variation: Variation, base: _Draft) -> Iterator[_Draft]:
+        if variation.direct:
+            assert base.call is not None
+            return (_Draft(base.root, call) for call in variation.rewrite(base.call, self._rng))
+        return map(_Draft, variation.rewrite(base.root, self._rng))
+
+    def _in_turn(self, variation: Variation, bases: list[_Draft]) -> Iterator[_Draft]:
+        """One rewrite of each base, then another of each. Gives up early where the variation has nothing to offer."""
+        streams = []
+        for tried, base in enumerate(bases):
+            stream = self._vary(variation, base)
+            if (draft := next(stream, None)) is not None:
+                streams.append(stream)
+                yield draft
+            elif not streams and tried >= 20 * self._scale:
+                return
+        while streams:
+            drafts = [(stream, next(stream, None)) for stream in streams]
+            streams = [stream for stream, draft in drafts if draft is not None]
+            yield from (draft for _, draft in drafts if draft is not None)
+
+    def _request(self, variation: Variation, bases: list[_Draft], wanted: int) -> _Request:
+        refusals = wanted if variation.invalid else wanted // 3
+        drafts = self._in_turn(variation, bases)
+        return _Request(variation.name, drafts, wanted, refusals, variation.invalid, not variation.alone)
+
+    def _single(self, variation: Variation) -> _Request:
+        first, *others = self._pools["seed"]
+        bases = [first, *shuffled(others, self._rng)]
+        wanted = variation.draws if variation.alone else self._count(variation.draws)
+        if variation.direct and variation.axis is Axis.DTYPE:
+            # The first seed has every optional tensor, and so gets the whole table of pairs.
+            drafts = itertools.chain(self._vary(variation, first), self._in_turn(variation, bases[1:]))
+            return _Request(variation.name, drafts, wanted, wanted, any_will_do=True)
+        return self._request(variation, bases, wanted)
+
+    def _structures(self) -> list[str]:
+        return [
+            name
+            for name, pool in self._pools.items()
+            if pool and (name == "seed" or (_BY_NAME[name].axis in _STRUCTURAL and not _BY_NAME[name].direct))
+        ]
+
+    def _structural_pairs(self) -> Iterator[_Request]:
+        structures = [name for name in self._structures() if name != "seed"]
+        for variation in self._variations:
+            if variation.axis in _STRUCTURAL and not variation.alone and self._pools[variation.name]:
+                bases = [self._rng.choice(self._pools[name]) for name in structures * 2 if name != variation.name]
+                # Two long dimensions multiply.
+                most = 1024 if variation.axis is Axis.SHAPE else 13_000
+                bases = shuffled((base for base in bases if base.root.numel <= most), self._rng)
+                wanted = max(variation.draws // 2, 12) if variation.axis is not Axis.SHAPE else variation.draws // 2
+                yield self._request(variation, bases, self._count(wanted))
+        for name, axes in _CROSSINGS:
+            pools = [
+                pool for key, pool in self._pools.items() if pool and key in _BY_NAME and _BY_NAME[key].axis in axes
+            ]
+            bases = [base for base in map(self._rng.choice, pools) if base.root.numel <= 2048]
+            if _BY_NAME[name] in self._variations:
+                wanted = self._count(len(bases))
+                drafts = self._in_turn(_BY_NAME[name], shuffled(bases, self._rng))
+                yield _Request(name, drafts, wanted, wanted, any_will_do=True)
+
+    def _dressed(self) -> Iterator[_Request]:
+        dtypes: list[Any] = [name for name in DTYPES if self._pools[name]] or [None]
+        values = [v for v in self._variations if v.axis is Axis.VALUES for _ in range(-(-v.draws // 4))]
+        layouts = [v for v in self._variations if v.axis is Axis.LAYOUT]
+        outfits = [*((None, value) for value in values), *((dtype, None) for dtype in dtypes)]
+        for name in self._structures():
+            pool = self._pools[name]
+            is_shape = name == "seed" or _BY_NAME[name].axis is Axis.SHAPE
+            share = (1 if is_shape else 0.5) * (0.2 if pool[0].root.numel > 2**16 else 1)
+            wanted = self._count(len(outfits) * share) if self._settings.effort > Effort.QUICK else int(is_shape)
+            drafts = (
+                self._dress(base, dtype, value, dtypes, values, layouts)
+                for base, (dtype, value) in zip(self._deck(pool), self._deck(outfits))
+            )
+            yield _Request(name, itertools.islice(drafts, wanted), wanted, wanted, any_will_do=True)
+
+    def _deck(self, cards: list[Any]) -> Iterator[Any]:
+        while True:
+            yield from shuffled(cards, self._rng)
+
+    def _dress(
+        self,
+        base: _Draft,
+        dtype: str | None,
+        value: Variation | None,
+        dtypes: list[Any],
+        values: list[Variation],
+        layouts: list[Variation],
+    ) -> _Draft:
+        rng, root = self._rng, base.root
+        for name, share in _RIDERS_BEFORE:
+            if rng.random() < share and self._pools[name]:
+                root = self._apply([_BY_NAME[name]], root)
+        if dtype is None and rng.random() < 0.5:
+            dtype = rng.choice([name for name in dtypes if name in FLOATS or name == "int64"] or dtypes)
+        root = retype(root, dtype) if dtype else root
+        choices = [value] if value else rng.sample(values, min(4, len(values))) if rng.random() < 0.6 else []
+        varied = self._apply(choices, root)
+        finish = [rng.choice(layouts)] if rng.random() < 0.6 else []
+        finish += [_BY_NAME[name] for name, share in _RIDERS_AFTER if rng.random() < share]
+        if varied is root and self._pools["with_gradients"]:
+            finish.append(_BY_NAME["with_gradients"])  # only with ordinary values: a kink has no one gradient
+        return _Draft(varied, None, tuple(finish))
+
+    def _apply(self, choices: Iterable[Variation], call: Call) -> Call:
+        """The first of the variations that applies."""
+        return next((varied for variation in choices for varied in variation.rewrite(call, self._rng)), call)
+
+    def _fulfil(self, requests: list[_Request]) -> Iterator[list[Case]]:
+        """Draw until each request has its valid cases, in a few rounds."""
+        for surplus in (1, 2, 3, 4):
+            drawn = [
+                (r, draft) for r in requests if r.wanted > 0 for draft in itertools.islice(r.drafts, r.wanted * surplus)
+            ]
+            for batch in _in_batches(drawn):
+                pending = self._finish([(request, draft) for request, draft in batch if request.wanted > 0])
+                observations = self._observe([call for _, _, call in pending])
+                cases = [
+                    Case(call, expected)
+                    for (request, root, call), expected in zip(pending, observations)
+                    if self._admit(request, _Draft(root, call), expected)
+                ]
+                if cases:
+                    yield cases
+
+    def _observe(self, calls: list[Call]) -> list[Observation]:
+        """A call that ran out of memory gets a new worker, since earlier calls may have used it up."""
+        observations = self._reference.observe(calls)
+        for number, observation in enumerate(observations):
+            if observation.ran_out_of_memory:
+                self._reference.refresh()
+                (observations[number],) = self._reference.observe([calls[number]])
+        return observations
+
+    def _finish(self, drawn: list[tuple[_Request, _Draft]]) -> list[tuple[_Request, Call, Call]]:
+        derived = iter(derive(self._op, [draft.root for _, draft in drawn if draft.call is None], self._reference))
+        finished = []
+        for request, draft in drawn:
+            if (call := draft.call or next(derived)) is None:
+                continue
+            for variation in draft.finish:
+                if variation.name != "conjugate_bit" or any(tensor.kind == "complex" for _, tensor in call.tensors()):
+                    call = self._apply([variation], call)
+            if not meets_preconditions(call) or _is_quadratic(call, draft.root):
+                continue
+            chosen = self._settings.dtypes
+            if (key := call.key()) not in self._seen and (not chosen or roles.dtypes_of(call).intersection(chosen)):
+                self._seen.add(key)
+                finished.append((request, draft.root, call))
+            elif request.name in DTYPES and key in self._seen and draft.root in (b.root for b in self._pools["seed"]):
+                self._pools[request.name].append(_Draft(draft.root, call))  # the seeds' own dtype
+                request.wanted = 0
+        return finished
+
+    def _admit(self, request: _Request, draft: _Draft, expected: Observation) -> bool:
+        if expected.fatal:
+            request.wanted -= 1
+            return True
+        if request.wanted <= 0 or expected.ran_out_of_memory:
+            return False
+        if expected.returned:
+            if draft.root.numel > 64 and _result_size(expected) > _allowance(draft.root):
+                return False
+            request.wanted -= 1
+            if request.pooled and expected.stray is None:
+                self._pools[request.name].append(draft)
+            return True
+        if expected.outcome is Outcome.UNSUPPORTED and request.name in DTYPES:
+            request.wanted = 0
+            return True
+        request.wanted -= request.any_will_do
+        request.refusals -= 1
+        return request.refusals >= 0
+
+
+def _allowance(root: Call) -> int:
+    return max(2**17, 4 * root.numel)
+
+
+def _result_size(expected: Observation) -> int:
+    return max((math.prod(item.shape) for item in expected.results if type(item) is Snapshot), default=0)
+
+
+def _is_quadratic(call: Call, root: Call) -> bool:
+    """Whether a long dimension is multiplied by another, in an argument or by indexing long rows many times."""
+    size, subject = call.numel, roles.subject(call)
+    if size < 1000 or subject is None:
+        return False
+    rows = ((index.numel, roles.index_bound(call, slot)) for slot, index in roles.with_role(call, roles.Role.INDEX))
+    touched = [count * subject.numel // bound for count, bound in rows if bound]
+    one_per_element = (
+        "gather" in call.op or "scatter" in call.op or "loss" in call.op or "num_weights" in call.signature.position
+    )
+    return size > _allowance(root) or (not one_per_element and max(touched, default=0) > 4 * _allowance(root))
+
+
+def _in_batches(drawn: list[tuple[_Request, _Draft]]) -> Iterator[list[tuple[_Request, _Draft]]]:
+    batch: list[tuple[_Request, _Draft]] = []
+    elements = 0
+    for entry in drawn:
+        batch.append(entry)
+        elements += entry[1].root.numel
+        if len(batch) >= _BATCH_CASES or elements >= _BATCH_ELEMENTS:
+            yield batch
+            batch, elements = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,1 @@
+"""A whole run: its tasks, the executors that run them, the journal, and merging."""

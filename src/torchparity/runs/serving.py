@@ -1,0 +1,40 @@
+"""The lane's side of the executor's protocol."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+from torchparity.errors import TorchparityError
+from torchparity.workers import process
+
+
+class Served(Protocol):
+    def prepare(self) -> Any: ...
+
+    def check(self, task: Any) -> Iterator[Any]: ...
+
+
+def serve(descriptor: int, make_lane: Callable[[Any], Served]) -> None:
+    """Takes the settings. Then answers None with what `prepare` gives, and a task with its results and a None."""
+    process.become_disposable()
+    channel = Connection(descriptor)
+    try:
+        _answer(channel, make_lane(channel.recv()))
+    except TorchparityError as error:
+        channel.send(error)
+    except Exception:
+        channel.send(TorchparityError(f"torchparity has a bug; please report it.\n{traceback.format_exc()}"))
+    channel.poll(None)  # the executor ends this process
+
+
+def _answer(channel: Connection, lane: Served) -> None:
+    process.tune_memory()
+    while True:
+        task = channel.recv()
+        if task is None:
+            channel.send(lane.prepare())
+            continue
+        for result in lane.check(task):
+            channel.send(result)
+        channel.send(None)

@@ -1,0 +1,39 @@
+"""The units of work that an executor hands to lanes. Plain data, without torch."""
+
+from typing import NamedTuple
+
+from torchparity.checks.limits import Limits
+from torchparity.results import OperatorResult
+from torchparity.sources.catalogue import Catalogue, GivenSeeds
+
+# A task costs two new workers, so a sweep puts several operators in each.
+_FEWEST_TASKS, _MOST_OPERATORS = 32, 16
+
+
+class Ready(NamedTuple):
+    torch: str
+    limits: Limits
+    preflight: OperatorResult | None
+    # The samples that the user's imports gave.
+    given: tuple[GivenSeeds, ...] = ()
+
+
+class Task(NamedTuple):
+    # Each operator's seeds, as JSON.
+    seeds: dict[str, bytes]
+    limits: Limits
+    # Those of the operators that only the user's imports define.
+    custom: tuple[GivenSeeds, ...] = ()
+
+
+def split_into_tasks(ops: list[str], catalogue: Catalogue) -> list[list[str]]:
+    """The split depends only on the operators, never on how many lanes there are."""
+    size = min(max(len(ops) // _FEWEST_TASKS, 1), _MOST_OPERATORS)
+    if size == 1:  # the quick ones last, so that the lanes finish together
+        ops = sorted(ops, key=lambda op: (not catalogue.ops[op]["tensors"], "out" not in op.rpartition(".")[2]))
+    return [ops[start : start + size] for start in range(0, len(ops), size)]
+
+
+def make_task(ops: list[str], catalogue: Catalogue, limits: Limits) -> Task:
+    custom = tuple(catalogue.given[op] for op in ops if not op.startswith("aten."))
+    return Task({op: catalogue.seeds(op) for op in ops}, limits, custom)

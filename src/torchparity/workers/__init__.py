@@ -1,0 +1,1 @@
+"""The processes in which operators run: sandboxes, ranks, and compiling in packs."""

@@ -1,0 +1,169 @@
+"""The ranks of a distributed target. A worker starts them, keeps them, and replaces them once they are out of step."""
+
+import math
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from torchparity.calls import elements
+from torchparity.calls.call import Call
+from torchparity.errors import TorchparityError
+from torchparity.judge.observation import Conditions, Observation, Outcome, Snapshot
+from torchparity.judge.observe import observe
+from torchparity.targets.dtensor import OneRank, join_mesh
+from torchparity.workers import process
+
+# A rank has come through a step, and waits to be told to go on.
+_READY = "ready"
+# Seconds until those ranks that are done are ended, to see whether the others wait for them.
+_PATIENCE_AFTER_AN_ERROR, _PATIENCE = 0.3, 3.0
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Read error", "Write error")
+
+
+def _serve(prepare: Callable[[], object], rank: int, shape: tuple[int, ...], store: str, channel: Connection) -> None:
+    process.become_disposable()
+    prepare()
+    mesh = join_mesh(rank, shape, store)
+
+    def await_others() -> None:
+        channel.send(_READY)
+        channel.recv()
+
+    channel.send(_READY)
+    with suppress(EOFError):
+        while True:
+            call, conditions = channel.recv()
+            process.fill_fresh_memory(conditions.garbage)
+            target = OneRank(call, mesh, await_others)
+            observation = observe(target, call, conditions)
+            channel.send(_with_claims(observation, target.claims))
+
+
+def _with_claims(observation: Observation, claims: list[tuple[Any, Any]]) -> Observation:
+    """A DTensor's shape and dtype are a second answer, which may differ from what it gathers to."""
+    results = list(observation.results)
+    tensors = [number for number, item in enumerate(results) if type(item) is Snapshot]
+    for number, (shape, dtype) in zip(tensors, claims):
+        claim = {"shape": tuple(shape), "dtype": elements.dtype_name(dtype)}
+        if results[number]._replace(**claim) != results[number]:
+            results[number] = results[number]._replace(**claim, data=bytes(math.prod(shape) * dtype.itemsize))
+    claimed = observation._replace(results=tuple(results))
+    return observation if claimed == observation else observation._replace(others=(claimed,))
+
+
+class _Lost(Exception):
+    """The ranks can take no other case. Carries the answer to this one, or None if they were ended too early."""
+
+
+class _Group:
+    def __init__(self, shape: tuple[int, ...], prepare: Callable[[], object]) -> None:
+        forks = process.can_fork()
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        self._channels: list[Connection] = []
+        self._processes = []
+        with tempfile.TemporaryDirectory(prefix="torchparity-") as folder:
+            for rank in range(math.prod(shape)):
+                ours, theirs = context.Pipe()
+                arguments = (bool if forks else prepare, rank, shape, os.path.join(folder, "store"), theirs)
+                self._processes.append(context.Process(target=_serve, args=arguments))
+                self._processes[-1].start()
+                self._channels.append(ours)
+                theirs.close()
+            try:
+                self._replies(math.inf)
+            except _Lost as lost:
+                self.close()
+                raise TorchparityError(
+                    f"The ranks did not start: {lost.args[0].message}.\n{lost.args[0].log}"
+                ) from None
+
+    def close(self) -> None:
+        for rank, channel in zip(self._processes, self._channels):
+            rank.kill()
+            rank.join()
+            channel.close()
+
+    def observe(self, call: Call, conditions: Conditions, patience: float) -> Observation:
+        self._tell((call, conditions))
+        replies = self._replies(patience)
+        if all(reply == _READY for reply in replies):
+            self._tell(None)
+            replies = self._replies(patience)
+        if refusals := _refusals(replies):
+            if replies.count(refusals[0]) < len(replies):
+                raise _Lost(refusals[0])  # those that got further may have begun a collective
+            return refusals[0]
+        answers: list[Observation] = [view for reply in replies for view in (reply._replace(others=()), *reply.others)]
+        first, *others = answers
+        return first._replace(others=tuple(other for other in others if other != first))
+
+    def _tell(self, message: object) -> None:
+        for channel in self._channels:
+            with suppress(OSError):  # `_replies` finds out how the rank died
+                channel.send(message)
+
+    def _replies(self, patience: float) -> list[Any]:
+        replies: dict[int, Any] = {}
+        deadline = math.inf
+        while len(replies) < len(self._channels):
+            if not (arrived := self._receive(replies, deadline - time.monotonic())):
+                raise _Lost(self._stranded(replies))
+            replies |= arrived
+            seconds = patience * (_PATIENCE_AFTER_AN_ERROR if _refusals(replies.values()) else _PATIENCE)
+            deadline = time.monotonic() + seconds
+        return [replies[rank] for rank in sorted(replies)]
+
+    def _receive(self, done: dict[int, Any], seconds: float) -> dict[int, Any]:
+        pending = [channel for rank, channel in enumerate(self._channels) if rank not in done]
+        ready = wait(pending, None if seconds == math.inf else max(seconds, 0))
+        arrived: dict[int, Any] = {}
+        for rank, channel in enumerate(self._channels):
+            try:
+                arrived |= {rank: channel.recv()} if channel in ready else {}
+            except (EOFError, OSError):
+                self._processes[rank].join()
+                ending = process.describe_exit(self._processes[rank].exitcode)
+                raise _Lost(Observation(Outcome.DIED, f"a rank {ending}", log=process.tail(2))) from None
+        return arrived
+
+    def _stranded(self, done: dict[int, Any]) -> Observation | None:
+        """A rank that waits for another fails as soon as that one is gone. One that is only slow doesn't."""
+        for rank in done:
+            self._processes[rank].kill()
+        late = self._receive(done, math.inf)
+        if not any(words in reply.message for reply in _refusals(late.values()) for words in _LOST_PEER):
+            return None
+        cause = (
+            f"raised {errors[0].message.partition(chr(10))[0]}" if (errors := _refusals(done.values())) else "returned"
+        )
+        return Observation(Outcome.HUNG, f"a rank waits in a collective, while another {cause}")
+
+
+def _refusals(replies: Any) -> list[Observation]:
+    return [reply for reply in replies if type(reply) is Observation and not reply.returned]
+
+
+class Ranks:
+    def __init__(self, prepare: Callable[[], object]) -> None:
+        """`prepare` loads the target in a rank that could not be forked."""
+        self._prepare = prepare
+        self._groups: dict[tuple[int, ...], _Group] = {}
+
+    def observe(self, call: Call, conditions: Conditions) -> Observation:
+        shape, patience = call.mesh or (2,), 1.0
+        while True:
+            if shape not in self._groups:
+                self._groups[shape] = _Group(shape, self._prepare)
+            try:
+                return self._groups[shape].observe(call, conditions, patience)
+            except _Lost as lost:
+                self._groups.pop(shape).close()
+                answer: Observation | None = lost.args[0]
+            if answer is not None:
+                return answer
+            patience *= 4

@@ -1,0 +1,127 @@
+"""A worker that is replaced whenever it dies or hangs, so that either is just another answer."""
+
+import os
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from torchparity.calls.call import Call
+from torchparity.errors import TorchparityError
+from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
+from torchparity.targets.loading import TargetFacts
+from torchparity.workers import process
+from torchparity.workers.answers import take_answers
+from torchparity.workers.launchers import LOAD_TIMEOUT, new_launcher
+from torchparity.workers.worker import Recipe
+
+_POLL_SECONDS = 0.05
+
+
+class Sandbox:
+    def __init__(self, recipe: Recipe, timeout: float, remember: bool = False) -> None:
+        self.timeout = timeout
+        self._name = recipe.target
+        self._launcher = new_launcher(recipe)
+        self._answers, self._log = process.scratch_file(in_memory=True), process.scratch_file()
+        self._channel: Connection | None = None
+        self._used, self._submitted = False, 0
+        # The calls that the present worker has run, if `remember` is set.
+        self.history: list[Call] = []
+        self._remember = remember
+        self.facts = self._start()
+
+    def observe(self, calls: list[Call], conditions: Conditions = USUAL) -> list[Observation]:
+        return self.run("observe", calls, conditions)
+
+    def run(self, job: str, items: list[Any], option: Any = None) -> list[Any]:
+        """One answer for each item. That of an item which killed the worker is an Observation that says so."""
+        answers: list[Any] = []
+        while len(answers) < len(items):
+            is_first = not self._used
+            batch = self.run_until_lost(job, items[len(answers) :], option)
+            died = isinstance(batch[-1], Observation) and batch[-1].outcome is Outcome.DIED
+            # An earlier call may have corrupted the heap, so a death counts only in a worker that ran nothing else.
+            answers += batch[:-1] if died and not (is_first and len(batch) == 1) else batch
+        return answers
+
+    def run_until_lost(self, job: str, items: list[Any], option: Any = None) -> list[Any]:
+        """Like `run`, but all in one worker: the answers stop with the one that cost it."""
+        self.submit(job, items, option)
+        return self.collect()
+
+    def submit(self, job: str, items: list[Any], option: Any = None) -> None:
+        """The first half of `run_until_lost`, for a caller that has something else to do meanwhile."""
+        if self._channel is None:
+            self._start()
+        assert self._channel is not None
+        self._used, self._submitted = True, len(items)
+        if self._remember and job == "observe":
+            self.history += items
+        if os.fstat(self._log).st_size:
+            os.ftruncate(self._log, 0)
+        with suppress(OSError):  # `collect` finds out how the worker died
+            self._channel.send((job, items, option))
+
+    def collect(self) -> list[Any]:
+        assert self._channel is not None
+        reply = self._await_reply(self._channel, self.timeout)
+        answers = take_answers(self._answers)
+        if reply is not True:
+            self._stop()
+        if isinstance(reply, Observation):
+            answers[self._submitted - 1 :] = []  # if it died after the last answer, that case is the suspect
+            answers.append(reply)
+        return answers
+
+    def refresh(self) -> None:
+        """Make the next call the first that its process sees."""
+        if self._used:
+            self._stop()
+
+    def close(self) -> None:
+        self._stop()
+        self._launcher.close()
+        os.close(self._answers)
+        os.close(self._log)
+
+    def _start(self) -> TargetFacts:
+        self._channel, theirs = process.channel_pair()
+        try:
+            self._launcher.start(self._channel, theirs, self._answers, self._log)
+        finally:
+            os.close(theirs)
+        reply = self._await_reply(self._channel, LOAD_TIMEOUT)
+        if isinstance(reply, TargetFacts):
+            return reply
+        self._stop()
+        if isinstance(reply, TorchparityError):
+            raise reply
+        raise TorchparityError(f"The worker for {self._name} {reply.message} while loading it.\n{reply.log}".strip())
+
+    def _stop(self) -> None:
+        if self._channel is not None:
+            self._launcher.kill()
+            self._channel.close()
+        self._channel, self._used, self.history = None, False, []
+
+    def _await_reply(self, channel: Connection, timeout: float) -> Any:
+        progress, deadline = 0, time.monotonic() + timeout
+        while not channel.poll(_POLL_SECONDS):
+            if self._launcher.status() is not None and not channel.poll():
+                return self._death()  # a child of the worker keeps the channel open
+            if (size := os.fstat(self._answers).st_size) != progress:
+                progress, deadline = size, time.monotonic() + timeout
+            elif time.monotonic() > deadline:
+                return Observation(Outcome.HUNG, f"gave no answer in {timeout:g} s", log=process.tail(self._log))
+        try:
+            return channel.recv()
+        except (EOFError, OSError):
+            return self._death()
+
+    def _death(self) -> Observation:
+        deadline = time.monotonic() + 5
+        while (status := self._launcher.status()) is None and time.monotonic() < deadline:
+            time.sleep(0.0005)
+        ending = "closed its channel" if status is None else process.describe_exit(status)
+        return Observation(Outcome.DIED, ending, log=process.tail(self._log))
