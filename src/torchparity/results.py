@@ -31,6 +31,12 @@ class Finding:
     example_traits: tuple[str, ...] = field(default=(), repr=False)
     #: How many of the run's cases failed this way.
     cases: int = 1
+    #: How many failures of its kind the trigger covers, those counted with other findings too.
+    covered: int = 0
+    #: The size of the smallest of those calls or of the example, in elements of the largest argument.
+    smallest: int = 0
+    #: For wrong values, how many of those calls have a relative error of up to each size, such as {"0.003": 12}.
+    error_sizes: dict[str, int] = field(default_factory=dict, repr=False)
     #: For a failure that comes and goes, such as "3 of 200 runs".
     frequency: str | None = None
     #: The end of the output of a worker that crashed or hung.
@@ -82,6 +88,18 @@ class Counts:
     dtypes: dict[str, Counter[str]] = field(default_factory=dict)
     #: True if these are only the few cases of a device's preflight.
     preflight: bool = False
+    #: Equal in two runs if the same cases were planned.
+    checksum: str = ""
+    #: The skipped cases that the CPU runs.
+    valid_skipped: int = 0
+    #: The traits with which every valid case is unsupported.
+    unsupported_traits: tuple[str, ...] = ()
+    #: The smallest unsupported call, apart from those with a dtype that is never supported.
+    unsupported_example: str = ""
+
+    @property
+    def unsupported_dtypes(self) -> set[str]:
+        return {dtype for dtype, tally in self.dtypes.items() if tally["unsupported"] == tally.total()}
 
     @property
     def checked(self) -> bool:

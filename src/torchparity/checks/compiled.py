@@ -172,6 +172,8 @@ class CompiledCheck(OperatorCheck):
 
     def _count_trial(self, trial: Trial) -> None:
         self._count(Case(trial.call, trial.expected), trial.verdict)
+        if trial.verdict.status is Status.FAILED:
+            self._tally.add_failure(trial)
 
     def _write(self, group: Group, stage: Stage, packer: Packer) -> None:
         shrunk = group.example.shrunk

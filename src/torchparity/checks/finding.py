@@ -129,6 +129,7 @@ def write_finding(
         dtypes=tuple(dtype for dtype in DTYPES if dtype in trigger.failing) if trigger.passing else (),
         example_traits=tuple(sorted(group.profile.traits)),
         cases=group.cases,
+        smallest=call.numel,
         frequency=frequency,
         stderr=trial.actual.log,
         stage=stage and str(stage),

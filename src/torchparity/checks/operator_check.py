@@ -14,6 +14,7 @@ from torchparity.checks.finding import describe_call, write_finding
 from torchparity.checks.limits import Limits
 from torchparity.errors import TorchparityError
 from torchparity.findings.confirmation import Confirmer
+from torchparity.findings.extent import Tally
 from torchparity.findings.grouping import Grouper, Profile
 from torchparity.findings.shrinker import Trial
 from torchparity.judge.judge import Judge, judge_reference
@@ -32,14 +33,16 @@ class OperatorCheck:
         self._judge = Judge(target.facts, reference, seeds)
         self.grouper = Grouper(op, Confirmer(target, reference, self._judge))
         self._counts = Counts()
+        self._tally = Tally()
         self._internal_error: str | None = None
         self._faults: dict[tuple[str, str], tuple[str, Call]] = {}
         self._fault_counts: Counter[tuple[str, str]] = Counter()
 
     def run(self, batches: Iterable[list[Case]]) -> OperatorResult:
         with self._surviving_our_bugs():
-            self._run_all(iter(batches))
-        findings = self._findings()
+            self._run_all(self._tally.planned(batches))
+            self._counts = self._tally.measured_counts(self._counts, describe_call)
+        findings = list(map(self._tally.measured_finding, self._findings()))
         faults = [
             ReferenceFault(self._op, sort[0], summary, describe_call(call), self._fault_counts[sort])
             for sort, (summary, call) in self._faults.items()
@@ -123,9 +126,12 @@ class OperatorCheck:
             verdict = _OUR_BUG
             with self._surviving_our_bugs():
                 verdict = self.grouper.add(failure, history[:position])
+                if verdict.status is Status.FAILED:
+                    self._tally.add_failure(failure)
             self._count(Case(failure.call, failure.expected), verdict)
 
     def _count(self, case: Case, verdict: Verdict) -> None:
+        self._tally.add(case, verdict)
         counts = self._counts
         counts.cases += 1
         setattr(counts, verdict.status, getattr(counts, verdict.status) + 1)

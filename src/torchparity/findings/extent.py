@@ -1,0 +1,148 @@
+"""How far an operator's faults and refusals reach: the figures that a baseline keeps and compares.
+
+A finding is measured on every failure that its trigger covers, whichever finding that failure was grouped with. So
+fixing one fault never makes the figures of another grow.
+"""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import torch
+
+from torchparity.calls import roles
+from torchparity.calls.call import Call
+from torchparity.calls.dtypes import DTYPES
+from torchparity.findings.shrinker import Trial
+from torchparity.judge.observation import Observation, Snapshot
+from torchparity.judge.verdict import Difference, Status, Verdict
+from torchparity.planning.planner import Case
+from torchparity.planning.traits import traits_of
+from torchparity.results import Counts, Finding
+
+# Another release may judge the same cases otherwise, so it gives another checksum.
+_FIRST_CHECKSUM = zlib.crc32(version("torchparity").encode())
+# Errors are rounded up to one of these.
+_ERROR_STEPS = (*(float(f"{digit}e{power}") for power in range(-16, 7) for digit in (1, 3)), math.inf)
+# An error is measured on this many elements, from the first that is wrong.
+_ELEMENTS_MEASURED = 4096
+_SIZES = (100, 1000, 10_000, 100_000)
+# A trait that fewer cases have may be unsupported by coincidence.
+_FEWEST_CASES = 3
+
+
+class _Failure(NamedTuple):
+    kind: str
+    severity: str
+    traits: frozenset[str]
+    dtypes: frozenset[str]
+    size: int
+    error: float | None
+
+
+class Tally:
+    """Gathers the cases of one operator, and then fills in the figures of its counts and findings."""
+
+    def __init__(self) -> None:
+        self._checksum = _FIRST_CHECKSUM
+        self._failures: list[_Failure] = []
+        self._valid: dict[Status, list[Case]] = {status: [] for status in Status}
+
+    def planned(self, batches: Iterable[list[Case]]) -> Iterator[list[Case]]:
+        """Passes the planner's batches on, and takes the checksum of their calls."""
+        for batch in batches:
+            for case in batch:
+                self._checksum = zlib.crc32(repr(case.call.key()).encode(), self._checksum)
+            yield batch
+
+    def add(self, case: Case, verdict: Verdict) -> None:
+        """Takes every case, with its final verdict."""
+        if case.expected.returned:
+            # Traits are dear, and needed only if something is unsupported. They take no data of the CPU's.
+            inputs = tuple(after and after._replace(data=None) for after in case.expected.inputs)
+            self._valid[verdict.status].append(Case(case.call, Observation(case.expected.outcome, inputs=inputs)))
+
+    def add_failure(self, trial: Trial) -> None:
+        """Takes each planned case that failed, besides `add`."""
+        call, difference = trial.call, trial.difference
+        traits, dtypes = frozenset(traits_of(call, trial.expected)), frozenset(roles.dtypes_of(call))
+        self._failures.append(_Failure(difference.kind, difference.severity, traits, dtypes, call.numel, _error(trial)))
+
+    def measured_finding(self, finding: Finding) -> Finding:
+        # Traits such as "intermittent" describe the failure, and no call has them.
+        needed = set(finding.traits) & set(finding.example_traits)
+        covered = [
+            failure
+            for failure in self._failures
+            if (failure.kind, failure.severity) == (finding.kind, finding.severity)
+            and needed <= failure.traits
+            and not (finding.dtypes and failure.dtypes.isdisjoint(finding.dtypes))
+        ]
+        errors = Counter(failure.error for failure in covered if failure.error is not None)
+        return replace(
+            finding,
+            covered=len(covered),
+            smallest=min([finding.smallest, *(failure.size for failure in covered)]),
+            error_sizes={f"{error:g}": errors[error] for error in sorted(errors)},
+        )
+
+    def measured_counts(self, counts: Counts, describe: Callable[[Call], str]) -> Counts:
+        counts = replace(counts, checksum=f"{self._checksum:08x}"[:6], valid_skipped=len(self._valid[Status.SKIPPED]))
+        if not (refused := self._valid[Status.UNSUPPORTED]):
+            return counts
+        lacking = Counter(trait for case in refused for trait in _traits_and_sizes(case))
+        never_run = {trait for trait, cases in lacking.items() if cases >= _FEWEST_CASES}
+        for case in (*self._valid[Status.PASSED], *self._valid[Status.FAILED], *self._valid[Status.SKIPPED]):
+            if never_run:
+                never_run -= _traits_and_sizes(case)
+        missing = counts.unsupported_dtypes
+        others = [case.call for case in refused if missing.isdisjoint(_dtypes_involved(case.call))]
+        example = describe(min(others, key=lambda call: (call.numel == 0, call.numel))) if others else ""
+        return replace(counts, unsupported_traits=tuple(sorted(never_run)), unsupported_example=example)
+
+
+def _traits_and_sizes(case: Case) -> set[str]:
+    numel = case.call.numel
+    return {*traits_of(*case), *(f"over {size} elements" for size in _SIZES if numel > size)}
+
+
+def _dtypes_involved(call: Call) -> set[str]:
+    named = {value.name for _, parameter, value in call.named() if parameter.type == "ScalarType" and value}
+    return named | {tensor.dtype for _, tensor in call.tensors()}
+
+
+def _error(trial: Trial) -> float | None:
+    """The largest difference over the CPU's largest value, rounded up. None unless values differ."""
+    expected = _elements(trial.expected, trial.difference)
+    if trial.difference.kind != "value" or expected is None:
+        return None
+    answers = (_elements(answer, trial.difference) for answer in (trial.actual, *trial.actual.others))
+    scale = float(expected.abs().nan_to_num(0, 0).max()) or 1.0
+    largest = 0.0
+    for actual in answers:
+        if actual is not None and actual.shape == expected.shape:
+            agrees = (actual == expected) | (actual.isnan() & expected.isnan())
+            gaps = (actual - expected).abs().nan_to_num(math.inf, math.inf).masked_fill(agrees, 0)
+            largest = max(largest, float(gaps.max()))
+    return next(step for step in _ERROR_STEPS if largest / scale <= step)
+
+
+def _elements(observation: Observation, difference: Difference) -> torch.Tensor | None:
+    """The real numbers of the result that differs, from the first that does."""
+    if (place := difference.place) is None:
+        return None
+    items: tuple[Any, ...] = observation.inputs if place.is_input else observation.results
+    item = items[place.number] if place.number < len(items) else None
+    if isinstance(item, Snapshot) and item.data and item.dtype in DTYPES:
+        size = DTYPES[item.dtype].size
+        start = (difference.position or 0) * size
+        values = item._replace(data=item.data[start : start + _ELEMENTS_MEASURED * size]).flat()
+    elif isinstance(item, int | float | complex):
+        values = torch.tensor([complex(item)], dtype=torch.complex128)
+    else:
+        return None
+    return torch.view_as_real(values.to(torch.complex128)) if values.numel() else None
