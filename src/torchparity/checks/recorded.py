@@ -10,7 +10,6 @@ from torchparity.checks.compiled import CompiledCheck
 from torchparity.checks.operator_check import OperatorCheck
 from torchparity.findings.grouping import Profile
 from torchparity.findings.shrinker import Trial
-from torchparity.judge.screening import ScreeningJudge
 from torchparity.judge.verdict import Difference, Verdict
 from torchparity.planning.graphs import as_a_graph_input
 from torchparity.planning.planner import Case
@@ -24,7 +23,6 @@ class RecordedCheck(OperatorCheck):
     def __init__(self, recorded: RecordedCases, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._recorded = recorded
-        self._judge = ScreeningJudge(self._judge)  # type: ignore[assignment]
         self._recorded_failures: list[tuple[Difference, Profile, list[str]]] = []
 
     def run_with_recorded(self, varied: Iterable[list[Case]], recorded: Iterator[list[Case]]) -> OperatorResult:

@@ -1,6 +1,5 @@
 """Both sides' results for a finding's example, as data for the HTML report."""
 
-import math
 from typing import Any
 
 from torchparity.calls import elements
@@ -8,7 +7,8 @@ from torchparity.calls.build import build_tensors
 from torchparity.calls.dtypes import DTYPES
 from torchparity.findings.shrinker import Trial
 from torchparity.judge.comparison import snapshot_at
-from torchparity.judge.observation import SAMPLED_ABOVE, Snapshot
+from torchparity.judge.contents import contents_of
+from torchparity.judge.observation import Snapshot
 from torchparity.judge.verdict import Place
 from torchparity.judge.wording import describe_type, shortest, unravel
 
@@ -39,10 +39,10 @@ def describe_sides(trial: Trial) -> dict[str, Any] | None:
 
 def _input_as_given(trial: Trial, place: Place) -> Snapshot | None:
     """No snapshot is taken of an input that the CPU leaves alone."""
-    if not place.is_input or trial.call.numel > SAMPLED_ABOVE:
+    if not place.is_input:
         return None
     spec, tensor = trial.call.tensors()[place.number][1], build_tensors(trial.call)[place.number]
-    return Snapshot(spec.dtype, spec.shape, spec.stride, elements.to_bytes(tensor.detach()), None, False)
+    return Snapshot(spec.dtype, spec.shape, spec.stride, contents_of(tensor.detach()), None, False)
 
 
 def _differ(ours: str, theirs: str, want: Snapshot, got: Snapshot) -> bool:
@@ -67,8 +67,7 @@ def _window(snapshot: Snapshot | None, position: int | None) -> dict[str, Any] |
         return side
     size = DTYPES[snapshot.dtype].size
     total = len(snapshot.data) // size
-    is_sample = total != math.prod(snapshot.shape)
-    *outer, width = (total,) if is_sample else snapshot.shape or (1,)
+    *outer, width = snapshot.shape or (1,)
     centre_row, centre_column = divmod(position or 0, width)
     rows, columns = _around(centre_row, total // width, _MOST_ROWS), _around(centre_column, width, _MOST_COLUMNS)
     for row in rows:
@@ -77,5 +76,5 @@ def _window(snapshot: Snapshot | None, position: int | None) -> dict[str, Any] |
         side["rows"].append({"index": list(unravel(row, tuple(outer))), "cells": cells, "differing": []})
     side["columns"] = list(columns) if snapshot.shape else []
     if (shown := len(rows) * len(columns)) < total:
-        side["note"] = f"{shown} of {'a sample of ' * is_sample}{total:,} elements"
+        side["note"] = f"{shown} of {total:,} elements"
     return side

@@ -14,7 +14,7 @@ from torchparity.calls.capture import capture_tensor
 from torchparity.calls.gradients import differentiable
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.judge.observation import SAMPLED_ABOVE, Observation, Runner, Snapshot, widen
+from torchparity.judge.observation import Observation, Runner, Snapshot, widen
 from torchparity.judge.verdict import Difference, Place
 
 
@@ -120,15 +120,15 @@ class Comparison:
         return widen(build_tensor(value).resolve_conj().resolve_neg()) if type(value) is TensorSpec else value
 
     @cached_property
-    def is_sampled(self) -> bool:
+    def is_large(self) -> bool:
         shapes = [item.shape for item in self.expected.results if isinstance(item, Snapshot)]
-        return max([self.call.numel, *map(math.prod, shapes)]) > SAMPLED_ABOVE
+        return max([self.call.numel, *map(math.prod, shapes)]) > 2**22
 
     @cached_property
     def operands(self) -> list[tuple[TensorSpec, torch.Tensor]]:
         """The data tensors with their values, flat and widened. Of a huge one, the pattern."""
         call = self.call
-        if self.is_sampled:
+        if self.is_large:
             call = call.map_tensors(lambda tensor: tensor.plain().with_shape((min(tensor.numel, 4096),)))
         return [
             (spec, widen(tensor.resolve_conj().resolve_neg()).flatten())

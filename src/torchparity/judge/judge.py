@@ -133,8 +133,8 @@ class Judge:
         pairs: list[tuple[Place, Snapshot, Snapshot]],
     ) -> Iterator[Difference]:
         call = comparison.call
-        if not has_one_gradient(call) and (call.grad or comparison.is_sampled):
-            return  # these promises need the whole result, and say nothing of gradients
+        if not has_one_gradient(call) and call.grad:
+            return  # these promises say nothing of gradients
         for entry in entries:
             if entry.promise and entry.about_values and not all(comparison.freed(place).all() for place, _, _ in pairs):
                 if broken := entry.promise(comparison):

@@ -1,6 +1,7 @@
 """What happened when a call ran, as plain data."""
 
 import enum
+import math
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -8,10 +9,9 @@ import torch
 from torchparity.calls import elements
 from torchparity.calls.build import GUARD
 from torchparity.calls.call import Call
+from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.tensor_spec import Shape
-
-# Of a tensor with more elements than this, only a sample is compared.
-SAMPLED_ABOVE = 2**22
+from torchparity.judge.contents import Contents
 
 
 class Outcome(enum.StrEnum):
@@ -28,18 +28,29 @@ class Snapshot(NamedTuple):
     # 0 where a stride doesn't matter, and -1 where it really is 0.
     strides: Shape
     # None on a target without data.
-    data: bytes | None
+    data: Contents | None
     # The first input that shares its storage (or, counting on, the first result), and its offset there.
     alias: tuple[int, int] | None
     # On the CPU, although the target is another device.
     left_behind: bool
 
-    def flat(self) -> torch.Tensor:
-        """The elements as int64, float64 or complex128, which all operators of the judge support."""
-        tensor = elements.from_bytes(self.data or b"", "uint8" if self.dtype == "bool" else self.dtype)
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def flat(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
+        """A range of the elements as int64, float64 or complex128, which all operators of the judge support."""
+        size = DTYPES[self.dtype].size
+        data = (self.data or b"")[start * size : None if stop is None else stop * size]
         if self.dtype == "bool":
-            return (tensor != 0).long()
-        return widen(tensor)
+            return (elements.from_bytes(data, "uint8") != 0).long()
+        return widen(elements.from_bytes(data, self.dtype))
+
+    def at(self, positions: torch.Tensor) -> torch.Tensor:
+        """The elements at ascending positions."""
+        start, stop = (int(positions[0]), int(positions[-1]) + 1) if len(positions) else (0, 0)
+        span = self.flat(start, stop)
+        return span if len(span) == len(positions) else span[positions - start]
 
     def tensor(self) -> torch.Tensor:
         return self.flat().view(self.shape)

@@ -1,6 +1,5 @@
 """Run one call on a target and record all that it did. Runs inside a worker."""
 
-import ctypes
 import re
 from typing import Any
 
@@ -11,7 +10,8 @@ from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.gradients import differentiable, gradients
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.judge.observation import SAMPLED_ABOVE, Conditions, Observation, Outcome, Snapshot
+from torchparity.judge.contents import WHOLE_UP_TO, Contents, contents_of, differing_positions, read_memory
+from torchparity.judge.observation import Conditions, Observation, Outcome, Snapshot
 from torchparity.targets.base import Target
 
 # Kernels that lack a dtype or a feature say so in these ways, not always with NotImplementedError.
@@ -21,21 +21,8 @@ _NOT_IMPLEMENTED = re.compile(
 )
 
 
-def sample_positions(numel: int) -> torch.Tensor:
-    """Both ends, the places where narrow indices overflow, and an even spread."""
-    centres = [centre for centre in (0, 2**16, 2**24, 2**31, 2**32, numel) if centre <= numel]
-    windows = [torch.arange(max(centre - 512, 0), min(centre + 512, numel)) for centre in centres]
-    return torch.cat([*windows, torch.arange(0, numel, numel // 65521 | 1)])
-
-
-def _contents(tensor: torch.Tensor) -> bytes:
-    if not tensor.is_cpu:
-        tensor = _fetch(tensor)
-    if tensor.numel() > SAMPLED_ABOVE:
-        # Not `torch.unravel_index`, which imports sympy.
-        positions, sizes = sample_positions(tensor.numel()), tensor.shape
-        tensor = tensor[tuple(positions // sizes[dim + 1 :].numel() % size for dim, size in enumerate(sizes))]
-    return elements.to_bytes(tensor)
+def _contents(tensor: torch.Tensor) -> Contents:
+    return contents_of(tensor if tensor.is_cpu else _fetch(tensor))
 
 
 def _fetch(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,10 +34,10 @@ def _fetch(tensor: torch.Tensor) -> torch.Tensor:
     return build.view_of(stored.as_strided((spec.extent,), (1,)).cpu(), spec)
 
 
-def _raw_bytes(storage: torch.Tensor) -> bytes:
-    if not storage.is_cpu or storage.numel() > SAMPLED_ABOVE:
+def _raw_bytes(storage: torch.Tensor) -> Contents:
+    if not storage.is_cpu:
         return _contents(storage)
-    return ctypes.string_at(storage.data_ptr(), min(storage.nbytes, storage.untyped_storage().nbytes()))
+    return read_memory(storage.data_ptr(), min(storage.nbytes, storage.untyped_storage().nbytes()))
 
 
 class _Case:
@@ -63,16 +50,17 @@ class _Case:
         self.specs = [spec for _, spec in self.slots]
         self.groups = build.storage_groups(self.specs)
         self.storages: list[torch.Tensor] = []
-        self.before: list[bytes] = []
+        self.before: list[Contents] = []
         self.tensors: list[Any] = [None] * len(self.specs)
         for group in self.groups:
             specs = tuple(self.specs[position] for position in group)
-            if specs[0].storage_size > SAMPLED_ABOVE or conditions.guard != build.GUARD:
+            length = max(spec.storage_size for spec in specs) * DTYPES[specs[0].dtype].size
+            if length > WHOLE_UP_TO or conditions.guard != build.GUARD:
                 storage = build.new_storage(specs, conditions.guard)
                 self.before.append(_raw_bytes(storage))
             else:
-                self.before.append(build.storage_bytes(specs))
-                storage = elements.from_bytes(self.before[-1], specs[0].dtype)
+                self.before.append(content := build.storage_bytes(specs))
+                storage = elements.from_bytes(content, specs[0].dtype)
             self.storages.append(storage)
         self.owners: dict[int, int] = {}
         # Inputs that came back as results, which need not be read twice.
@@ -142,32 +130,40 @@ class _Case:
                 may_have_changed = self.call.parameter(slot).written or _was_moved(spec, tensor)
                 if may_have_changed or (after != before and _differs_within(spec, before, after)):
                     inputs[position] = self.snapshot(tensor, position)
-            if after != before and stray is None and storage.numel() <= SAMPLED_ABOVE:
+            if after != before and stray is None:
                 stray = self._stray(group, before, after)
         return tuple(inputs), stray
 
-    def _stray(self, group: list[int], before: bytes, after: bytes) -> tuple[int, int] | None:
-        first = self.specs[group[0]]
-        size = DTYPES[first.dtype].size
+    def _stray(self, group: list[int], before: Contents, after: Contents) -> tuple[int, int] | None:
+        specs = [self.specs[position] for position in group]
+        first, size = specs[0], DTYPES[specs[0].dtype].size
         if any(_was_moved(self.specs[position], self.tensors[position]) for position in group):
             return None  # a resized tensor may take over the elements beside it
         if len(group) == 1 and first.strides is None:
             start, end = first.offset * size, (first.offset + first.numel) * size
             if before[:start] == after[:start] and before[end:] == after[end:]:
                 return None
-        changed = elements.from_bytes(before[: len(after)], "uint8") != elements.from_bytes(after, "uint8")
-        changed = changed.view(-1, size).any(1)
-        for position in group:
-            spec = self.specs[position]
-            changed.as_strided(spec.stored_shape, spec.stride, spec.offset).fill_(False)
-        return (group[0], int(changed.nonzero()[0])) if changed.any() else None
+        inside = covered(specs, len(before) // size)
+        for changed in differing_positions(before, after, size):
+            if len(outside := changed[~inside[changed]]):
+                return group[0], int(outside[0])
+        return None
 
 
-def _differs_within(spec: TensorSpec, before: bytes, after: bytes) -> bool:
-    if len(before) != len(after) or spec.storage_size > SAMPLED_ABOVE:
+def covered(views: list[TensorSpec], length: int) -> torch.Tensor:
+    """Which of a storage's first `length` elements belong to one of the views."""
+    mask = torch.zeros(length, dtype=torch.bool)
+    for view in views:
+        mask.as_strided(view.stored_shape, view.stride, view.offset).fill_(True)
+    return mask
+
+
+def _differs_within(spec: TensorSpec, before: Contents, after: Contents) -> bool:
+    if len(before) != len(after):
         return True
-    old, new = (build.view_of(elements.from_bytes(content, spec.dtype), spec) for content in (before, after))
-    return elements.to_bytes(old) != elements.to_bytes(new)
+    size = DTYPES[spec.dtype].size
+    inside = covered([spec], len(before) // size)
+    return any(inside[changed].any() for changed in differing_positions(before, after, size))
 
 
 def _was_moved(spec: TensorSpec, tensor: torch.Tensor) -> bool:

@@ -117,7 +117,7 @@ class Rounding:
 
     @cached_property
     def _plain(self) -> Call:
-        return self._call if self._comparison.is_sampled else with_plain_layouts(self._call)
+        return self._call if self._comparison.is_large else with_plain_layouts(self._call)
 
     @cached_property
     def _wide_call(self) -> Call:

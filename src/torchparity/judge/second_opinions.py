@@ -12,6 +12,7 @@ from torchparity.calls.capture import capture_tensor, with_plain_layouts
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import dense_strides
 from torchparity.judge.comparison import Comparison, same, snapshot_at
+from torchparity.judge.contents import Contents
 from torchparity.judge.observation import Conditions, Observation, Snapshot
 from torchparity.judge.verdict import Difference, Place
 from torchparity.sources.siblings import adapt, functional_form
@@ -64,7 +65,7 @@ class SecondOpinions:
 
     @cached_property
     def _in_other_layouts(self) -> list[tuple[str, Observation]]:
-        if reads_storage(self._call) or self._comparison.is_sampled:
+        if reads_storage(self._call) or self._comparison.is_large:
             return []
         plain = with_plain_layouts(self._call)
         calls = {
@@ -115,7 +116,7 @@ def _outline(observation: Observation) -> tuple[object, ...]:
     return observation.outcome, [getattr(item, "shape", repr(item)) for item in observation.results]
 
 
-def _contents(observation: Observation) -> list[bytes | None]:
+def _contents(observation: Observation) -> list[Contents | None]:
     return [item.data for item in (*observation.results, *observation.inputs) if isinstance(item, Snapshot)]
 
 

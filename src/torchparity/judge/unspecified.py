@@ -46,7 +46,7 @@ def _not_requested(comparison: Comparison) -> None:
 
 def _old_elements_stay(comparison: Comparison) -> None:
     before, after = comparison.call.get("self"), comparison.expected.results[0]
-    in_order = before.strides is None and comparison.call.get("memory_format") is None and not comparison.is_sampled
+    in_order = before.strides is None and comparison.call.get("memory_format") is None
     comparison.free(0, torch.arange(len(after.flat())) >= before.numel if in_order else True)
 
 

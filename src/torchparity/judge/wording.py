@@ -34,8 +34,6 @@ def describe_element(snapshot: Snapshot, values: torch.Tensor, position: int) ->
         items = [shortest(value, snapshot.dtype) for value in values.tolist()]
         return str(items if snapshot.shape else items[0])
     value = shortest(values[position].item(), snapshot.dtype)
-    if len(values) != math.prod(snapshot.shape):
-        return f"{value} in a sampled element"
     return f"{value} at {list(unravel(position, snapshot.shape))}"
 
 

@@ -17,8 +17,6 @@ from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.findings.confirmation import Example
 from torchparity.findings.shrinker import Trial
 from torchparity.judge.comparison import snapshot_at
-from torchparity.judge.observation import SAMPLED_ABOVE
-from torchparity.judge.observe import sample_positions
 from torchparity.judge.verdict import Place
 from torchparity.judge.wording import unravel
 from torchparity.targets.loading import TargetFacts
@@ -129,9 +127,8 @@ def _value_probe(trial: Trial, subject: str) -> tuple[str, str]:
     want = snapshot_at(trial.expected, difference.place)
     assert want is not None
     count = torch.Size(want.shape).numel()
-    position = int(sample_positions(count)[difference.position]) if count > SAMPLED_ABOVE else difference.position
     # Other elements have other tolerances, so only an exact result is compared whole.
-    index = list(unravel(position, want.shape)) if difference.tolerance and count > 1 else []
+    index = list(unravel(difference.position, want.shape)) if difference.tolerance and count > 1 else []
     widen = ".to(torch.complex64)" if want.dtype == "complex32" else ".double()" if "float8" in want.dtype else ""
     tolerance = f"{difference.tolerance * 0.99:.3g}" if difference.tolerance else "0"
     check = f"torch.testing.assert_close(actual, expected, rtol=0, atol={tolerance}, equal_nan=True)"

@@ -6,6 +6,7 @@ and until then nobody has to be woken.
 
 import os
 import pickle
+from types import SimpleNamespace
 from typing import Any
 
 from torchparity.judge.observation import Observation, Outcome, Snapshot
@@ -18,15 +19,20 @@ def append_answer(descriptor: int, answer: Any) -> None:
     if type(answer) is Observation:  # as plain tuples, since naming a class in a pickle costs more than most operators
         results, inputs = ([tuple(x) if type(x) is Snapshot else x for x in items] for items in answer[3:5])
         answer = (str(answer.outcome), answer.message, answer.structure, results, inputs, *answer[5:])
-    record = pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
-    pending = memoryview(len(record).to_bytes(_LENGTH_SIZE, "little") + record)
-    while pending:
-        pending = pending[os.write(descriptor, pending) :]
+    parts: list[bytes] = []  # large contents arrive here as they are, without a copy
+    pickle.dump(answer, SimpleNamespace(write=parts.append), pickle.HIGHEST_PROTOCOL)
+    parts[0] = sum(map(len, parts)).to_bytes(_LENGTH_SIZE, "little") + parts[0]
+    for part in parts:
+        pending = memoryview(part)
+        while pending:
+            pending = pending[os.write(descriptor, pending) :]
 
 
 def take_answers(descriptor: int) -> list[Any]:
     """Those that are whole. Empties the file."""
-    content = memoryview(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
+    content, done = memoryview(bytearray(os.fstat(descriptor).st_size)), 0
+    while done < len(content):  # one read gives at most 2 GiB
+        done += os.preadv(descriptor, [content[done:]], done)
     os.ftruncate(descriptor, 0)
     answers = []
     while len(content) >= _LENGTH_SIZE:

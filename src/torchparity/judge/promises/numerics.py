@@ -24,7 +24,7 @@ def free_out_of_range_casts(comparison: Comparison) -> None:
     sources = [(spec.shape, values.real) for spec, values in comparison.operands if is_inexact(spec.dtype)]
     floats = [number.real for number in comparison.numbers if type(number) is not int]
     sources.append(((-1,), torch.tensor(floats, dtype=torch.float64)))
-    in_place_of_input = call.signature.family in ("to", "_to_copy", "copy", "type_as") and not comparison.is_sampled
+    in_place_of_input = call.signature.family in ("to", "_to_copy", "copy", "type_as") and not comparison.is_large
     for place, want, _ in comparison.pairs():
         facts = DTYPES[want.dtype]
         if (facts.kind == "int" or "float8" in want.dtype) and _is_cast_to(call, want.dtype):

@@ -10,8 +10,8 @@ from torchparity.calls.call import Call, Slot
 from torchparity.calls.roles import stays_on_host
 from torchparity.calls.signature import signature
 from torchparity.judge import screen
-from torchparity.judge.observation import SAMPLED_ABOVE, Observation, Outcome, Snapshot
-from torchparity.judge.observe import sample_positions
+from torchparity.judge.contents import contents_of
+from torchparity.judge.observation import Observation, Outcome, Snapshot
 from torchparity.live.sketches import empty_call
 from torchparity.live.watching.twins import Scratch, copies, leaves, with_tensors
 from torchparity.targets.base import Target
@@ -154,6 +154,4 @@ def _structure(value: Any) -> str:
 
 def _snapshot(tensor: torch.Tensor) -> Snapshot:
     shape = tuple(tensor.shape)
-    if tensor.numel() > SAMPLED_ABOVE:
-        tensor = tensor.reshape(-1)[sample_positions(tensor.numel())]
-    return Snapshot(elements.dtype_name(tensor.dtype), shape, (0,) * len(shape), elements.to_bytes(tensor), None, False)
+    return Snapshot(elements.dtype_name(tensor.dtype), shape, (0,) * len(shape), contents_of(tensor), None, False)
