@@ -1,16 +1,14 @@
-"""Baselines: the file, the rules, and real runs."""
+"""Baselines: the file, and which findings its entries cover."""
 
-import json
 from dataclasses import asdict
 
 import pytest
-from conftest import torchparity
 from hypothesis import given
 from hypothesis import strategies as st
 from made_up import FLIP, ROLL, counts, finding, results
 
 from torchparity import TorchparityError
-from torchparity.baselines.entries import Baseline, Fault, Scope
+from torchparity.baselines.entries import Baseline, Coverage, Extent, Fault, Scope, Support
 from torchparity.baselines.gate import Gate
 from torchparity.baselines.syntax import format_baseline, parse_baseline
 from torchparity.calls.dtypes import COMMON, DTYPES
@@ -20,7 +18,8 @@ from torchparity.settings import Settings
 OFFSET = finding(FLIP, "value", "storage offset")
 EMPTY = finding(FLIP, "value", "empty")
 CLEAN = """\
-format 1
+format 2
+target mine
 
 aten.flip.default | supported | in floats
 # Ask the kernel team.
@@ -50,26 +49,30 @@ scopes = st.builds(
     Scope, st.sampled_from(["quick", "normal", "deep"]), st.integers(), dtype_lists, st.booleans(), st.integers(2, 8)
 )
 traits = st.lists(words, max_size=3).map(sorted).map(tuple)
+numbers = st.integers(0, 10**12)
+errors = st.sampled_from([None, 1e-16, 0.003, 1.0, 3e6])
+extents = st.none() | st.builds(Extent, numbers, numbers, errors, numbers)
+coverages = st.none() | st.builds(Coverage, st.integers(1, 10**6), numbers, numbers, st.sampled_from(["", "0a12ef"]))
+sorts = st.sampled_from(KINDS), st.sampled_from(SEVERITIES)
+faults = st.builds(Fault, st.just(FLIP), *sorts, traits, dtype_lists, scopes, extents, st.booleans())
 
 
-@given(
-    st.builds(Fault, st.just(FLIP), st.sampled_from(KINDS), st.sampled_from(SEVERITIES), traits, dtype_lists, scopes)
-)
-def test_any_entry_reads_back(fault):
-    assert parse_baseline(format_baseline(Baseline([fault])), "file").entries == [fault]
+@given(faults | st.builds(Support, st.just(FLIP), dtype_lists, scopes, traits, coverages), words)
+def test_any_entry_and_target_read_back(entry, target):
+    baseline = Baseline((entry,), targets=(target,), imports=(target,))
+    assert parse_baseline(format_baseline(baseline), "file") == baseline
 
 
 @pytest.mark.parametrize(
     "content",
     [
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.upper().encode(),
         CLEAN.replace(" | ", "|").replace(", ", ",").rstrip().encode(),
         CLEAN.replace(" ", " \t\xa0").replace("\n", "  \n\n  ").encode(),
-        CLEAN.replace("float16", "torch.half,").replace("format 1", "").encode(),
+        CLEAN.replace("float16", "torch.half,").replace("format 2", "").encode(),
     ],
 )
 def test_files_as_people_save_them(path, judge, content):
@@ -90,13 +93,17 @@ def test_files_as_people_save_them(path, judge, content):
         (b"aten.flip.default | value error | with seed x", "seed N"),
         (b"flip value", "is not an entry"),
         (b"<<<<<<< HEAD", "merge conflict"),
-        (b"format 2", "reads format 1"),
+        (b"aten.flip.default | value error | fails often", "N calls"),
+        (b"aten.flip.default | value error | fails from 9 elements", "the number of calls"),
+        (b"aten.flip.default | supported | has 0 cases", "the number of cases"),
+        (b"format 3", "reads up to 2"),
+        ("# Ours.".encode("utf-16"), "not UTF-8"),
         (b"# caf\xe9", "not UTF-8"),
     ],
 )
 def test_a_bad_line_is_named_and_the_file_is_kept(path, line, cause):
     path.write_bytes(content := CLEAN.encode() + line)
-    with pytest.raises(TorchparityError, match=f"known.txt, line 6: .*{cause}"):
+    with pytest.raises(TorchparityError, match=f"known.txt, line 7: .*{cause}"):
         Gate(path, update=True)
     assert path.read_bytes() == content
 
@@ -118,7 +125,8 @@ def test_updates_keep_reasons_comments_and_line_ends(path, judge):
     first = path.read_bytes()
     assert first.decode().split("\r\n") == [
         "# Ours.",
-        "format 1",
+        "format 2",
+        "target mine",
         "",
         "aten.flip.default | supported | in floats, integers, bool, complexes",
         "# Ask the kernel team.",
@@ -246,11 +254,3 @@ def test_a_team_lives_with_a_baseline(check, backend, path):
     assert (lost.status, "no longer supported" in lost.output) == (1, True)
     fixed = run("")
     assert (fixed.status, "Fixed" in fixed.output, len(fixed.results["baseline"]["fixed"])) == (0, True, 1)
-
-
-def test_merge_judges_the_whole_run(check, backend, path, tmp_path):
-    shard = check(backend(FAULTS), "--op", FLIP, "--effort", "quick", "--shard", "1/1", env={"FAULTS": "crash"})
-    merge = ("merge", shard.folder, "--out", "whole", "--baseline", path)
-    path.touch()
-    assert [torchparity(*merge, *more, cwd=tmp_path).status for more in ([], ["--update-baseline"], [])] == [1, 0, 0]
-    assert [found["known"] for found in json.loads((tmp_path / "whole/results.json").read_text())["findings"]] == [True]

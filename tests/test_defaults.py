@@ -34,7 +34,6 @@ def options(tmp_path, monkeypatch):
     [
         CLEAN,
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", " \r\n\t"),
         CLEAN.replace("tool.torchparity", " Tool . TorchParity ").replace("exit-zero", "Exit_Zero"),

@@ -92,9 +92,9 @@ class Counts:
     checksum: str = ""
     #: The skipped cases that the CPU runs.
     valid_skipped: int = 0
-    #: The traits with which every valid case is unsupported.
+    #: The traits with which every valid case is unsupported, the most frequent first.
     unsupported_traits: tuple[str, ...] = ()
-    #: The smallest unsupported call, apart from those with a dtype that is never supported.
+    #: A small unsupported call, apart from those with a dtype that is never supported.
     unsupported_example: str = ""
 
     @property
@@ -136,9 +136,24 @@ class BaselineOutcome:
     added: list[str] = field(default_factory=list)
     #: What the target no longer supports, by operator. This fails the run, unless that updated the file.
     lost: dict[str, str] = field(default_factory=dict)
+    #: How known faults got worse, by operator. So does this.
+    worse: dict[str, str] = field(default_factory=dict)
+    #: The operators with fewer failing or unsupported calls than the baseline allows.
+    improved: list[str] = field(default_factory=list)
+    #: The operators whose cases have changed, or whose entries lack figures, so that a slight regression would pass.
+    loosely_compared: list[str] = field(default_factory=list)
+    #: For `merge`: the operators that were checked again, each with the `supported` line that it was held to.
+    rechecked: dict[str, str] = field(default_factory=dict)
     #: Entries whose fault is gone, and those that didn't show, but might with other options.
     fixed: list[str] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
+
+    @property
+    def regressions(self) -> dict[str, str]:
+        """What fails the run apart from findings, by operator."""
+        if self.updated:
+            return {}
+        return {op: "; ".join(filter(None, [self.worse.get(op), self.lost.get(op)])) for op in self.worse | self.lost}
 
 
 @dataclass
@@ -171,7 +186,7 @@ class Results:
     @property
     def failed(self) -> bool:
         """Whether the command exits 1."""
-        return bool(self.failures or (self.baseline and self.baseline.lost and not self.baseline.updated))
+        return bool(self.failures or (self.baseline and self.baseline.regressions))
 
     @property
     def errors(self) -> list[Finding]:

@@ -1,18 +1,35 @@
-"""One run against one baseline: what is known, new, fixed or lost, and the baseline that would follow."""
+"""One run against one baseline: what is known, new, worse, lost or fixed.
+
+The baseline's figures hold for the cases that it was made with. So where a run with another seed or effort leaves a
+doubt about an operator, that operator is checked again with those cases.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from torchparity.baselines import matching
-from torchparity.baselines.entries import Baseline, Entry, Fault, Scope, Support, folded
-from torchparity.calls.dtypes import DTYPES
+from torchparity.baselines.changes import Changes
+from torchparity.baselines.entries import Baseline, Fault, Scope, Support, folded
+from torchparity.baselines.syntax import format_entry, scope_items
 from torchparity.findings.trigger import COMES_AND_GOES
-from torchparity.results import Finding, Results
-from torchparity.settings import Effort
+from torchparity.results import BaselineOutcome, Finding, Results
 
 # Checks these operators again, with other cases.
 Rerun = Callable[[list[str], Scope], Results]
+
+
+class Absent(NamedTuple):
+    """The entries that didn't show in a run."""
+
+    fixed: list[Fault]
+    # An unlisted finding may be the same fault, with a wider trigger or another.
+    replaced: list[Fault]
+    # Their calls were unsupported or skipped.
+    not_run: list[Fault]
+    # They come and go, or take other cases.
+    unseen: list[Fault]
 
 
 def _family(op: str) -> str:
@@ -20,23 +37,16 @@ def _family(op: str) -> str:
     return folded(op).rpartition(".")[0].removesuffix("_")
 
 
-def _level(effort: str) -> Effort:
-    return Effort[effort.upper()]
-
-
-def _in_order(dtypes: set[str]) -> tuple[str, ...]:
-    return tuple(dtype for dtype in DTYPES if dtype in dtypes)
-
-
-def _judged_ops(results: Results) -> dict[str, str]:
-    """The operators that were checked in full, by their folded names."""
-    ops = results.ops.items()
-    return {folded(op): op for op, c in ops if c.checked and not c.preflight and op not in results.internal_errors}
+def _describe(fault: Fault | Finding) -> str:
+    needs = f" (needs {', '.join(fault.traits)})" if fault.traits else ""
+    return f"{fault.kind} {fault.severity}{needs}"
 
 
 class Comparison:
     def __init__(self, baseline: Baseline, results: Results, scope: Scope) -> None:
-        self._baseline, self._results, self._scope = baseline, results, scope
+        self.baseline, self.scope = baseline, scope
+        self._results = results
+        self._severities = ("error", "warning") if results.strict else ("error",)
         self._faults: dict[str, list[Fault]] = defaultdict(list)
         self._support: dict[str, Support] = {}
         for entry in baseline.entries:
@@ -45,129 +55,212 @@ class Comparison:
             elif isinstance(entry, Support):
                 self._support[folded(entry.op)] = entry
         self._faulty_families = set(map(_family, self._faults))
-        self._judged = _judged_ops(results)
-        self._runs = {scope: results}
+        # The operators of this run, and those of its reruns, by scope.
+        self.operators = self._by_operator(results, scope)
+        self._runs = {scope: self.operators}
+        self._rechecked: set[str] = set()
 
-    def _related(self, finding: Finding) -> list[Fault]:
-        return matching.related(finding, self._faults.get(folded(finding.op), ()))
+    def _by_operator(self, results: Results, scope: Scope) -> dict[str, Changes]:
+        """Without those on which torchparity itself failed."""
+        findings = defaultdict(list)
+        for finding in results.findings:
+            findings[finding.op].append(finding)
+        return {
+            op: Changes(self._support.get(folded(op)), self._faults.get(folded(op), []), scope, counts, findings[op])
+            for op, counts in results.ops.items()
+            if op not in results.internal_errors
+        }
 
-    def _is_listed(self, finding: Finding) -> bool:
-        return matching.accounts_for(finding, self._related(finding))
-
-    def _shown_by(self, results: Results) -> set[Fault]:
-        return {fault for finding in results.findings for fault in self._related(finding)}
+    def on_own_cases(self, op: str) -> Changes | None:
+        """The operator as it did on the cases of its `supported` line, in this run or a rerun."""
+        support = self.operators[op].support
+        return self._runs.get(support.checked_with, {}).get(op) if support else None
 
     def marked(self, finding: Finding) -> Finding:
-        if not self._is_listed(finding):
+        """Known if an entry lists it, however far it has spread."""
+        faults = self._faults.get(folded(finding.op), [])
+        if not matching.is_listed(finding, faults):
             return replace(finding, known=False, discovered=False, reason="")
-        reasons = dict.fromkeys(fault.reason for fault in self._related(finding) if fault.reason)
+        reasons = dict.fromkeys(fault.reason for fault in matching.related(finding, faults) if fault.reason)
         return replace(finding, known=True, discovered=False, reason="; ".join(reasons))
 
-    def lost(self) -> dict[str, str]:
-        losses = {
-            op: matching.describe_loss(support, counts, self._scope.dtypes)
-            for op, counts in self._results.ops.items()
-            if (support := self._support.get(folded(op))) and not counts.preflight
-        }
-        return {op: loss for op, loss in losses.items() if loss}
+    def settle_doubts(self, rerun: Rerun, update: bool) -> None:
+        wanted: dict[Scope, set[str]] = defaultdict(set)
+        for op, changes in self.operators.items():
+            for scope in self._scopes_in_doubt(op, changes, update):
+                wanted[scope].add(op)
+        for scope, ops in wanted.items():
+            if scope != self.scope:
+                self._runs[scope] = self._rerun(rerun, ops, scope)
+        # A fault may come and go without having done so when it was confirmed. So slight growth must repeat.
+        slight: dict[Scope, set[str]] = defaultdict(set)
+        for op in self.operators:
+            if (
+                (own := self.on_own_cases(op))
+                and self._is_worse(own)
+                and not self._is_worse(replace(own, is_flaky=True))
+            ):
+                slight[own.scope].add(op)
+        for scope, ops in slight.items():
+            for op, again in self._rerun(rerun, ops, scope).items():
+                first = self._runs[scope][op]
+                self._runs[scope][op] = replace(first, is_flaky=again.figures != first.figures)
 
-    def _absent(self) -> Iterator[Fault]:
+    def _rerun(self, rerun: Rerun, ops: set[str], scope: Scope) -> dict[str, Changes]:
+        """Without a device's preflight, which comes along with any operator."""
+        self._rechecked |= ops
+        checked = self._by_operator(rerun(sorted(ops), scope), scope)
+        return {op: changes for op, changes in checked.items() if op in ops}
+
+    def _scopes_in_doubt(self, op: str, changes: Changes, update: bool) -> Iterator[Scope]:
+        for fault in self._absent(changes):
+            if fault.found_with.level <= self.scope.level and COMES_AND_GOES not in fault.traits:
+                yield fault.found_with
+        support, counts = changes.support, changes.counts
+        if support is None or counts.preflight:
+            return
+        if not (update or self._results.strict) and any(found.severity == "error" for found in changes.unlisted):
+            yield from filter(None, [self._scope_for_discoveries(op)])
+        if support.coverage and self.scope.can_repeat(support.checked_with):
+            fails = any(update or finding.severity in self._severities for finding in changes.findings)
+            # Dtypes that the target never had are no cause for doubt.
+            is_usual = support.coverage.unsupported and not (changes.faults or counts.unsupported_example)
+            if fails or changes.loss() or (counts.unsupported and not is_usual):
+                yield support.checked_with
+
+    def _is_worse(self, changes: Changes) -> bool:
+        return bool(self._spread(changes) or changes.loss())
+
+    def _spread(self, changes: Changes) -> dict[Fault, str]:
+        return {fault: how for fault, how in changes.spread().items() if fault.severity in self._severities}
+
+    def _absent(self, changes: Changes) -> Iterator[Fault]:
         """The entries that didn't show, although the run covered their operator and dtypes."""
-        shown, run = self._shown_by(self._results), self._scope
-        for op in self._judged:
-            for fault in self._faults.get(op, ()):
-                then = fault.found_with
-                in_dtypes = run.dtypes in ((), then.dtypes) or set(fault.dtypes or DTYPES) <= set(run.dtypes)
-                in_cases = (run.recorded, run.world_size) == (
-                    then.recorded,
-                    then.world_size,
-                ) and run.large >= then.large
-                if in_dtypes and in_cases and fault not in shown:
+        if changes.counts.checked and not changes.counts.preflight:
+            for fault in changes.faults:
+                in_dtypes = self.scope.dtypes == fault.found_with.dtypes or self.scope.has_dtypes(fault.dtypes)
+                if in_dtypes and self.scope.can_repeat(fault.found_with) and fault not in changes.shown:
                     yield fault
 
-    def _control(self, finding: Finding) -> Scope | None:
-        """The cases that the baseline was made with, if the finding may only be beyond them.
+    def absent(self) -> Absent:
+        """Only the cases that once showed a fault can show that it is gone."""
+        absent = Absent([], [], [], [])
+        for op, changes in self.operators.items():
+            for fault in self._absent(changes):
+                then = self._runs.get(fault.found_with, {}).get(op)
+                if then is None or not then.counts.checked or COMES_AND_GOES in fault.traits:
+                    absent.unseen.append(fault)
+                elif fault in then.shown:
+                    continue
+                elif any(fault in then.replaced_by(finding) for finding in then.unlisted):
+                    absent.replaced.append(fault)
+                elif then.hides(fault):
+                    absent.not_run.append(fault)
+                else:
+                    absent.fixed.append(fault)
+        return absent
+
+    def _scope_for_discoveries(self, op: str) -> Scope | None:
+        """The cases that tell whether an unlisted error is new, or was only beyond those of the baseline.
 
         The first fault of a sound operator is never excused so, nor one that takes more effort than the baseline had.
         """
-        support, run = self._support.get(folded(finding.op)), self._scope
-        if support is None or _family(finding.op) not in self._faulty_families or self._is_listed(finding):
+        support, run = self.operators[op].support, self.scope
+        if support is None or _family(op) not in self._faulty_families:
             return None
         then = support.checked_with
-        dtypes = then.dtypes if set(run.dtypes or DTYPES) <= set(then.dtypes or DTYPES) else run.dtypes
-        control = replace(run, seed=then.seed, effort=max(run.effort, then.effort, key=_level), dtypes=dtypes)
-        return None if control == run else control
+        effort = run.effort if run.level > then.level else then.effort
+        dtypes = then.dtypes if then.has_dtypes(run.dtypes) else run.dtypes
+        return replace(run, seed=then.seed, effort=effort, dtypes=dtypes)
 
-    def settle_doubts(self, rerun: Rerun, suspects: Iterable[Finding]) -> None:
-        """Other cases reach other faults. So whether one came or went is asked of the cases that the baseline had."""
-        wanted: dict[Scope, set[str]] = defaultdict(set)
-        for fault in self._absent():
-            if _level(fault.found_with.effort) <= _level(self._scope.effort) and COMES_AND_GOES not in fault.traits:
-                wanted[fault.found_with].add(self._judged[folded(fault.op)])
-        for finding in suspects:
-            if control := self._control(finding):
-                wanted[control].add(finding.op)
-        self._runs |= {scope: rerun(sorted(ops), scope) for scope, ops in wanted.items() if scope != self._scope}
+    def _new_findings(self, op: str, changes: Changes) -> list[Finding]:
+        """The unlisted ones, apart from those that come of a new release's other cases for a faulty operator."""
+        unlisted = [found for found in changes.unlisted if found.severity in self._severities]
+        has_other_plan = changes is self.on_own_cases(op) and changes.before and not changes.has_same_plan
+        if has_other_plan and _family(op) in self._faulty_families and not self._results.strict:
+            return [found for found in unlisted if not changes.may_have_been_missed(found)]
+        return unlisted
 
-    def is_discovery(self, finding: Finding) -> bool:
-        """Whether the baseline's own cases show no change in the finding's operator."""
-        scope = self._control(finding)
-        control = self._runs.get(scope) if scope else None
-        if control is None or folded(finding.op) not in _judged_ops(control):
+    def _is_discovery(self, finding: Finding) -> bool:
+        scope = self._scope_for_discoveries(finding.op) if finding.op in self.operators else None
+        control = self._runs.get(scope, {}).get(finding.op) if scope else None
+        if control is None or not control.counts.checked or control.counts.preflight or self._results.strict:
             return False
-        return all(self._is_listed(found) for found in control.errors if found.op == finding.op)
+        return finding.severity == "error" and not self._new_findings(finding.op, control)
 
-    def fixed_and_unseen(self) -> tuple[list[Fault], list[Fault]]:
-        """Only the cases that once showed a fault can show that it is gone."""
-        asked = {scope: (_judged_ops(run), self._shown_by(run)) for scope, run in self._runs.items()}
-        fixed, unseen = [], []
-        for fault in self._absent():
-            judged, shown = asked.get(fault.found_with, ({}, set()))
-            if folded(fault.op) not in judged or COMES_AND_GOES in fault.traits:
-                unseen.append(fault)
-            elif fault not in shown:
-                fixed.append(fault)
-        return fixed, unseen
+    def conclude(self, path: str) -> tuple[BaselineOutcome, list[Finding]]:
+        """How the run stands to the baseline, and its findings with the known ones marked."""
+        outcome = BaselineOutcome(path)
+        spread: dict[Fault, str] = {}
+        for op in self.operators:
+            spread |= self._conclude_operator(op, outcome)
+        absent = self.absent()
+        outcome.fixed = list(map(format_entry, absent.fixed))
+        outcome.unseen = list(map(format_entry, absent.not_run + absent.replaced + absent.unseen))
+        findings = []
+        for finding in map(self.marked, self._results.findings):
+            if spread.keys() & matching.closest(finding, self._faults.get(folded(finding.op), [])):
+                finding = replace(finding, known=False)
+            elif not finding.known and self._is_discovery(finding):
+                finding = replace(finding, known=True, discovered=True)
+            findings.append(finding)
+        return outcome, findings
 
-    def updated(self, fixed: Iterable[Fault]) -> Baseline:
-        """Entries that still hold stay as they are, with their reasons, and so do those that the run didn't cover."""
-        changes: dict[Entry, Entry | None] = dict.fromkeys(fixed)
-        added: list[Entry] = []
-        for finding in self._results.findings:
-            if not self._is_listed(finding):
-                same = (old for old in self._related(finding) if matching.has_same_trigger(finding, old))
-                if (spread := next(same, None)) and spread not in changes:
-                    dtypes = _in_order({*spread.dtypes, *finding.dtypes}) if finding.dtypes else ()
-                    changes[spread] = replace(spread, dtypes=dtypes)
-                else:
-                    added.append(
-                        Fault(finding.op, finding.kind, finding.severity, finding.traits, finding.dtypes, self._scope)
-                    )
-        for op, counts in self._results.ops.items():
-            if not counts.preflight and op not in self._results.internal_errors:
-                old = self._support.get(folded(op))
-                new = self._updated_support(op, old)
-                if old:
-                    changes[old] = new
-                elif new:
-                    added.append(new)
-        kept = (_changed(entry, changes.get(entry, entry)) for entry in self._baseline.entries)
-        return replace(self._baseline, entries=[*filter(None, kept), *added])
+    def _conclude_operator(self, op: str, outcome: BaselineOutcome) -> dict[Fault, str]:
+        """Adds the operator to `outcome`, and returns its entries that got worse."""
+        run = self.operators[op]
+        changes = self.on_own_cases(op) or run
+        is_rerun = changes.scope != self.scope
+        options = ", ".join(filter(None, scope_items(changes.scope))) or "default effort and seed"
+        where = f" (on the baseline's cases: {options})" if is_rerun else ""
+        if loss := changes.loss():
+            outcome.lost[op] = loss + where
+        elif run.lost_dtypes - set(changes.counts.dtypes):
+            outcome.lost[op] = run.loss() or ""
+        spread = self._spread(changes)
+        worse = [f"its {_describe(fault)} {how}" for fault, how in spread.items()]
+        if is_rerun and changes.before:
+            seen = {finding.id for finding in run.findings}
+            unseen = [found for found in self._new_findings(op, changes) if found.id not in seen]
+            worse += [f"it has a new {_describe(found)}" for found in unseen]
+        if worse:
+            outcome.worse[op] = "; ".join(worse) + where
+        elif not loss and (changes.shrunk.keys() & changes.shown or self._supports_more(changes)):
+            outcome.improved.append(op)
+        shown = [fault for fault in changes.shown if fault.severity in self._severities]
+        has_no_limit = any(fault.extent is None for fault in shown)
+        is_loose = not changes.has_same_plan and (shown or changes.counts.unsupported_example)
+        if changes.support and not changes.counts.preflight and (has_no_limit or is_loose):
+            outcome.loosely_compared.append(op)
+        if run.support and op in self._rechecked:
+            outcome.rechecked[op] = format_entry(run.support)
+        return spread
 
-    def _updated_support(self, op: str, old: Support | None) -> Support | None:
-        counts, run = self._results.ops[op], self._scope
-        dtypes = matching.supported_dtypes(counts) & set(run.dtypes or DTYPES)
-        if old is None:
-            return Support(op, _in_order(dtypes), run) if matching.is_supported(counts) else None
-        if not counts.checked and matching.describe_loss(old, counts, run.dtypes):
-            left = set(old.dtypes) - set(run.dtypes or DTYPES)
-            return replace(old, dtypes=_in_order(left)) if left else None
-        then = old.checked_with
-        is_partial = run.dtypes not in ((), then.dtypes) or run.recorded or _level(run.effort) < _level(then.effort)
-        dtypes |= set(old.dtypes) - matching.lost_dtypes(old, counts, run.dtypes)
-        return replace(old, dtypes=_in_order(dtypes), checked_with=then if is_partial else run)
+    @staticmethod
+    def _supports_more(changes: Changes) -> bool:
+        before = changes.before
+        return before is not None and changes.has_same_cases and changes.counts.unsupported < before.unsupported
 
-
-def _changed(old: Entry, new: Entry | None) -> Entry | None:
-    """A merge can leave one entry twice, each with words of its own."""
-    return new and replace(new, reason=old.reason, comments=old.comments)
+    def adopt(self, results: Results, shards: Iterable[Results]) -> None:
+        """Take over what the shards concluded from reruns against the same entries. `merge` has no target to run."""
+        assert results.baseline is not None
+        ours = results.baseline
+        marks: dict[str, Finding] = {}
+        for shard in shards:
+            if (theirs := shard.baseline) is None or theirs.updated:
+                continue
+            lines = {op: format_entry(run.support) for op, run in self.operators.items() if run.support}
+            ops = {op for op, line in theirs.rechecked.items() if lines.get(op) == line}
+            for mine, other in ((ours.lost, theirs.lost), (ours.worse, theirs.worse)):
+                for op in ops:
+                    mine.pop(op, None)
+                mine.update({op: how for op, how in other.items() if op in ops})
+            ours.loosely_compared = [op for op in ours.loosely_compared if op not in ops - {*theirs.loosely_compared}]
+            marks |= {found.id: found for found in shard.findings if found.op in ops or found.discovered}
+        for number, finding in enumerate(results.findings):
+            if (mark := marks.get(finding.id)) is None:
+                continue
+            is_listed = self.marked(finding).known
+            discovered = mark.discovered and not (is_listed or results.strict)
+            known = discovered or (is_listed and mark.known)
+            results.findings[number] = replace(finding, known=known, discovered=discovered)

@@ -1,14 +1,18 @@
 """`torchparity merge`."""
 
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from torchparity.baselines.gate import Gate, discoveries_in
+from torchparity.baselines.gate import Gate
 from torchparity.cli._defaults import WithProjectDefaults
 from torchparity.errors import TorchparityError
+from torchparity.reports.folder import read_results
 from torchparity.reports.terminal import print_summary
+from torchparity.results import Results
 from torchparity.runs.api import require_something_checked
 from torchparity.runs.journal import Journal
 from torchparity.runs.merging import merge
@@ -30,7 +34,7 @@ def command(
     """
     gate = Gate(baseline, update_baseline, strict)
     collector = merge(folders, out)
-    gate.apply(collector.results, Journal(out).configuration() or {}, discovered=discoveries_in(folders))
+    gate.apply(collector.results, Journal(out).configuration() or {}, shards=_results_in(folders))
     collector.write()
     results = collector.results
     print_summary(results, out)
@@ -38,3 +42,9 @@ def command(
         raise TorchparityError(f"A shard is missing or unfinished. `check --resume --out {out}` runs what is left.")
     require_something_checked(results)
     sys.exit(int(results.failed and not exit_zero))
+
+
+def _results_in(folders: Iterable[Path]) -> Iterator[Results]:
+    for folder in folders:
+        with suppress(TorchparityError):  # then its operators are judged without its reruns
+            yield read_results(folder)

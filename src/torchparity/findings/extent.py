@@ -31,8 +31,6 @@ _ERROR_STEPS = (*(float(f"{digit}e{power}") for power in range(-16, 7) for digit
 # An error is measured on this many elements, from the first that is wrong.
 _ELEMENTS_MEASURED = 4096
 _SIZES = (100, 1000, 10_000, 100_000)
-# A trait that fewer cases have may be unsupported by coincidence.
-_FEWEST_CASES = 3
 
 
 class _Failure(NamedTuple):
@@ -95,19 +93,24 @@ class Tally:
         if not (refused := self._valid[Status.UNSUPPORTED]):
             return counts
         lacking = Counter(trait for case in refused for trait in _traits_and_sizes(case))
-        never_run = {trait for trait, cases in lacking.items() if cases >= _FEWEST_CASES}
+        never_run = set(lacking)
         for case in (*self._valid[Status.PASSED], *self._valid[Status.FAILED], *self._valid[Status.SKIPPED]):
             if never_run:
                 never_run -= _traits_and_sizes(case)
         missing = counts.unsupported_dtypes
-        others = [case.call for case in refused if missing.isdisjoint(_dtypes_involved(case.call))]
-        example = describe(min(others, key=lambda call: (call.numel == 0, call.numel))) if others else ""
-        return replace(counts, unsupported_traits=tuple(sorted(never_run)), unsupported_example=example)
+        others = [case for case in refused if missing.isdisjoint(_dtypes_involved(case.call))]
+        # The most telling example is one that no trait explains.
+        untold = [case for case in others if never_run.isdisjoint(_traits_and_sizes(case))] or others
+        example = describe(min(untold, key=lambda case: case.call.numel or math.inf).call) if untold else ""
+        traits = sorted(never_run, key=lambda trait: (-lacking[trait], trait))
+        return replace(counts, unsupported_traits=tuple(traits), unsupported_example=example)
 
 
 def _traits_and_sizes(case: Case) -> set[str]:
-    numel = case.call.numel
-    return {*traits_of(*case), *(f"over {size} elements" for size in _SIZES if numel > size)}
+    traits, numel = traits_of(*case), case.call.numel
+    if "empty" in traits:  # kernels return early, so this says nothing of layouts or values
+        return {"empty"}
+    return {*traits, *(f"over {size} elements" for size in _SIZES if numel > size)}
 
 
 def _dtypes_involved(call: Call) -> set[str]:

@@ -36,10 +36,11 @@ def render_junit(results: Results) -> str:
 
 
 def _add_outcome(case: Element, results: Results, op: str, failures: list[Finding], known: list[Finding]) -> None:
-    lost = results.baseline.lost.get(op) if results.baseline and not results.baseline.updated else None
-    if failures or lost:
-        message = lost or f"{failures[0].kind}: {failures[0].summary}"
-        kind = "unsupported" if lost else failures[0].kind
+    regression = results.baseline.regressions.get(op) if results.baseline else None
+    if failures or regression:
+        message = regression or f"{failures[0].kind}: {failures[0].summary}"
+        is_lost = regression and results.baseline and op in results.baseline.lost
+        kind = "unsupported" if is_lost else failures[0].kind if failures else "worse"
         SubElement(case, "failure", message=printable(message), type=kind).text = _in_full(failures)
     elif op in results.internal_errors:
         SubElement(case, "error", message="torchparity itself failed").text = printable(results.internal_errors[op])

@@ -48,7 +48,9 @@ def render_markdown(results: Results) -> str:
     ]
     outcome = results.baseline
     if outcome:
-        parts += _section("No longer supported", [f"{_code(op)}: {_code(how)}" for op, how in outcome.lost.items()])
+        for title, changes in (("Worse than in the baseline", outcome.worse), ("No longer supported", outcome.lost)):
+            items = [f"{_code(op)}: {_code(part)}" for op, how in changes.items() for part in how.split("; ")]
+            parts += _section(title, items)
     for severity in ("error", "warning"):
         fresh = [_finding(found) for found in results.findings if found.severity == severity and not found.known]
         title = f"New {severity}s" if outcome else f"{severity.title()}s"

@@ -31,7 +31,9 @@ def headline(results: Results) -> str:
         parts.append(f"{len(results.findings) - len(fresh) - discovered:,} known")
         parts += [f"{discovered:,} discovered"] * bool(discovered)
         parts += [f"{len(outcome.fixed):,} fixed"] * bool(outcome.fixed)
-        parts += [f"{count(len(outcome.lost), 'operator')} no longer supported"] * bool(outcome.lost)
+        for ops, how in ((outcome.worse, "worse"), (outcome.lost, "with lost support")):
+            if ops:
+                parts.append(f"{count(len(ops), 'operator')} {how}")
     return ", ".join(parts)
 
 
@@ -51,7 +53,7 @@ def caveat(results: Results) -> str | None:
 def excuse(finding: Finding) -> str:
     """Why a known finding doesn't fail the run."""
     if finding.discovered:
-        return f"discovered {finding.kind}: beyond the baseline's cases, which show no change"
+        return f"discovered {finding.kind}: only other cases than the baseline's reach it"
     return f"known {finding.kind}: {finding.reason or finding.trigger}"
 
 

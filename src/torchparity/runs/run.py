@@ -119,6 +119,7 @@ def run_check(
         return run_check(scope.applied_to(settings), ops, jobs, None, Listener(), ray=ray)
 
     started, part, gate = time.monotonic(), Shard.parse(shard), gate or Gate()
+    gate.require_target(settings.target, settings.imports)
     if resume and out is None:
         raise TorchparityError("Resuming needs the output folder of the run.")
     patterns = list(patterns)

@@ -8,9 +8,9 @@ _MOST_SCRIPTS = 3
 
 def describe_failure(results: Results) -> str:
     """No folder is written, so the first few scripts are given in full."""
-    lost = results.baseline.lost if results.baseline else {}
+    regressions = results.baseline.regressions if results.baseline else {}
     failures = results.failures
-    parts = [f"{op}: {how}" for op, how in lost.items()] + list(map(describe_finding, failures))
+    parts = [f"{op}: {how}" for op, how in regressions.items()] + list(map(describe_finding, failures))
     for number, finding in enumerate(failures[:_MOST_SCRIPTS], 1):
         parts.append(f"# The script of finding {number} of {len(failures)}\n{printable(finding.script).rstrip()}")
     return "\n\n".join(parts)

@@ -20,6 +20,7 @@ class Session:
     """Starting a lane imports torch, which takes longer than checking most operators does."""
 
     def __init__(self, settings: Settings, gate: Gate) -> None:
+        gate.require_target(settings.target, settings.imports)
         self._settings, self._gate = settings, gate
         self._catalogue = load_catalogue()
         self._stack = ExitStack()

@@ -214,7 +214,7 @@ function findingBody(finding, run) {
   return element(
     "div",
     { class: "body" },
-    finding.discovered && element("p", {}, "Discovered: it takes other cases than the baseline's, and those show no change."),
+    finding.discovered && element("p", {}, "Discovered: only other cases than the baseline's reach it."),
     finding.reason && reasonLine(finding.reason),
     element("pre", {}, finding.call),
     element(
@@ -266,8 +266,9 @@ function runCard(run) {
 }
 
 function runNotes(run) {
-  const { lost = {}, fixed = [], unseen = [] } = run.baseline ?? {};
+  const { worse = {}, lost = {}, fixed = [], unseen = [] } = run.baseline ?? {};
   const notes = [
+    ["error", "Worse than in the baseline", Object.entries(worse).map(([op, how]) => `${op}: ${how}`)],
     ["error", "No longer supported", Object.entries(lost).map(([op, how]) => `${op}: ${how}`)],
     ["error", "torchparity itself failed", run.internalErrors],
     ["passed", "Fixed since the baseline", fixed],
