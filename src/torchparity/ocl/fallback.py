@@ -8,6 +8,7 @@ import torch
 
 from torchparity.ocl import tensors, torch_internals
 from torchparity.ocl.host import HostAccess, cpu_view, upload
+from torchparity.ocl.isolation import autocast_to, default_arithmetic, full_precision, isolate_backward, isolated
 from torchparity.ocl.settings import PREFIX, setting
 from torchparity.ocl.tensors import CPU, NAME
 from torchparity.ocl.torch_internals import Operator, storage_identity
@@ -111,12 +112,12 @@ class _Crossing:
         )
 
 
-def _announce(op: Operator) -> None:
+def _announce(op: Operator, stacklevel: int) -> None:
     if setting("FALLBACK", "warn", "error") == "error":
         raise NotImplementedError(f"{op} has no ocl kernel, and {PREFIX}FALLBACK=error keeps it from the CPU.")
     if op not in _warned:
         _warned.add(op)
-        warnings.warn(f"{op} has no ocl kernel, and runs on the CPU.", FallbackWarning, stacklevel=3)
+        warnings.warn(f"{op} has no ocl kernel, and runs on the CPU.", FallbackWarning, stacklevel=stacklevel)
 
 
 def _refuse_other_devices(op: Operator, named: dict[str, Any]) -> None:
@@ -128,8 +129,9 @@ def _refuse_other_devices(op: Operator, named: dict[str, Any]) -> None:
                 )
 
 
+@isolated
 def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
-    _announce(op)
+    _announce(op, stacklevel=4)
     schema = _schema(op)
     named = dict(zip(schema.names, args)) | kwargs
     _refuse_other_devices(op, named)
@@ -139,7 +141,7 @@ def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
     function = op.overloadpacket if unwrapped else op
 
     def attempt(growing: list[torch.Tensor]) -> Any:
-        with HostAccess() as host:
+        with full_precision, HostAccess() as host:
             crossing = _Crossing(host, growing)
             result = function(*crossing.to_host(args), **{name: crossing.to_host(x) for name, x in kwargs.items()})
             for tensor in written:
@@ -158,13 +160,20 @@ def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
 
 
 def run_on_cpu_with_gradients(op: Operator, *args: Any, **kwargs: Any) -> Any:
-    """For a composite operator, which has no derivative of its own: autograd follows it to the CPU and back."""
+    """The fallback for a composite operator, which has no derivative: autograd follows it to the CPU and back.
+
+    Dispatch modes stay on, as for any composite operator: they run below autograd, and see only its parts.
+    """
 
     def moved(value: Any, device: torch.device) -> Any:
         if isinstance(value, list | tuple):
             return type(value)(moved(item, device) for item in value)
-        return value.to(device) if isinstance(value, torch.Tensor) else value
+        return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
-    _announce(op)
-    _refuse_other_devices(op, dict(zip(_schema(op).names, args)))
-    return moved(op(*moved(args, CPU), **kwargs), tensors.DEVICE)
+    _announce(op, stacklevel=3)
+    # A `torch.func` transform turns autocast on again for each part. With the input's own dtype, it casts nothing.
+    with torch_internals.no_function_modes(), default_arithmetic(), autocast_to(args[0].dtype):
+        _refuse_other_devices(op, dict(zip(_schema(op).names, args)))
+        result = op(*moved(args, CPU), **kwargs)
+        isolate_backward(_tensors_in(result), [tensor for argument in args for tensor in _tensors_in(argument)])
+        return moved(result, tensors.DEVICE)

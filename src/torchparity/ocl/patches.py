@@ -1,12 +1,14 @@
 """Everything that the device replaces in torch, each with its reason. `tests/ocl/ordinary_use.py` tests each."""
 
+import ctypes
+import threading
 from typing import Any
 
 import torch
 import torch._tensor_str
 
-from torchparity.ocl import module, tensors
-from torchparity.ocl.guard import interrupted
+from torchparity.ocl import module, tensors, torch_internals
+from torchparity.ocl.isolation import isolated, running_node
 from torchparity.ocl.tensors import NAME
 
 _libraries: list[torch.library.Library] = []
@@ -36,7 +38,7 @@ def _allocate_storages() -> None:
         tensors.check_device(torch.device(device))
         contents = args[0] if args else kwargs.get("size", kwargs.get("sequence", 0))
         if not isinstance(contents, int):
-            return torch.tensor(contents, dtype=torch.uint8, device=tensors.DEVICE).untyped_storage()
+            return isolated(torch.tensor)(contents, dtype=torch.uint8, device=tensors.DEVICE).untyped_storage()
         return tensors.new_storage(_not_negative(contents))
 
     def new(self: Any) -> Any:
@@ -45,7 +47,7 @@ def _allocate_storages() -> None:
     def resize(self: Any, size: int) -> Any:
         if self.device.type != NAME:
             return base.resize_(self, size)
-        tensors.resize_storage(self, _not_negative(size))
+        isolated(tensors.resize_storage)(self, _not_negative(size))
         return self
 
     storage_class.__new__, storage_class.new, storage_class.resize_ = staticmethod(create), new, resize
@@ -57,10 +59,30 @@ def _not_negative(size: int) -> int:
     return size
 
 
+class _Caught(threading.local):
+    # The exception that `DeviceGuard` had to clear, for `run_backward` to raise again.
+    error: BaseException | None = None
+
+
+_caught = _Caught()
+_raise_pending_error = ctypes.pythonapi.PyErr_Occurred
+
+
+class DeviceGuard(torch_internals.DeviceGuard):  # type: ignore[misc]
+    """What torch asks for the device's type, even while an exception is propagating."""
+
+    def type_(self) -> Any:
+        try:  # returning with an exception pending would raise inside a C++ destructor, which aborts
+            _raise_pending_error()
+        except BaseException as error:
+            _caught.error = error
+        return torch_internals.PRIVATE_DEVICE_TYPE
+
+
 def _guard_backward() -> None:
     """Autograd's device thread aborts the process at exit once it has run Python, so backward runs in the caller's.
 
-    An exception from a hook is caught by the guard, and raised again here.
+    An exception from a hook is caught by `DeviceGuard`, and raised again here.
     """
     variable: Any = torch.autograd.Variable
     engine = variable._execution_engine
@@ -70,14 +92,16 @@ def _guard_backward() -> None:
             return getattr(engine, name)
 
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            interrupted.error = None
+            _caught.error = None
             try:
                 with torch.autograd.set_multithreading_enabled(False):
                     return engine.run_backward(*args, **kwargs)
             except Exception:
-                error, interrupted.error = interrupted.error, None
+                error, _caught.error = _caught.error, None
                 if error is None:
                     raise
+            finally:
+                running_node.context.close()
             raise error
 
     variable._execution_engine = Engine()

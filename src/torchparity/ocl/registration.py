@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchparity.ocl import guard, torch_internals
+from torchparity.ocl import torch_internals
 
 _KEY = "PrivateUse1"
 # Their generic kernels have no way for a device that they don't know, or lose a check on the way through Python.
@@ -31,7 +31,7 @@ def register() -> None:
     from torchparity.ocl.fallback import run_on_cpu, run_on_cpu_with_gradients
     from torchparity.ocl.ops import KERNELS
 
-    torch_internals.create_device(module, guard.Guard())
+    torch_internals.create_device(module, patches.DeviceGuard())
     aten, anything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend((aten, anything))
     for name, kernel in KERNELS.items():

@@ -25,6 +25,17 @@ swap_memory: Callable[[Any, Any], None] = torch.UntypedStorage._swap_data_ptr_
 # (shape, dtype) -> a tensor on the device, without memory.
 bare_tensor: Callable[[tuple[int, ...], torch.dtype], torch.Tensor] = _accelerator_api.create_empty_tensor
 
+# Context managers. The first also turns off the default device, and the `__torch_function__` of tensor subclasses.
+no_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+no_dispatch_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
+no_autocast: Callable[[], Any] = torch._C._DisableAutocast
+is_autocast_on = torch._C._is_any_autocast_enabled
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+# The `fp32_precision` settings of `torch.backends` that reach the CPU. One that is "none" reads as its parent does, so
+# parents come first: once they are cleared, each setting shows its own value.
+CPU_PRECISION_SETTINGS = ("generic", "all"), *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn"))
+get_precision, set_precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+
 
 def name_device(name: str) -> None:
     if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":

@@ -100,7 +100,7 @@ def copy(op: Operator, self: Tensor, src: Any, non_blocking: bool = False) -> Te
         rehearse(_COPY, self, src)
         refuse_overlap(self, src, same_is_fine=True)
         if src.is_complex() and not self.is_complex() and self.dtype != torch.bool:
-            warnings.warn("Casting complex values to real discards the imaginary part", stacklevel=2)
+            warnings.warn("Casting complex values to real discards the imaginary part", stacklevel=3)
         return copy_on_device(self, src)
     with HostAccess() as host:
         to, source = (host.tensor(tensor) if tensor.device.type == NAME else tensor for tensor in (self, src))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from torchparity.ocl.isolation import isolated
 from torchparity.ocl.replay import replayed
 from torchparity.ocl.torch_internals import find_operator
 
@@ -18,7 +19,7 @@ def implements(*overloads: str, replay: bool = False) -> Callable[[Function], Fu
     def add(function: Function) -> Function:
         for name in overloads:
             kernel = partial(function, find_operator(name))
-            KERNELS[name] = replayed(kernel) if replay else kernel
+            KERNELS[name] = isolated(replayed(kernel) if replay else kernel)
         return function
 
     return add
