@@ -89,7 +89,6 @@ class _Crossing:
             if contents.nbytes() != storage.nbytes():
                 tensors.resize_storage(storage, contents.nbytes())
             upload(contents, storage)
-            self._device_storages[storage_identity(contents)] = storage
         view = twin.storage_offset(), twin.shape, twin.stride()
         if view != (tensor.storage_offset(), tensor.shape, tensor.stride()):
             tensors.point_at(tensor, storage, *view)
@@ -144,10 +143,12 @@ def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
         with full_precision, HostAccess() as host:
             crossing = _Crossing(host, growing)
             result = function(*crossing.to_host(args), **{name: crossing.to_host(x) for name, x in kwargs.items()})
-            for tensor in written:
-                crossing.write_back(tensor)
             if not schema.returned:
-                return crossing.to_device(result)
+                result = crossing.to_device(result)
+        for tensor in written:  # only now that no buffer is mapped, since this maps them again and runs kernels
+            crossing.write_back(tensor)
+        if not schema.returned:
+            return result
         results = tuple(named[name] for name in schema.returned)
         return results if isinstance(result, tuple) else results[0]
 

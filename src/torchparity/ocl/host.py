@@ -20,35 +20,52 @@ def cpu_view(storage: Any, model: torch.Tensor, offset: int) -> torch.Tensor:
 
 
 class HostAccess:
+    """A context in which the host reads and writes device memory. No kernel may use that memory meanwhile.
+
+    Plain buffers are mapped, which on a discrete GPU copies them to the host, and back at the end. OpenCL forbids
+    mapping a buffer twice for writing, and running a kernel on one that is mapped. So each buffer is mapped once, and
+    other threads wait.
+    """
+
     def __init__(self) -> None:
-        self._opened: list[tuple[Block, Any]] = []
+        self._device = runtime()  # raises in a forked child, where waiting for the device would never end
+        # For each open block, its address on the host, and the token that closes it.
+        self._opened: dict[Block, tuple[int, Any]] = {}
 
     def __enter__(self) -> Self:
-        runtime()  # raises in a forked child, where waiting for the device would never end
         tape.spoil()
+        if not self._device.is_shared:
+            self._device.queue.lock.acquire()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for block, token in self._opened:
-            block.close(token)
+        try:
+            for block, (_address, token) in self._opened.items():
+                block.close(token)
+        finally:
+            if not self._device.is_shared:
+                self._device.queue.lock.release()
 
-    def storage(self, storage: Any, start: int = 0, length: int | None = None) -> Any:
-        """Some bytes of a device storage, or all. The result cannot grow, unless it is empty."""
-        length = storage.nbytes() if length is None else length
-        if not length:
+    def storage(self, storage: Any) -> Any:
+        """A device storage as a CPU storage, which cannot grow unless it is empty."""
+        if not storage.nbytes():
             return torch.UntypedStorage(0, device=CPU)
-        if start + length > storage.nbytes():
-            raise RuntimeError("This ocl tensor is larger than its storage.")
-        block, base = locate(storage)
-        address, token = block.open(base + start, length)
-        self._opened.append((block, token))
-        return torch_internals.storage_at(address, CPU, length)
+        block, start = locate(storage)
+        if block not in self._opened:  # all of it, since a slice of a storage is another storage in the same block
+            self._opened[block] = block.open(0, block.size)
+        return torch_internals.storage_at(self._opened[block][0] + start, CPU, storage.nbytes())
 
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Only the span of this view crosses to the host."""
-        size = tensor.element_size()
-        span = int(tensor.storage_offset()) * size, extent(tensor.shape, tensor.stride()) * size
-        return cpu_view(self.storage(tensor.untyped_storage(), *span), tensor, 0)
+        """A device tensor as a CPU tensor. Only its own bytes are mapped, so nothing else of its storage can be."""
+        storage, size = tensor.untyped_storage(), tensor.element_size()
+        offset, length = int(tensor.storage_offset()) * size, extent(tensor.shape, tensor.stride()) * size
+        if not length:
+            return cpu_view(torch.UntypedStorage(0, device=CPU), tensor, 0)
+        if offset + length > storage.nbytes():
+            raise RuntimeError("This ocl tensor is larger than its storage.")
+        block, start = locate(storage)
+        address, _ = self._opened[block] = block.open(start + offset, length)
+        return cpu_view(torch_internals.storage_at(address, CPU, length), tensor, 0)
 
 
 def upload(source: Any, destination: Any = None) -> Any:

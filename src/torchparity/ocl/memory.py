@@ -94,12 +94,12 @@ class BufferBlock(Block):
     def __init__(self, queue: Queue, size: int) -> None:
         self.handle = queue.cl.Buffer(queue.context, queue.cl.mem_flags.READ_WRITE, size)
         # Drivers allocate at the first use, which would be too late to free the pool and try again.
-        queue.cl.enqueue_migrate_mem_objects(
-            queue.commands, [self.handle], queue.cl.mem_migration_flags.CONTENT_UNDEFINED
-        )
-        queue.is_busy = True
-        self.address, self.size, self._queue = BufferBlock._next_address, size, queue
-        BufferBlock._next_address += size + _SMALLEST
+        flags = queue.cl.mem_migration_flags.CONTENT_UNDEFINED
+        with queue.lock:
+            queue.cl.enqueue_migrate_mem_objects(queue.commands, [self.handle], flags)
+            queue.is_busy = True
+            self.address, self.size, self._queue = BufferBlock._next_address, size, queue
+            BufferBlock._next_address += size + _SMALLEST
 
     def open(self, start: int, length: int) -> tuple[int, Any]:
         cl = self._queue.cl
