@@ -42,7 +42,7 @@ def opencl() -> Any:
 
 @contextmanager
 def _with_runtimes_of_this_environment() -> Iterator[None]:
-    """The loader reads one folder of drivers, once. pip and conda install theirs elsewhere."""
+    """Shows OpenCL's loader the drivers that pip and conda installed too. It reads only one folder, once."""
     prefix = Path(sys.prefix)
     own = [str(path) for path in prefix.glob("lib/libintelocl.so")]  # its own .icd file names a wrong path
     own += [path.read_text().strip() for path in prefix.glob("etc/OpenCL/vendors/*.icd") if "intel" not in path.name]
@@ -62,7 +62,7 @@ def _with_runtimes_of_this_environment() -> Iterator[None]:
 
 @cache
 def find_devices() -> list[tuple[DeviceInfo, Any]]:
-    """GPUs first."""
+    """The usable OpenCL devices, GPUs first, each with its pyopencl object."""
     cl = opencl()
     devices = []
     with _with_runtimes_of_this_environment(), suppress(cl.Error):  # having no platform is an error to OpenCL
@@ -83,7 +83,7 @@ def find_devices() -> list[tuple[DeviceInfo, Any]]:
 
 
 def choose_device(choice: str) -> tuple[DeviceInfo, Any]:
-    """By its number, its kind, or a part of its name or its platform's. An empty choice takes the first."""
+    """The device with this number, kind, or part of its name or its platform's. An empty choice takes the first."""
     devices = find_devices()
     if not devices:
         raise RuntimeError(_NO_RUNTIME)

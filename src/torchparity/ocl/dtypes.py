@@ -31,7 +31,8 @@ INDEX_TYPES = {torch.int64: "long", torch.int32: "int", torch.uint8: "uchar"}
 
 
 class Arithmetic(NamedTuple):
-    # Of a complex dtype, the name of its parts.
+    """How a kernel computes with a dtype. A complex number has two `parts`, and `name` is that of each."""
+
     name: str
     parts: int
     # Whether sixteen can be loaded at once.
@@ -44,7 +45,7 @@ def has_float64() -> bool:
 
 @cache
 def e4m3_overflow() -> int:
-    """The largest number or NaN, by torch's version."""
+    """The bits that an overflow gives in float8_e4m3fn: its largest number or NaN, by torch's version."""
     return int(torch.tensor(1e9, dtype=torch.float32, device="cpu").to(torch.float8_e4m3fn).view(torch.uint8))
 
 
@@ -55,4 +56,4 @@ def arithmetic(dtype: torch.dtype) -> Arithmetic:
     if real == torch.float64 and not has_float64():
         raise NotImplementedError(f"{runtime().info.name} can hold and move {dtype}, but cannot compute with it.")
     is_byte_float = dtype.is_floating_point and dtype.itemsize == 1
-    return Arithmetic(_NAMES[real], 1 + dtype.is_complex, not (dtype.is_complex or is_byte_float))
+    return Arithmetic(_NAMES[real], 2 if dtype.is_complex else 1, not (dtype.is_complex or is_byte_float))

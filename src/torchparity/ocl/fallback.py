@@ -52,19 +52,22 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
     return [item for item in items if isinstance(item, torch.Tensor)]
 
 
-class _Crossing:
-    """One call's trip to the host. Each storage has one twin there, so that aliasing and its checks survive."""
+class _HostArguments:
+    """One call's arguments as CPU tensors. Those that share a storage still do, so the CPU's overlap checks apply.
+
+    They use the device's memory in place, except that the storages of `growing` are copied, so that they can grow.
+    """
 
     def __init__(self, host: HostAccess, growing: list[torch.Tensor]) -> None:
         self._host = host
-        self._twins: dict[int, torch.Tensor] = {}
+        self._tensors: dict[int, torch.Tensor] = {}
         self._host_storages: dict[int, Any] = {}
         self._device_storages: dict[int, Any] = {}
         self._copied = {storage_identity(tensor.untyped_storage()) for tensor in growing}
 
     def to_host(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._twin(value) if value.device.type == NAME else value
+            return self._cpu_tensor(value) if value.device.type == NAME else value
         if isinstance(value, list | tuple):
             return [self.to_host(item) for item in value]
         if isinstance(value, torch.device) and value.type == NAME:
@@ -72,30 +75,31 @@ class _Crossing:
             return CPU
         return value
 
-    def _twin(self, tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in self._twins:  # kernels tell `x.add_(x)` from an overlap by identity
+    def _cpu_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in self._tensors:  # kernels tell `x.add_(x)` from an overlap by identity
             storage = tensor.untyped_storage()
             if (identity := storage_identity(storage)) not in self._host_storages:
-                twin = self._host.storage(storage)
-                twin = self._host_storages[identity] = twin.clone() if identity in self._copied else twin
-                self._device_storages[storage_identity(twin)] = storage
-            self._twins[id(tensor)] = cpu_view(self._host_storages[identity], tensor, int(tensor.storage_offset()))
-        return self._twins[id(tensor)]
+                mapped = self._host.storage(storage)
+                self._host_storages[identity] = mapped.clone() if identity in self._copied else mapped
+                self._device_storages[storage_identity(self._host_storages[identity])] = storage
+            self._tensors[id(tensor)] = cpu_view(self._host_storages[identity], tensor, int(tensor.storage_offset()))
+        return self._tensors[id(tensor)]
 
     def write_back(self, tensor: torch.Tensor) -> None:
-        twin, storage = self._twins[id(tensor)], tensor.untyped_storage()
-        contents = twin.untyped_storage()
+        """Gives a written argument its new shape, and its contents if the CPU wrote to a copy."""
+        on_cpu, storage = self._tensors[id(tensor)], tensor.untyped_storage()
+        contents = on_cpu.untyped_storage()
         if contents.resizable() and contents.nbytes():  # so it is not the device's own memory
             if contents.nbytes() != storage.nbytes():
                 tensors.resize_storage(storage, contents.nbytes())
             upload(contents, storage)
-        view = twin.storage_offset(), twin.shape, twin.stride()
+        view = on_cpu.storage_offset(), on_cpu.shape, on_cpu.stride()
         if view != (tensor.storage_offset(), tensor.shape, tensor.stride()):
             tensors.point_at(tensor, storage, *view)
 
     def to_device(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return type(value)(map(self.to_device, value)) if type(value) is list else tuple(map(self.to_device, value))
+            return list(map(self.to_device, value)) if type(value) is list else tuple(map(self.to_device, value))
         if not isinstance(value, torch.Tensor):
             return value
         if value.layout != torch.strided or value.is_quantized or value.is_nested:
@@ -106,12 +110,11 @@ class _Crossing:
         if (identity := storage_identity(contents)) not in self._device_storages:
             self._device_storages[identity] = upload(contents)
         view = int(value.storage_offset()), value.shape, value.stride()
-        return torch_internals.copy_lazy_bits(
-            tensors.view_on(self._device_storages[identity], value.dtype, *view), value
-        )
+        result = tensors.view_on(self._device_storages[identity], value.dtype, *view)
+        return torch_internals.copy_lazy_bits(result, value)
 
 
-def _announce(op: Operator, stacklevel: int) -> None:
+def _warn_or_refuse(op: Operator, stacklevel: int) -> None:
     if setting("FALLBACK", "warn", "error") == "error":
         raise NotImplementedError(f"{op} has no ocl kernel, and {PREFIX}FALLBACK=error keeps it from the CPU.")
     if op not in _warned:
@@ -130,7 +133,7 @@ def _refuse_other_devices(op: Operator, named: dict[str, Any]) -> None:
 
 @isolated
 def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
-    _announce(op, stacklevel=4)
+    _warn_or_refuse(op, stacklevel=4)
     schema = _schema(op)
     named = dict(zip(schema.names, args)) | kwargs
     _refuse_other_devices(op, named)
@@ -141,12 +144,12 @@ def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
 
     def attempt(growing: list[torch.Tensor]) -> Any:
         with full_precision, HostAccess() as host:
-            crossing = _Crossing(host, growing)
-            result = function(*crossing.to_host(args), **{name: crossing.to_host(x) for name, x in kwargs.items()})
+            arguments = _HostArguments(host, growing)
+            result = function(*arguments.to_host(args), **{name: arguments.to_host(x) for name, x in kwargs.items()})
             if not schema.returned:
-                result = crossing.to_device(result)
+                result = arguments.to_device(result)
         for tensor in written:  # only now that no buffer is mapped, since this maps them again and runs kernels
-            crossing.write_back(tensor)
+            arguments.write_back(tensor)
         if not schema.returned:
             return result
         results = tuple(named[name] for name in schema.returned)
@@ -171,7 +174,7 @@ def run_on_cpu_with_gradients(op: Operator, *args: Any, **kwargs: Any) -> Any:
             return type(value)(moved(item, device) for item in value)
         return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
-    _announce(op, stacklevel=3)
+    _warn_or_refuse(op, stacklevel=3)
     # A `torch.func` transform turns autocast on again for each part. With the input's own dtype, it casts nothing.
     with torch_internals.no_function_modes(), default_arithmetic(), autocast_to(args[0].dtype):
         _refuse_other_devices(op, dict(zip(_schema(op).names, args)))

@@ -13,7 +13,7 @@ from torchparity.ocl.tensors import CPU, locate, new_storage, point_at
 
 
 def cpu_view(storage: Any, model: torch.Tensor, offset: int) -> torch.Tensor:
-    """Like `model`, on a CPU storage."""
+    """A tensor on a CPU storage, with the dtype, shape, strides and conjugate or negative bit of `model`."""
     tensor = torch.empty(0, dtype=model.dtype, device=CPU)
     point_at(tensor, storage, offset, model.shape, model.stride())
     return torch_internals.copy_lazy_bits(tensor, model)
@@ -33,7 +33,7 @@ class HostAccess:
         self._opened: dict[Block, tuple[int, Any]] = {}
 
     def __enter__(self) -> Self:
-        tape.spoil()
+        tape.mark_unreplayable()
         if not self._device.is_shared:
             self._device.queue.lock.acquire()
         return self
@@ -78,7 +78,7 @@ def upload(source: Any, destination: Any = None) -> Any:
 
 def read_integers(tensor: torch.Tensor, count: int) -> list[int]:
     """The first elements of a new int64 tensor. Quicker than a view."""
-    tape.spoil()
+    tape.mark_unreplayable()
     block, _ = locate(tensor.untyped_storage())
     address, token = block.open(0, 8 * count)
     integers: list[int] = (ctypes.c_int64 * count).from_address(address)[:]

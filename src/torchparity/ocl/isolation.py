@@ -16,7 +16,8 @@ import torch
 from torchparity.ocl import torch_internals
 from torchparity.ocl.torch_internals import count_dispatch_modes, is_autocast_on, no_function_modes
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _SMALLEST_NORMAL = sys.float_info.min
 

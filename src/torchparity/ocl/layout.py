@@ -15,13 +15,13 @@ class Layout(NamedTuple):
     strides: Shape
 
     def broadcast_strides(self, shape: Sequence[int]) -> Shape:
-        """Every walk takes its strides from here, so that none leaves its tensor whatever the CPU let through."""
-        extra = len(self.shape) - len(shape)
-        sizes, strides = (1,) * -extra + tuple(self.shape), (0,) * -extra + self.strides
+        """The strides for reading this tensor as `shape`. The check keeps every kernel inside its tensors."""
+        missing, extra = max(len(shape) - len(self.shape), 0), max(len(self.shape) - len(shape), 0)
+        sizes, strides = (1,) * missing + tuple(self.shape), (0,) * missing + self.strides
         wanted = (1,) * extra + tuple(shape)
         if any(size not in (1, other) for size, other in zip(sizes, wanted)):
             raise RuntimeError(f"A tensor of shape {list(self.shape)} cannot be broadcast to {list(shape)}.")
-        return tuple(0 if size == 1 else stride for size, stride in zip(sizes, strides))[max(extra, 0) :]
+        return tuple(0 if size == 1 else stride for size, stride in zip(sizes, strides))[extra:]
 
     def at_least_1d(self) -> "Layout":
         return self if self.shape else Layout(self.dtype, (1,), (1,))
@@ -35,13 +35,17 @@ class Layout(NamedTuple):
         return sorted(range(len(self.shape)), key=lambda dim: (self.strides[dim], self.shape[dim] > 1, -dim))
 
     def is_dense(self) -> bool:
-        """Without gaps or overlaps, in any order."""
+        """Whether its elements have no gaps or overlaps, in whatever order."""
         packed = dense(self.dtype, self.shape, self.innermost_first()).strides
         return all(size == 1 or ours == theirs for size, ours, theirs in zip(self.shape, self.strides, packed))
 
 
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
 def layout_of(tensor: torch.Tensor) -> Layout:
-    return tuple.__new__(Layout, (tensor.dtype, tensor.shape, tensor.stride()))  # runs no Python code
+    return tuple.__new__(Layout, (tensor.dtype, tensor.shape, tensor.stride()))  # quicker than `Layout(...)`
 
 
 def dense(dtype: torch.dtype, shape: Shape, innermost_first: Iterable[int]) -> Layout:
@@ -59,5 +63,5 @@ def contiguous(dtype: torch.dtype, shape: Shape) -> Layout:
 
 @lru_cache(maxsize=1024)
 def extent(shape: Shape, strides: Shape) -> int:
-    """Elements from a view's first to its last."""
+    """How many elements of its storage a view spans, from its first to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))

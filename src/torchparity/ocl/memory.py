@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from torchparity.ocl.devices import opencl
+from torchparity.ocl.layout import ceil_div
 
 _HUGE_PAGE = 2 << 20
 _SMALLEST = 512
-_IN_CALLERS_THREAD = 1 << 31
+_RUN_IN_CALLERS_THREAD = 1 << 31
 
 
 class Queue:
@@ -30,10 +31,10 @@ class Queue:
         self.is_busy = False
         # Waking a worker thread costs more than a small kernel does, so those run in the caller's if they can.
         is_offered = "cl_intel_exec_by_local_thread" in device.extensions
-        self._immediate = self.cl.CommandQueue(self.context, properties=_IN_CALLERS_THREAD) if is_offered else None
+        self._immediate = self.cl.CommandQueue(self.context, properties=_RUN_IN_CALLERS_THREAD) if is_offered else None
 
     def launch(self, kernel: Any, items: tuple[int], group: tuple[int]) -> None:
-        """With the lock held."""
+        """Enqueues a kernel. The caller holds the lock."""
         if self._immediate and items == (1,):
             if self.is_busy:
                 self.finish()
@@ -76,7 +77,7 @@ class SharedBlock(Block):
 
     def _ask_for_huge_pages(self) -> None:
         """With small pages, random indexing spends much of its time on translating addresses."""
-        start = -(-self.address // mmap.PAGESIZE) * mmap.PAGESIZE
+        start = ceil_div(self.address, mmap.PAGESIZE) * mmap.PAGESIZE
         with suppress(AttributeError):  # only Linux has them
             length = ctypes.c_size_t(self.address + self.size - start)
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
@@ -128,12 +129,14 @@ class Lease:
 
 @lru_cache(maxsize=1024)
 def size_class(nbytes: int) -> int:
-    """Eight classes to each power of two, so at most an eighth is wasted."""
+    """The size of the block for `nbytes`. There are eight to each power of two, so at most an eighth is wasted."""
     unit = max(_SMALLEST, 1 << max(nbytes.bit_length() - 4, 0))
-    return -(-nbytes // unit) * unit
+    return ceil_div(nbytes, unit) * unit
 
 
 class Pool:
+    """The caching allocator. It keeps freed blocks, by size, for the next tensors."""
+
     def __init__(self, queue: Queue, kind: type[SharedBlock | BufferBlock], capacity: int, largest: int) -> None:
         self._queue, self._kind = queue, kind
         self.capacity, self._largest = capacity, largest

@@ -9,33 +9,7 @@ import torch
 from torchparity.ocl import runtime as _runtime
 from torchparity.ocl import tensors as _tensors
 from torchparity.ocl.devices import DeviceInfo, choose_device, find_devices
-from torchparity.ocl.fallback import FallbackWarning
-
-__all__ = [
-    "FallbackWarning",
-    "current_device",
-    "device",
-    "device_count",
-    "empty_cache",
-    "get_device_name",
-    "get_device_properties",
-    "get_rng_state",
-    "is_available",
-    "is_initialized",
-    "list_devices",
-    "manual_seed",
-    "manual_seed_all",
-    "max_memory_allocated",
-    "max_memory_reserved",
-    "memory_allocated",
-    "memory_reserved",
-    "memory_stats",
-    "reset_peak_memory_stats",
-    "set_device",
-    "set_rng_state",
-    "synchronize",
-    "use_device",
-]
+from torchparity.ocl.fallback import FallbackWarning as FallbackWarning
 
 _Device = torch.device | str | int | None
 
@@ -135,7 +109,7 @@ def reset_peak_memory_stats(device: _Device = None) -> None:
 
 
 def manual_seed(seed: int) -> None:
-    """Random operators fall back, so the device's generator is the CPU's."""
+    """Seeds the CPU's generator, since random operators fall back to the CPU."""
     torch.default_generator.manual_seed(seed)
 
 

@@ -126,7 +126,7 @@ def _pin_by_copying() -> None:
 
 def _serve_the_accelerator_module() -> None:
     """`torch.accelerator` now stands for ocl, and its own versions of these need a guard and an allocator in C++."""
-    for name in module.__all__:
+    for name in dir(module):
         if "memory" in name or name in ("synchronize", "empty_cache"):
             setattr(torch.accelerator, name, getattr(module, name))
 

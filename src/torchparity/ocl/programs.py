@@ -18,7 +18,7 @@ _DIGEST_SIZE = 32
 
 @cache
 def source_of(name: str) -> str:
-    """Includes are resolved here, since drivers differ in how they take paths."""
+    """A kernel file's text with its includes resolved, since drivers differ in how they take paths."""
     text = (files("torchparity.ocl") / "kernels" / name).read_text()
     return re.sub(r'^#include "(.+)"$', lambda match: source_of(match[1]), text, flags=re.MULTILINE)
 
@@ -52,7 +52,7 @@ class Programs:
 
 @cache
 def _processor() -> str:
-    """A CPU runtime compiles for the features of this processor, which its name need not tell."""
+    """This processor's feature flags. A CPU runtime compiles for them, and its name need not tell them."""
     try:
         with open("/proc/cpuinfo") as lines:
             return next((line for line in lines if line.startswith(("flags", "Features"))), "")
@@ -61,7 +61,7 @@ def _processor() -> str:
 
 
 def _read(path: Path) -> bytes | None:
-    """A damaged binary could crash the driver, so each comes with its digest."""
+    """A cached binary, unless it is missing or fails its digest: a damaged one could crash the driver."""
     try:
         content = path.read_bytes()
     except OSError:

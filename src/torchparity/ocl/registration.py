@@ -9,15 +9,15 @@ import torch
 from torchparity.ocl import torch_internals
 
 _KEY = "PrivateUse1"
-# Their generic kernels have no way for a device that they don't know, or lose a check on the way through Python.
-_GENERIC_ONLY_IN_NAME = frozenset(
+# These fall back although they have a generic kernel: it refuses unknown devices, or loses one of the CPU's checks.
+_BYPASS_GENERIC_KERNEL = frozenset(
     """
     convolution _convolution convolution_backward conj_physical_ kaiser_window kaiser_window.periodic kaiser_window.beta
     mode.values addr_ quantile.out nanquantile.out
     """.split()
 )
-# Composite operators that take another way on a device: through fused kernels that the CPU lacks, or past a check.
-_COMPOSITES_OF_THE_CPU = """
+# Composite operators that decompose differently on a device: into fused kernels that the CPU lacks, or without a check.
+_COMPOSITES_RUN_ON_CPU = """
 lstm.input lstm.data lstm_cell gru.input gru.data gru_cell max_pool1d quantile nanquantile
 """.split()
 # A library takes its kernels with it when it is collected.
@@ -44,8 +44,8 @@ def register() -> None:
         return lambda *args, **kwargs: run_on_cpu(torch_internals.find_operator(name), *args, **kwargs)
 
     # A generic kernel outranks the fallback, and may round or refuse unlike the CPU's own.
-    for name in (torch_internals.operators_with_a_cpu_and_a_generic_kernel() | _GENERIC_ONLY_IN_NAME) - KERNELS.keys():
+    for name in (torch_internals.operators_with_a_cpu_and_a_generic_kernel() | _BYPASS_GENERIC_KERNEL) - KERNELS.keys():
         aten.impl(name, falling_back(name), _KEY)
-    for name, key in itertools.product(_COMPOSITES_OF_THE_CPU, (_KEY, f"Autograd{_KEY}")):
+    for name, key in itertools.product(_COMPOSITES_RUN_ON_CPU, (_KEY, f"Autograd{_KEY}")):
         aten.impl(name, partial(run_on_cpu_with_gradients, torch_internals.find_operator(name)), key)
     patches.apply()

@@ -18,6 +18,8 @@ _Status = ctypes.c_int64 * 2
 
 
 class Runtime:
+    """A started OpenCL device, with its queue, memory pool and compiled programs."""
+
     def __init__(self, choice: str) -> None:
         self.info, device = choose_device(choice)
         self.queue = Queue(device)
@@ -26,9 +28,10 @@ class Runtime:
         self.pool = Pool(self.queue, kind, device.global_mem_size, device.max_mem_alloc_size)
         self.programs = Programs(self.queue, device)
         schedule = setting("SCHEDULE", "auto", "cpu", "gpu")
+        # The work-items in each work-group.
         self.lanes = 1 if (self.info.kind if schedule == "auto" else schedule) == "cpu" else _GPU_LANES
         self.extensions = frozenset(device.extensions.split())
-        # Where kernels report a bad index; and the same for those whose reports mean nothing.
+        # Where kernels report an index out of range. Launches that don't check indices get the second.
         self.status: Block = kind(self.queue, ctypes.sizeof(_Status))
         self.unread_status: Block = kind(self.queue, ctypes.sizeof(_Status))
         self._shared_status = _Status.from_address(self.status.address) if self.is_shared else None
@@ -84,7 +87,7 @@ def is_in_bad_fork() -> bool:
     return bool(_inherited)
 
 
-def _abandon() -> None:
+def _drop_after_fork() -> None:
     global _runtime
     if _runtime:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(_runtime))
@@ -99,4 +102,4 @@ def _finish() -> None:
         _runtime.queue.finish()
 
 
-os.register_at_fork(after_in_child=_abandon)
+os.register_at_fork(after_in_child=_drop_after_fork)

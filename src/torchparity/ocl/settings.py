@@ -7,7 +7,7 @@ PREFIX = "TORCHPARITY_OCL_"
 
 
 def setting(name: str, *choices: str) -> str:
-    """The first choice is the default."""
+    """The value of one of these variables. The first choice is the default."""
     value = os.environ.get(PREFIX + name, "").strip().lower() or choices[0]
     if value not in choices:
         raise ValueError(f"{PREFIX}{name} is {value!r}, and must be one of: {', '.join(choices)}.")

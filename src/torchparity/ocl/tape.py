@@ -1,4 +1,4 @@
-"""What the calling thread has allocated and launched, while `replay` is taking notes."""
+"""What the calling thread has allocated and launched, while `replay` records a call."""
 
 import threading
 from collections.abc import Sequence
@@ -23,11 +23,12 @@ class Tape:
         self.allocations: list[Layout] = []
         self.steps: list[Step] = []
         # False once the call has done something that the tape cannot do again.
-        self.is_whole = True
+        self.is_replayable = True
 
     def slots(self, tensors: Sequence[torch.Tensor | None]) -> tuple[int, ...]:
+        """Each tensor's number on the tape. One that the tape doesn't know, such as a view, rules a replay out."""
         known = {id(None): -1} | {id(tensor): slot for slot, tensor in enumerate(self._tensors)}
-        self.is_whole &= all(id(tensor) in known for tensor in tensors)
+        self.is_replayable &= all(id(tensor) in known for tensor in tensors)
         return tuple(known.get(id(tensor), -1) for tensor in tensors)
 
     def allocated(self, tensor: torch.Tensor, layout: Layout) -> None:
@@ -42,7 +43,7 @@ class _Current(threading.local):
 current = _Current()
 
 
-def spoil() -> None:
-    """The call reads or writes device memory from the host, or changes a tensor's layout."""
+def mark_unreplayable() -> None:
+    """Notes that the current call touches device memory from the host, or changes a tensor's layout."""
     if current.tape:
-        current.tape.is_whole = False
+        current.tape.is_replayable = False

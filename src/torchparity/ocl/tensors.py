@@ -16,7 +16,7 @@ NAME = "ocl"
 CPU = torch.device("cpu")
 DEVICE = torch.device(NAME, 0)
 
-# (tensor, storage, offset, shape, strides), for a storage that is large enough.
+# Makes a tensor a view of a storage that is large enough: (tensor, storage, offset, shape, strides).
 point_at = torch_internals.cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 
 
@@ -77,7 +77,7 @@ def restrided(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int]
 
 
 def resize_storage(storage: Any, nbytes: int) -> None:
-    """Keeps as many of the old bytes as fit."""
+    """Gives a storage new memory, and keeps as many of the old bytes as fit."""
     larger = new_storage(nbytes)
     if kept := min(nbytes, storage.nbytes()):
         to, old = (view_on(each, torch.uint8, 0, (kept,), (1,)) for each in (larger, storage))
@@ -87,8 +87,8 @@ def resize_storage(storage: Any, nbytes: int) -> None:
 
 
 def set_view(tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> None:
-    """Grows the storage if the view needs more."""
-    tape.spoil()
+    """Makes `tensor` this view of `storage`, which grows if the view needs more."""
+    tape.mark_unreplayable()
     elements = extent(tuple(shape), tuple(strides))
     if elements and (needed := (offset + elements) * tensor.element_size()) > storage.nbytes():
         resize_storage(storage, needed)

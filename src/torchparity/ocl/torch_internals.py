@@ -51,12 +51,12 @@ def create_device(module: ModuleType, guard: Any) -> None:
 
 
 def cpu_kernel(op: Operator) -> Callable[..., Any]:
-    """For kernels that touch only metadata, and so serve any device."""
+    """An operator's CPU kernel. One that touches only metadata serves any device."""
     return partial(torch.library.get_kernel(op, "CPU").call_boxed, _CPU_KEYS)
 
 
 def take_over_memory(storage: Any, donor: Any) -> None:
-    """Every view of `storage` follows."""
+    """Gives `storage`, and so every view of it, the memory of `donor`."""
     swap_memory(storage, storage_at(0, storage.device, 0))
     swap_memory(storage, donor)
 
@@ -66,6 +66,7 @@ def storage_identity(storage: Any) -> int:
 
 
 def copy_lazy_bits(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """Sets the conjugate and negative bits that `model` has."""
     if model.is_conj():
         torch._C._set_conj(tensor, True)
     if model.is_neg():
@@ -74,7 +75,7 @@ def copy_lazy_bits(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Autograd's "efficient zeros", which have no memory."""
+    """Whether it is one of autograd's "efficient zeros", which have no memory."""
     return bool(tensor._is_zerotensor())
 
 

@@ -1,4 +1,8 @@
-"""Plans for walking strided tensors, and launching kernels with them. `kernels/walk.cl` is the other half."""
+"""Planning and launching kernels. `kernels/walk.cl` is the other half.
+
+A walk is a loop nest over up to three strided tensors, a, b and c, in step. A plan is a walk, how it is shared between
+work-groups, and up to five integers (`values`) whose meaning each kernel's file gives.
+"""
 
 import math
 import struct
@@ -8,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchparity.ocl.dtypes import e4m3_overflow
-from torchparity.ocl.layout import Shape
+from torchparity.ocl.layout import Shape, ceil_div
 from torchparity.ocl.runtime import runtime
 from torchparity.ocl.tape import Step, current
 from torchparity.ocl.tensors import DEVICE, locate
@@ -25,10 +29,12 @@ _CALL = struct.Struct("6q16s")
 
 
 class IndexOutOfRange(IndexError, RuntimeError):
-    """The CPU raises one or the other, by operator."""
+    """Both kinds of error, since the CPU raises one or the other, by operator."""
 
 
 class Dim(NamedTuple):
+    """One loop of a walk: its length, and each tensor's stride along it."""
+
     size: int
     a: int = 0
     b: int = 0
@@ -51,12 +57,12 @@ def in_logical_order(shape: Shape, *strides: Shape) -> list[Dim]:
 
 
 def in_memory_order(shape: Shape, *strides: Shape, by: Shape | None = None) -> list[Dim]:
-    """Follows the strides `by`, or else the first tensor's."""
+    """A walk from the smallest stride to the largest: those of `by`, or else the first tensor's."""
     guide, dims = by or strides[0], list(map(Dim, shape, *strides))
     return coalesced(dims[dim] for dim in sorted(range(len(shape)), key=lambda dim: (guide[dim] or math.inf, -dim)))
 
 
-def total_of(dims: Sequence[Dim]) -> int:
+def element_count(dims: Sequence[Dim]) -> int:
     return math.prod(dim.size for dim in dims)
 
 
@@ -65,7 +71,7 @@ def groups_for(work: int) -> int:
     device = runtime()
     if device.lanes == 1:
         return max(1, min(work // _ELEMENTS_PER_CHUNK, device.info.compute_units * _CHUNKS_PER_CORE))
-    return max(1, min(-(-work // device.lanes), device.info.compute_units * _GROUPS_PER_GPU_UNIT))
+    return max(1, min(ceil_div(work, device.lanes), device.info.compute_units * _GROUPS_PER_GPU_UNIT))
 
 
 class Launch:
@@ -82,7 +88,7 @@ class Launch:
         unit: int = 64,
     ) -> None:
         """Unless `chunk` is given, the groups share the walk evenly in multiples of `unit`."""
-        self.total = total_of(dims)
+        self.total = element_count(dims)
         self.groups = groups or groups_for(self.total)
         if len(dims) > _MOST_DIMS:
             raise RuntimeError(f"ocl takes tensors of at most {_MOST_DIMS} dimensions.")
@@ -91,7 +97,7 @@ class Launch:
         device = runtime()
         cl = device.queue.cl
         dims = [*dims, *[Dim(1)] * (2 - len(dims))]
-        chunk = chunk or -(-self.total // (self.groups * unit)) * unit
+        chunk = chunk or ceil_div(self.total, self.groups * unit) * unit
         plan = [len(dims), self.total, chunk, *values, *[0] * (5 - len(values)), *(n for dim in dims for n in dim)]
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
         self._plan = cl.Buffer(device.queue.context, flags, hostbuf=struct.pack(f"{len(plan)}q", *plan))
@@ -120,7 +126,7 @@ class Launch:
                     offsets[number] = tensor.storage_offset()
                     set_block(3 + number, lease.block.handle)
                 else:
-                    offsets[number] = self._set_unusual(3 + number, tensor)
+                    offsets[number] = self._set_without_lease(3 + number, tensor)
             kernel.set_arg(0, self._plan)
             kernel._set_arg_buf(1, _CALL.pack(*offsets, scalar))
             set_block(2, (device.unread_status if checked_size is None else device.status).handle)
@@ -128,8 +134,8 @@ class Launch:
             if checked_size is not None and (index := device.take_bad_index()) is not None:
                 raise IndexOutOfRange(f"index {index} is out of bounds for a dimension of size {checked_size}")
 
-    def _set_unusual(self, position: int, tensor: torch.Tensor) -> int:
-        """A tensor that has no memory of its own on the device. Returns its offset."""
+    def _set_without_lease(self, position: int, tensor: torch.Tensor) -> int:
+        """Passes the kernel a tensor that is empty, or on a slice of a storage. Returns its offset."""
         if tensor.device != DEVICE:
             raise RuntimeError(f"Expected all tensors to be on the same device, but found ocl and {tensor.device}.")
         if not tensor.numel():

@@ -9,51 +9,51 @@ import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors, torch_internals
+from torchparity.ocl.dry_run import dry_run, outputs, scalar_bytes
 from torchparity.ocl.dtypes import arithmetic
 from torchparity.ocl.host import HostAccess
-from torchparity.ocl.layout import Layout, contiguous, layout_of
+from torchparity.ocl.layout import Layout, ceil_div, contiguous, layout_of
 from torchparity.ocl.ops.overlap import refuse_overlap
 from torchparity.ocl.ops.registry import implements
-from torchparity.ocl.rehearsal import outputs, rehearse, scalar_bytes
 from torchparity.ocl.runtime import runtime
 from torchparity.ocl.tensors import CPU, NAME
 from torchparity.ocl.torch_internals import Operator
-from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Dim, Launch, groups_for, in_memory_order, total_of
+from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Dim, Launch, element_count, groups_for, in_memory_order
 
 _COPY = torch.ops.aten.copy_.default
 _TILE, _CACHE_LINE = 32, 64
 
 
 @lru_cache(CACHED_PLANS)
-def _copying(out: Layout, source: Layout, flipped: tuple[int, ...] = ()) -> Launch:
+def _plan_copy(out: Layout, source: Layout, flipped: tuple[int, ...] = ()) -> Launch:
     strides, start = list(source.broadcast_strides(out.shape)), 0
     for dim in flipped:
         start += strides[dim] * (out.shape[dim] - 1)
         strides[dim] *= -1
     dims = in_memory_order(out.shape, out.strides, tuple(strides))
     size = out.dtype.itemsize
-    values = total_of(dims) * size >= STREAMED_FROM, start
-    return _transposing(dims, size, start) or Launch("copy", {"SIZE": size}, dims, values)
+    values = element_count(dims) * size >= STREAMED_FROM, start
+    return _plan_transpose(dims, size, start) or Launch("copy", {"SIZE": size}, dims, values)
 
 
-def _transposing(dims: list[Dim], size: int, start: int) -> Launch | None:
-    """In tiles, if the two tensors are dense along different dimensions."""
+def _plan_transpose(dims: list[Dim], size: int, start: int) -> Launch | None:
+    """A copy in tiles, if the two tensors are dense along different dimensions."""
     rows = next((dim for dim in dims[1:] if dim.b == 1), None)
     if runtime().lanes > 1 or not rows or (columns := dims[0]).a != 1 or abs(columns.b) * size < _CACHE_LINE:
         return None
     if not all(_TILE <= dim.size < 2**31 for dim in (columns, rows)):
         return None
     tiles = [
-        Dim(-(-dim.size // _TILE), dim.a * _TILE, dim.b * _TILE, _TILE << shift)
+        Dim(ceil_div(dim.size, _TILE), dim.a * _TILE, dim.b * _TILE, _TILE << shift)
         for dim, shift in ((columns, 0), (rows, 32))
     ]
     walk = [*tiles, *(dim for dim in dims[1:] if dim is not rows)]
     values = columns.size, rows.size, columns.b, rows.a, start
-    return Launch("transpose", {"SIZE": size, "TILE": _TILE}, walk, values, groups_for(total_of(dims)), unit=1)
+    return Launch("transpose", {"SIZE": size, "TILE": _TILE}, walk, values, groups_for(element_count(dims)), unit=1)
 
 
 @lru_cache(CACHED_PLANS)
-def _casting(out: Layout, source: Layout, negate: bool, conjugate: bool) -> Launch:
+def _plan_cast(out: Layout, source: Layout, negate: bool, conjugate: bool) -> Launch:
     new, old = arithmetic(out.dtype), arithmetic(source.dtype)
     to_bool = out.dtype == torch.bool
     defines = {
@@ -69,21 +69,21 @@ def _casting(out: Layout, source: Layout, negate: bool, conjugate: bool) -> Laun
 
 
 def copy_on_device(out: Tensor, source: Tensor) -> Tensor:
-    """Without checks."""
+    """`out.copy_(source)`, without its checks."""
     negate = out.is_neg() != source.is_neg()
     conjugate = out.is_conj() != source.is_conj() and out.is_complex() and source.is_complex()
     if out.dtype == source.dtype and not (negate or conjugate):
-        _copying(layout_of(out), layout_of(source))(out, source)
+        _plan_copy(layout_of(out), layout_of(source))(out, source)
     else:
         if negate or conjugate:  # the CPU can't resolve these bits in every dtype
             to, model = (torch.empty(min(out.numel(), 1), dtype=each.dtype, device=CPU) for each in (out, source))
             torch_internals.copy_lazy_bits(to, out).copy_(torch_internals.copy_lazy_bits(model, source))
-        _casting(layout_of(out), layout_of(source), negate, conjugate)(out, source)
+        _plan_cast(layout_of(out), layout_of(source), negate, conjugate)(out, source)
     return out
 
 
-def packed(tensor: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """Contiguous, broadcast to `shape`, as `dtype`. A copy only where one is needed."""
+def as_contiguous(tensor: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """The tensor made contiguous, broadcast to `shape` and cast to `dtype`. It is copied only if need be."""
     layout = contiguous(dtype or tensor.dtype, tuple(tensor.shape if shape is None else shape))
     if tensor.is_contiguous() and (tensor.dtype, tensor.shape) == layout[:2]:
         return tensor
@@ -97,7 +97,7 @@ def copy(op: Operator, self: Tensor, src: Any, non_blocking: bool = False) -> Te
     if torch_internals.is_zero_tensor(src):
         return self.zero_()
     if self.device.type == src.device.type:
-        rehearse(_COPY, self, src)
+        dry_run(_COPY, self, src)
         refuse_overlap(self, src, same_is_fine=True)
         if src.is_complex() and not self.is_complex() and self.dtype != torch.bool:
             warnings.warn("Casting complex values to real discards the imaginary part", stacklevel=3)
@@ -124,7 +124,7 @@ def to_copy(op: Operator, self: Tensor, non_blocking: bool = False, **options: A
 
 @implements("_lazy_clone")
 def lazy_clone(op: Operator, self: Tensor) -> Tensor:
-    """Copying on write needs an allocator in C++."""
+    """Copies at once, since copying on write needs an allocator in C++."""
     return self.clone()
 
 
@@ -135,15 +135,15 @@ def item(op: Operator, self: Tensor) -> Any:
 
 
 @lru_cache(CACHED_PLANS)
-def _filling(out: Layout) -> Launch:
+def _plan_fill(out: Layout) -> Launch:
     dims = in_memory_order(out.shape, out.strides)
     size = out.dtype.itemsize
-    return Launch("fill", {"SIZE": size}, dims, (total_of(dims) * size >= STREAMED_FROM,))
+    return Launch("fill", {"SIZE": size}, dims, (element_count(dims) * size >= STREAMED_FROM,))
 
 
 def fill_with_bytes(out: Tensor, scalar: bytes = b"") -> Tensor:
-    """With zeros by default."""
-    _filling(layout_of(out))(out, scalar=scalar)
+    """Fills `out` with the bytes of one element, or with zeros."""
+    _plan_fill(layout_of(out))(out, scalar=scalar)
     return out
 
 
@@ -154,7 +154,7 @@ def fill(op: Operator, self: Tensor, value: Any) -> Tensor:
 
 @implements("fill_.Tensor")
 def fill_with_tensor(op: Operator, self: Tensor, value: Tensor) -> Tensor:
-    rehearse(op, self, value)
+    dry_run(op, self, value)
     if self.is_cpu or value.is_cpu:
         return self.fill_(value.item())
     return fill_with_bytes(self) if not self.numel() else copy_on_device(self, value.to(self.dtype, copy=True))
@@ -169,5 +169,5 @@ def zero(op: Operator, self: Tensor) -> Tensor:
 def flip(op: Operator, self: Tensor, dims: list[int]) -> Tensor:
     (out,) = outputs(op, self, dims)
     flipped = tuple(dim % self.dim() for dim in dims) if self.dim() else ()
-    _copying(layout_of(out), layout_of(self), flipped)(out, self)
+    _plan_copy(layout_of(out), layout_of(self), flipped)(out, self)
     return out

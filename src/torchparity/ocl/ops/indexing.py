@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors
+from torchparity.ocl.dry_run import dry_run, outputs, scalar_bytes
 from torchparity.ocl.ops import masks
 from torchparity.ocl.ops.overlap import refuse_overlap
 from torchparity.ocl.ops.registry import implements
-from torchparity.ocl.ops.selection import Index, Update, combined, gather, scatter
-from torchparity.ocl.rehearsal import outputs, rehearse, scalar_bytes
+from torchparity.ocl.ops.selection import Index, Update, combine_indices, gather, scatter
 from torchparity.ocl.torch_internals import Operator
 
 _MASKS = (torch.bool, torch.uint8)
@@ -22,7 +22,7 @@ def _on_device(tensor: Tensor) -> Tensor:
 
 
 def _as_positions(self: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """On the device, with each mask turned into one index for each of its dimensions."""
+    """The indices on the device, with each mask turned into one index for each of its dimensions."""
     if self.is_cpu:
         raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
     if len(indices) > self.dim():
@@ -45,10 +45,10 @@ def _as_positions(self: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor
 
 def _index(self: Tensor, positions: Sequence[Tensor | None]) -> Index:
     if len(positions) == 1 and positions[0] is not None:
-        return Index(positions[0], (0,), True)
+        return Index(positions[0], (0,), wraps=True)
     given = {dim: index for dim, index in enumerate(positions) if index is not None}
     if len(given) > 1:
-        return combined(self, given)
+        return combine_indices(self, given)
     if not given:  # all of it, as if the first dimension were indexed by a range
         return Index(torch.arange(self.shape[0], device=tensors.CPU).to(tensors.DEVICE), (0,))
     ((dim, index),) = given.items()
@@ -64,7 +64,7 @@ def _whole_mask(self: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None
 @implements("index.Tensor", "index.Tensor_out", replay=True)
 def index(op: Operator, self: Tensor, indices: list[Tensor | None], **outs: Tensor) -> Tensor:
     if not outs and (mask := _whole_mask(self, indices)) is not None:
-        rehearse(op, self, [mask])
+        dry_run(op, self, [mask])
         return masks.select(self, mask)
     positions = _as_positions(self, indices)
     (out,) = outputs(op, self, positions, **outs)
@@ -85,7 +85,7 @@ def index_put(
     if not accumulate and values.numel() == 1 and (mask := masks.as_fill_mask(self, indices)) is not None:
         return masks.masked_fill_in_place(_MASKED_FILL, self, _on_device(mask), values.item())
     positions = _as_positions(self, indices)
-    rehearse(op, self, positions, values, accumulate)
+    dry_run(op, self, positions, values, accumulate)
     refuse_overlap(self, values, *indices)
     if not self.numel():
         return self

@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors
+from torchparity.ocl.dry_run import outputs
 from torchparity.ocl.dtypes import INDEX_TYPES, arithmetic, has_float64
 from torchparity.ocl.layout import Layout, layout_of
 from torchparity.ocl.ops.copying import fill_with_bytes
 from torchparity.ocl.ops.registry import implements
-from torchparity.ocl.rehearsal import outputs
 from torchparity.ocl.runtime import runtime
 from torchparity.ocl.torch_internals import Operator
-from torchparity.ocl.walk import CACHED_PLANS, Dim, Launch, groups_for, in_logical_order, total_of
+from torchparity.ocl.walk import CACHED_PLANS, Dim, Launch, element_count, groups_for, in_logical_order
 
 _NONE, _MEAN = 0, 1
 _LOSSES, _TOTAL, _GRADIENT = range(3)
 # One work-item adds up the others' sums, so there must not be many.
 _MOST_GROUPS = 64
 # Each target misses the cache, and so costs as much as this many elements of a copy.
-_COST = 8
+_TARGET_COST = 8
 
 
 def _defines(stage: int, dtype: torch.dtype, targets: torch.dtype = torch.int64) -> dict[str, object]:
@@ -29,7 +29,7 @@ def _defines(stage: int, dtype: torch.dtype, targets: torch.dtype = torch.int64)
 
 
 @lru_cache(CACHED_PLANS)
-def _over_targets(
+def _plan_targets(
     stage: int, each: Layout | None, scores: Layout, targets: Layout, weight_step: int, ignored: int
 ) -> Launch:
     classes = min(1, len(scores.shape) - 1)
@@ -37,12 +37,12 @@ def _over_targets(
     of_each = each.broadcast_strides(shape) if each else (0,) * len(shape)
     dims = in_logical_order(shape, of_each, strides, targets.broadcast_strides(shape))
     values = scores.shape[classes], scores.strides[classes], 0, weight_step, ignored
-    groups = min(groups_for(total_of(dims) * (_COST if runtime().lanes == 1 else 1)), _MOST_GROUPS)
+    groups = min(groups_for(element_count(dims) * (_TARGET_COST if runtime().lanes == 1 else 1)), _MOST_GROUPS)
     return Launch("nll_loss", _defines(stage, scores.dtype, targets.dtype), dims, values, groups)
 
 
 @lru_cache(CACHED_PLANS)
-def _totalling(dtype: torch.dtype, count: int, mean: bool) -> Launch:
+def _plan_total(dtype: torch.dtype, count: int, mean: bool) -> Launch:
     return Launch("nll_loss", _defines(_TOTAL, dtype), [Dim(1)], (count, mean))
 
 
@@ -69,7 +69,7 @@ def _refuse_other_dtypes(scores: Tensor, *others: Tensor | None) -> None:
 def nll_loss(
     op: Operator, self: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, **outs: Tensor
 ) -> tuple[Tensor, Tensor]:
-    # The rehearsal's targets are zeros, which are valid even without classes if they are ignored.
+    # The dry run's targets are zeros, which are valid even without classes if they are ignored.
     loss, total_weight = outputs(op, self, target, weight, reduction, 0, **outs)
     weight, step = _flat_weights(weight, self)
     losses = loss if reduction == _NONE and self.dim() > 1 else None
@@ -77,13 +77,13 @@ def nll_loss(
     if target.numel():
         _refuse_other_dtypes(self, weight, loss)
         each = None if losses is None else layout_of(losses)
-        launch = _over_targets(_LOSSES, each, layout_of(self), layout_of(target), step, ignore_index)
+        launch = _plan_targets(_LOSSES, each, layout_of(self), layout_of(target), step, ignore_index)
         count = launch.groups * runtime().lanes
         sums = tensors.empty((count, 2), torch.float64)
         launch(losses, self, target, weight, sums, checked_size=_classes(self))
     if losses is None:
         _refuse_other_dtypes(self, loss, total_weight)
-        _totalling(self.dtype, count, reduction == _MEAN)(loss, total_weight, sums)
+        _plan_total(self.dtype, count, reduction == _MEAN)(loss, total_weight, sums)
     else:
         fill_with_bytes(total_weight)
     return loss, total_weight
@@ -114,6 +114,6 @@ def nll_loss_backward(
         divisor = total_weight if reduction == _MEAN else None
         _refuse_other_dtypes(gradient, grad_output, weight, divisor)
         layouts = layout_of(grad_output), layout_of(gradient), layout_of(target)
-        launch = _over_targets(_GRADIENT, *layouts, step, ignore_index)
+        launch = _plan_targets(_GRADIENT, *layouts, step, ignore_index)
         launch(grad_output, gradient, target, weight, divisor, checked_size=_classes(self))
     return gradient

@@ -1,4 +1,4 @@
-"""The CPU's refusal to write over an input. A rehearsal can't show it, since its tensors share no memory."""
+"""The CPU's refusal to write over an input. A dry run can't show it, since its tensors share no memory."""
 
 import torch
 
@@ -6,7 +6,7 @@ from torchparity.ocl.layout import layout_of
 
 
 def refuse_overlap(written: torch.Tensor, *inputs: torch.Tensor | None, same_is_fine: bool = False) -> None:
-    """As on the CPU, only dense tensors are compared: for others it is too hard to tell."""
+    """Raises if `written` shares memory with an input. As on the CPU, only dense tensors are compared."""
     storage = written.untyped_storage()
     for other in inputs:
         if other is None or other.untyped_storage() is not storage or not (written.numel() and other.numel()):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors
+from torchparity.ocl.dry_run import scalar_bytes
 from torchparity.ocl.layout import dense
 from torchparity.ocl.ops.copying import copy_on_device, fill_with_bytes
 from torchparity.ocl.ops.registry import implements
-from torchparity.ocl.rehearsal import scalar_bytes
 from torchparity.ocl.torch_internals import Operator
 
 # Below this, one launch that fills everything is quicker than one for each margin.
@@ -22,7 +22,7 @@ def _narrowed(tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 
 def _innermost_first(tensor: Tensor) -> list[int]:
-    """Channels-last is kept, where torch takes the strides to suggest it."""
+    """The result's order of dimensions: channels-last where torch takes the input's strides to suggest it."""
     from torch._prims_common import suggest_memory_format
 
     dims = list(reversed(range(tensor.dim())))

@@ -14,7 +14,7 @@ KERNELS: dict[str, Callable[..., Any]] = {}
 
 
 def implements(*overloads: str, replay: bool = False) -> Callable[[Function], Function]:
-    """The function gets the overload that was called, and then its arguments. For `replay`, see `replayed`."""
+    """Registers a function that takes the overload that was called, and its arguments. For `replay`, see `replayed`."""
 
     def add(function: Function) -> Function:
         for name in overloads:

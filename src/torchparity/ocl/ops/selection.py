@@ -11,11 +11,11 @@ from torchparity.ocl import tensors
 from torchparity.ocl.dtypes import INDEX_TYPES, arithmetic
 from torchparity.ocl.layout import Layout, Shape, extent, layout_of
 from torchparity.ocl.runtime import runtime
-from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Dim, Launch, groups_for, in_memory_order, total_of
+from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Dim, Launch, element_count, groups_for, in_memory_order
 
 # A table of more bytes than this is worth prefetching from.
 _CACHE_BYTES = 1 << 20
-# As in gather.cl.
+# How the index is used: see gather.cl.
 _NEAR, _FAR, _SHARED = range(3)
 _MOST_SHARED = 4096
 # Shorter rows cost less to add than to share out.
@@ -24,7 +24,7 @@ _MOST_GPU_OWNERS = 256
 
 
 class Index(NamedTuple):
-    """Positions along one dimension; or for several dimensions, offsets in elements. See `combined`."""
+    """Positions along one dimension; or for several dimensions, offsets in elements. See `combine_indices`."""
 
     tensor: Tensor
     dims: tuple[int, ...]
@@ -33,13 +33,15 @@ class Index(NamedTuple):
 
 
 class _Selection(NamedTuple):
+    """The shape of `table[index]`, and how to walk it."""
+
     shape: Shape
     # The table's strides, which are 0 along the index's dimensions; and the index's.
     strides: Shape
     index_strides: Shape
     # The table's strides, with that of the indexed dimension along the index's.
     order: Shape
-    # The values of indices.cl.
+    # For indices.cl: the indexed dimension's size, its stride, and what a negative index gains.
     axis: tuple[int, int, int]
 
 
@@ -53,7 +55,7 @@ def _select(table: Layout, dims: tuple[int, ...], index: Layout, wraps: bool) ->
         return (*(of_table[dim] for dim in rest[:split]), *middle, *(of_table[dim] for dim in rest[split:]))
 
     sizes, strides = (tuple(values[dim] for dim in dims) for values in (table.shape, table.strides))
-    axis = (sizes[0], strides[0], sizes[0] * wraps) if len(dims) == 1 else (extent(sizes, strides), 1, 0)
+    axis = (sizes[0], strides[0], sizes[0] if wraps else 0) if len(dims) == 1 else (extent(sizes, strides), 1, 0)
     return _Selection(
         around(table.shape, index.shape),
         around(table.strides, [0] * len(index.shape)),
@@ -64,44 +66,44 @@ def _select(table: Layout, dims: tuple[int, ...], index: Layout, wraps: bool) ->
 
 
 @lru_cache(CACHED_PLANS)
-def _offsetting(out: Layout, index: Layout, axis: tuple[int, int, int], add: bool) -> Launch:
+def _plan_offsets(out: Layout, index: Layout, axis: tuple[int, int, int], add: bool) -> Launch:
     dims = in_memory_order(out.shape, out.strides, (0,) * len(out.shape), index.broadcast_strides(out.shape))
     return Launch("offsets", {"INDEX": INDEX_TYPES[index.dtype]}, dims, (*axis, add))
 
 
-def combined(table: Tensor, indices: dict[int, Tensor], wraps: bool = True) -> Index:
+def combine_indices(table: Tensor, indices: dict[int, Tensor], wraps: bool = True) -> Index:
     """Checks each index against its dimension, and adds them up to offsets."""
     shapes = [index.shape for index in indices.values()]
     shape = shapes[0] if len(set(shapes)) == 1 else broadcast_shape(*shapes)
     offsets = tensors.empty(shape, torch.int64)
     _, sizes, strides = layout_of(table).at_least_1d()
     for number, (dim, index) in enumerate(indices.items()):
-        axis = sizes[dim], strides[dim], sizes[dim] * wraps
-        _offsetting(layout_of(offsets), layout_of(index), axis, number > 0)(offsets, index, checked_size=sizes[dim])
+        axis = sizes[dim], strides[dim], sizes[dim] if wraps else 0
+        _plan_offsets(layout_of(offsets), layout_of(index), axis, number > 0)(offsets, index, checked_size=sizes[dim])
     return Index(offsets, tuple(indices))
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    """Of shapes that are known to broadcast."""
+    """The common shape of shapes that are known to broadcast."""
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes))
     return tuple(max(sizes) if min(sizes) else 0 for sizes in columns)
 
 
 @lru_cache(CACHED_PLANS)
-def _gathering(out: Layout, table: Layout, index: Layout, dims: tuple[int, ...], wraps: bool) -> tuple[Launch, int]:
+def _plan_gather(out: Layout, table: Layout, index: Layout, dims: tuple[int, ...], wraps: bool) -> tuple[Launch, int]:
     part, size = _select(table, dims, index, wraps), out.dtype.itemsize
     walk = in_memory_order(part.shape, out.broadcast_strides(part.shape), part.strides, part.index_strides)
     span = part.axis[0] * part.axis[1]
     is_shared = len(walk) > 1 and walk[0].size <= _MOST_SHARED and not (walk[0].b or any(dim.c for dim in walk[1:]))
     use = _SHARED if is_shared and span < 2**32 else _FAR if span * size > _CACHE_BYTES else _NEAR
-    values = *part.axis, total_of(walk) * size >= STREAMED_FROM, use
+    values = *part.axis, element_count(walk) * size >= STREAMED_FROM, use
     defines = {"SIZE": size, "INDEX": INDEX_TYPES[index.dtype]}
     return Launch("gather", defines, walk, values, unit=walk[0].size if use == _SHARED else 64), part.axis[0]
 
 
 def gather(out: Tensor, table: Tensor, index: Index) -> Tensor:
-    launch, size = _gathering(layout_of(out), layout_of(table), layout_of(index.tensor), *index[1:])
+    launch, size = _plan_gather(layout_of(out), layout_of(table), layout_of(index.tensor), *index[1:])
     launch(out, table, index.tensor, checked_size=size)
     return out
 
@@ -116,7 +118,7 @@ class Update(NamedTuple):
     by_count: bool = False
 
 
-def _sums(dtype: torch.dtype, by_count: bool, atomic: bool) -> dict[str, object]:
+def _sum_defines(dtype: torch.dtype, by_count: bool, atomic: bool) -> dict[str, object]:
     name, parts, vectors = arithmetic(dtype)
     unsigned = name.replace("i", "u")
     return {
@@ -129,7 +131,7 @@ def _sums(dtype: torch.dtype, by_count: bool, atomic: bool) -> dict[str, object]
 
 
 @lru_cache(CACHED_PLANS)
-def _scattering(
+def _plan_scatter(
     table: Layout, source: Layout, index: Layout, dims: tuple[int, ...], wraps: bool, update: Update, repeatable: bool
 ) -> tuple[Launch, int]:
     device, size = runtime(), table.dtype.itemsize
@@ -139,8 +141,8 @@ def _scattering(
     has_atomics = size == 4 or (size == 8 and "cl_khr_int64_base_atomics" in device.extensions)
     atomic = update.adds and device.lanes > 1 and has_atomics and not repeatable
     defines = {"SIZE": size, "INDEX": INDEX_TYPES[index.dtype]}
-    defines |= _sums(table.dtype, update.by_count, atomic) if update.adds else {}
-    total, values = total_of(walk), (*part.axis, update.left_out)
+    defines |= _sum_defines(table.dtype, update.by_count, atomic) if update.adds else {}
+    total, values = element_count(walk), (*part.axis, update.left_out)
     groups = groups_for(total)
 
     if atomic or not (update.adds or repeatable) or not total or (groups == 1 and device.lanes == 1):
@@ -172,6 +174,6 @@ def scatter(
 ) -> Tensor:
     """An index out of range never writes. Unless `checked`, it doesn't raise either."""
     layouts = layout_of(table), layout_of(source), layout_of(index.tensor)
-    launch, size = _scattering(*layouts, *index[1:], update, torch.are_deterministic_algorithms_enabled())
+    launch, size = _plan_scatter(*layouts, *index[1:], update, torch.are_deterministic_algorithms_enabled())
     launch(table, source, index.tensor, counts, scalar=factor, checked_size=size if checked else None)
     return table

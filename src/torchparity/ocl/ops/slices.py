@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors
-from torchparity.ocl.ops.copying import copy_on_device, fill_with_bytes, packed
+from torchparity.ocl.dry_run import Size, dry_run, outputs, scalar_bytes
+from torchparity.ocl.ops.copying import as_contiguous, copy_on_device, fill_with_bytes
 from torchparity.ocl.ops.overlap import refuse_overlap
 from torchparity.ocl.ops.registry import implements
-from torchparity.ocl.ops.selection import Index, Update, combined, gather, scatter
-from torchparity.ocl.rehearsal import Size, outputs, rehearse, scalar_bytes
+from torchparity.ocl.ops.selection import Index, Update, combine_indices, gather, scatter
 from torchparity.ocl.torch_internals import Operator
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -22,8 +22,8 @@ def _along(self: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Index:
 
 
 def _check_bounds(self: Tensor, index: Index) -> None:
-    """For where the CPU checks an index although no element moves."""
-    combined(self, {index.dims[0]: index.tensor}, index.wraps)
+    """Raises for an index out of range, where the CPU does so although no element moves."""
+    combine_indices(self, {index.dims[0]: index.tensor}, index.wraps)
 
 
 def _one(dtype: torch.dtype) -> bytes:
@@ -47,7 +47,7 @@ def embedding(op: Operator, weight: Tensor, indices: Tensor, *for_backward: Any)
         raise RuntimeError(
             f"embedding takes a 2-D weight and int64 or int32 indices, not {weight.dim()}-D and {indices.dtype}."
         )
-    rehearse(torch.ops.aten.index_select.default, weight, 0, tensors.restrided(indices, (indices.numel(),), (0,)))
+    dry_run(torch.ops.aten.index_select.default, weight, 0, tensors.restrided(indices, (indices.numel(),), (0,)))
     index = Index(indices, (0,))
     if not weight.numel():
         _check_bounds(weight, index)
@@ -56,7 +56,7 @@ def embedding(op: Operator, weight: Tensor, indices: Tensor, *for_backward: Any)
 
 def _updated(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Tensor:
     """The tensor to update, holding `self`: a new one, `out`, or in place `self` itself."""
-    layouts = rehearse(op, self, dim, index, source, **options)
+    layouts = dry_run(op, self, dim, index, source, **options)
     is_in_place = op.__name__.partition(".")[0].endswith("_")
     out = self if is_in_place else tensors.output(layouts[0], options.get("out"))
     refuse_overlap(out, index, source)
@@ -85,7 +85,7 @@ def index_add(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tenso
 
 
 def _add_in_float32(table: Tensor, source: Tensor, index: Index) -> Tensor:
-    sums, terms = tensors.empty(table.shape, torch.float32), packed(source, dtype=torch.float32)
+    sums, terms = tensors.empty(table.shape, torch.float32), as_contiguous(source, dtype=torch.float32)
     one = _one(torch.float32)
     if table.numel() <= 3 * source.numel():
         return copy_on_device(table, scatter(copy_on_device(sums, table), terms, index, Update(adds=True), one))
@@ -103,7 +103,7 @@ def _fill_by_index(tensor: Tensor, value: Any) -> None:
 @implements("index_fill_.int_Scalar", "index_fill_.int_Tensor", replay=True)
 def index_fill(op: Operator, self: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     is_tensor = isinstance(value, Tensor)
-    rehearse(op, self, dim, index, value if is_tensor else 0)
+    dry_run(op, self, dim, index, value if is_tensor else 0)
     refuse_overlap(self, index)
     scalar = scalar_bytes(
         _fill_by_index, self.dtype, value.item() if is_tensor else value, self.numel() * index.numel()
@@ -129,5 +129,5 @@ def embedding_backward(
         counts, one = fill_with_bytes(tensors.empty((num_weights,), torch.int64)), _one(torch.int64)
         ones = fill_with_bytes(tensors.empty((), torch.int64), one)
         scatter(counts, ones, index, Update(adds=True), one, checked=False)
-    update = Update(True, padding_idx, scale_grad_by_freq)
+    update = Update(adds=True, left_out=padding_idx, by_count=scale_grad_by_freq)
     return scatter(out, grad_output, index, update, _one(out.dtype), counts, checked=False)

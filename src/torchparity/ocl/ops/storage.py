@@ -20,7 +20,7 @@ _META = torch.device("meta")
 
 @lru_cache(maxsize=1024)
 def _layout(shape: Shape, dtype: torch.dtype, memory_format: torch.memory_format | None) -> Layout:
-    """The meta device refuses what the CPU does: negative sizes, overflow, a format of another rank."""
+    """A new tensor's layout. The meta device refuses what the CPU does: negative sizes, overflow, a wrong format."""
     return layout_of(torch.empty(shape, dtype=dtype, device=_META, memory_format=memory_format))
 
 

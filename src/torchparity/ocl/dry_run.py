@@ -1,4 +1,4 @@
-"""The CPU's refusals, shapes and strides, learnt from a miniature of each call.
+"""Checking a call's arguments, and finding its results' layouts, by a dry run of a small version of it on the CPU.
 
 These operators' checks compare sizes only with each other, with 0 and with 1. So the sizes are replaced by the smallest
 ones that compare alike, the CPU runs the call on zeros, and the answer is cached. No data of the device's is involved.
@@ -19,7 +19,7 @@ from torchparity.ocl.tensors import CPU
 from torchparity.ocl.torch_internals import Operator
 
 # A refused call of up to this many elements is repeated at its real size, so that the error names the real shapes.
-_MOST_FOR_A_MESSAGE = 2**26
+_MOST_REPEATED_ELEMENTS = 2**26
 
 
 class Size(int):
@@ -30,24 +30,25 @@ class AllTrue(Layout):
     """A mask that selects everything, where zeros would let the CPU return before a check."""
 
 
-def _described(value: Any) -> Any:
+def _as_layouts(value: Any) -> Any:
+    """An argument in a form that can be hashed: tensors become layouts, and lists tuples."""
     if isinstance(value, torch.Tensor):
         return layout_of(value)
-    return tuple(map(_described, value)) if type(value) is list else value
+    return tuple(map(_as_layouts, value)) if type(value) is list else value
 
 
-def rehearse(op: Operator, *args: Any, **kwargs: Any) -> tuple[Layout, ...]:
+def dry_run(op: Operator, *args: Any, **kwargs: Any) -> tuple[Layout, ...]:
     """Raise what the CPU would, or return the layouts of its results, where their sizes are sizes of arguments."""
     if kwargs:
-        return _rehearse(op, tuple(kwargs), *map(_described, (*args, *kwargs.values())))
-    return _rehearse(op, (), *map(_described, args))
+        return _cached_dry_run(op, tuple(kwargs), *map(_as_layouts, (*args, *kwargs.values())))
+    return _cached_dry_run(op, (), *map(_as_layouts, args))
 
 
 def outputs(op: Operator, *args: Any, **outs: torch.Tensor) -> list[torch.Tensor]:
     """The tensors that a call writes its results to: new ones, or `outs`, resized."""
     if outs:
-        return list(map(tensors.output, rehearse(op, *args, **outs), outs.values()))
-    return list(map(tensors.allocate, _rehearse(op, (), *map(_described, args))))
+        return list(map(tensors.output, dry_run(op, *args, **outs), outs.values()))
+    return list(map(tensors.allocate, _cached_dry_run(op, (), *map(_as_layouts, args))))
 
 
 def _shapes_in(values: tuple[Any, ...]) -> Iterator[Shape]:
@@ -61,40 +62,41 @@ def _shapes_in(values: tuple[Any, ...]) -> Iterator[Shape]:
 
 
 @lru_cache(maxsize=2048, typed=True)
-def _rehearse(op: Operator, names: tuple[str, ...], *values: Any) -> tuple[Layout, ...]:
+def _cached_dry_run(op: Operator, names: tuple[str, ...], *values: Any) -> tuple[Layout, ...]:
     shapes = list(_shapes_in(values))
     sizes = sorted({0, 1}.union(*shapes))
     smaller = {size: number for number, size in enumerate(sizes)}
     try:
-        results = _run_miniature(op, names, *(_in_miniature(value, smaller) for value in values))
+        results = _run_shrunk(op, names, *(_shrunk(value, smaller) for value in values))
     except Exception as error:
-        if max(map(math.prod, shapes)) > _MOST_FOR_A_MESSAGE:
+        if max(map(math.prod, shapes)) > _MOST_REPEATED_ELEMENTS:
             error.add_note(
                 f"The sizes in this message stand for others. The real shapes are {list(map(list, shapes))}."
             )
             raise
     else:
         real = dict(enumerate(sizes))
-        return tuple(dense(r.dtype, tuple(real.get(size, size) for size in r.shape), _order(r)) for r in results)
+        return tuple(dense(r.dtype, tuple(real.get(size, size) for size in r.shape), _dim_order(r)) for r in results)
     return _run(op, names, *values)
 
 
-def _order(result: Layout) -> list[int]:
+def _dim_order(result: Layout) -> list[int]:
     is_contiguous = result.strides == contiguous(result.dtype, result.shape).strides
     return list(reversed(range(len(result.shape)))) if is_contiguous else result.innermost_first()
 
 
-def _in_miniature(value: Any, smaller: dict[int, int]) -> Any:
-    """A layout keeps the order of its strides, its gaps and its expanded dimensions."""
+def _shrunk(value: Any, smaller: dict[int, int]) -> Any:
+    """An argument with `smaller` sizes. A layout keeps its order of strides, its gaps and its expanded dimensions."""
     if type(value) is tuple:
-        return tuple(_in_miniature(item, smaller) for item in value)
+        return tuple(_shrunk(item, smaller) for item in value)
     if not isinstance(value, Layout):
         return smaller[value] if type(value) is Size else value
     shape, strides = tuple(smaller[size] for size in value.shape), [0] * len(value.shape)
     stride = real_stride = 1
     for dim in value.innermost_first():
         if value.strides[dim]:
-            strides[dim] = stride + (shape[dim] > 1 and value.strides[dim] != real_stride)
+            has_gap = shape[dim] > 1 and value.strides[dim] != real_stride
+            strides[dim] = stride + 1 if has_gap else stride
             if shape[dim] > 1:
                 stride, real_stride = strides[dim] * shape[dim], value.strides[dim] * value.shape[dim]
     return type(value)(value.dtype, shape, tuple(strides))
@@ -103,7 +105,7 @@ def _in_miniature(value: Any, smaller: dict[int, int]) -> Any:
 def _zeros(value: Any) -> Any:
     if isinstance(value, Layout):
         tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=CPU)
-        ctypes.memset(tensor.data_ptr(), type(value) is AllTrue, tensor.untyped_storage().nbytes())
+        ctypes.memset(tensor.data_ptr(), 1 if type(value) is AllTrue else 0, tensor.untyped_storage().nbytes())
         return tensor
     return list(map(_zeros, value)) if type(value) is tuple else value
 
@@ -116,7 +118,7 @@ def _run(op: Operator, names: tuple[str, ...], *values: Any) -> tuple[Layout, ..
     return tuple(map(layout_of, result if isinstance(result, tuple) else (result,)))
 
 
-_run_miniature = lru_cache(maxsize=1024, typed=True)(_run)
+_run_shrunk = lru_cache(maxsize=1024, typed=True)(_run)
 
 # Writes a number to every element of a CPU tensor, through the operator whose conversion is wanted.
 Filler = Callable[[torch.Tensor, Any], object]
@@ -124,11 +126,12 @@ Filler = Callable[[torch.Tensor, Any], object]
 
 def scalar_bytes(filler: Filler, dtype: torch.dtype, value: Any, numel: int = 2) -> bytes:
     """`value` as the CPU would convert it, or refuse to, for a tensor of `numel` elements."""
-    return _scalar_bytes(filler, dtype, value, repr(value), min(numel, 2))  # to `==`, -0.0 is 0.0 and True is 1
+    # The repr keeps the cache from taking -0.0 for 0.0, or True for 1.
+    return _scalar_bytes(filler, dtype, value, repr(value), min(numel, 2))
 
 
 @lru_cache(maxsize=256)
-def _scalar_bytes(filler: Filler, dtype: torch.dtype, value: Any, spelling: str, numel: int) -> bytes:
+def _scalar_bytes(filler: Filler, dtype: torch.dtype, value: Any, value_repr: str, numel: int) -> bytes:
     tensor = torch.empty(numel, dtype=dtype, device=CPU)
     filler(tensor, value)
     return ctypes.string_at(tensor.data_ptr(), dtype.itemsize) if numel else b""
