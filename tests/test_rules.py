@@ -348,6 +348,6 @@ def test_handlers_can_be_compiled(ranks):
 
 def test_the_checker_finds_nothing_where_torch_has_known_bugs(check):
     ops = "aten.index_add_.default,aten.nll_loss_forward.default,aten.embedding_dense_backward.default,max.dim"
-    run = check("dtensor", "--import", "torchparity.sharding.rules", "--op", ops, "--effort", "quick")
+    run = check("dtensor", "--import", "torchparity.sharding.rules", "--op", ops, "--effort", "quick", "--jobs", 1)
     assert (run.status, run.findings) == (0, [])
     assert all(counts["passed"] == counts["cases"] > 30 for counts in run.results["ops"].values())

@@ -38,7 +38,7 @@ OPS = """
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     imports = ["--import", BACKENDS / "faulty_rules.py", "--import", BACKENDS / "derived_rules.py"]
-    return torchparity("sharding", "--op", ",".join(OPS), *imports, cwd=tmp_path_factory.mktemp("sharding"))
+    return torchparity("sharding", "--op", ",".join(OPS), *imports, "--jobs", 1, cwd=tmp_path_factory.mktemp("rules"))
 
 
 def rules(run, op, verdict):
@@ -156,7 +156,9 @@ def test_a_rule_that_dtensor_ignores_is_pointed_out(run):
 
 
 def test_pytorchs_flags_and_summary(tmp_path):
-    flags = "--device cpu --dtype int64 --world-size 4 --max-samples 3 --incorrect-only --allow-composite --report"
+    flags = (
+        "--device cpu --dtype int64 --world-size 4 --max-samples 3 --incorrect-only --allow-composite --report --jobs 2"
+    )
     run = torchparity("sharding", "--op", "nn.functional.relu", *flags.split(), "--show-repro", cwd=tmp_path)
     assert run.status == 0
     assert ["Op", "Correct", "Incorrect", "Missing", "Time"] in [line.split() for line in run.output.splitlines()]

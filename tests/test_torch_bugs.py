@@ -22,17 +22,20 @@ BUGS = {
 
 @pytest.mark.parametrize("target", BUGS)
 def test_known_bugs_are_found(check, target):
-    run = check(target, "--op", ",".join(op for op, _, _ in BUGS[target]))
-    scripts = []
-    for op, kind, trait in BUGS[target]:
-        found = [f for f in run.findings if (f["op"], f["kind"]) == (op, kind) and trait in f["traits"]]
-        assert found, (op, kind, trait)
-        scripts.append(str(run.script(found[0])))
-    assert all(script_statuses(scripts).values())
+    """At the default effort, or sooner: a quick run has a fifteenth of the cases, and mostly suffices."""
+    unfound = set(BUGS[target])
+    for effort in ("quick", "normal"):
+        run = check(target, "--op", ",".join(sorted(op for op, _, _ in unfound)), "--effort", effort, "--jobs", 1)
+        scripts = {(f["op"], f["kind"], trait): run.script(f) for f in run.findings for trait in f["traits"]}
+        assert all(script_statuses([str(scripts[bug]) for bug in unfound & scripts.keys()]).values())
+        if not (unfound := unfound - scripts.keys()):
+            break
+    assert not unfound
 
 
 @pytest.mark.parametrize("target", ["meta", "fake"])
 def test_targets_without_data_are_not_blamed_for_what_depends_on_values(check, target):
-    run = check(target, "--op", "aten.gather.default,aten.masked_select.default,aten.nonzero.default,aten.neg.default")
+    ops = "aten.gather.default,aten.masked_select.default,aten.nonzero.default,aten.neg.default"
+    run = check(target, "--op", ops, "--jobs", 1)
     assert [finding for finding in run.findings if finding["severity"] == "error"] == []
     assert run.results["ops"]["aten.gather.default"]["not_checked"]["the CPU's error depends on values"] > 0

@@ -4,6 +4,7 @@ Values are small whole numbers, so that every order of summation gives the same 
 """
 
 import math
+import os
 
 import pytest
 import torch
@@ -21,6 +22,11 @@ seeds = st.integers(0, 2**31)
 dtypes = st.sampled_from([torch.uint8, torch.float16, torch.float32, torch.int64, torch.complex128])
 large = st.sampled_from([[70_001], [1030, 67], [3, 24_001], [24_001, 3], [40, 33, 64]])
 shapes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 5, 17, 65]), min_size=1, max_size=3) | large
+
+
+@pytest.fixture(autouse=True)
+def without_the_fallback(monkeypatch):
+    monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "error")
 
 
 def laid_out(values):
@@ -163,6 +169,17 @@ def test_a_repeated_call_follows_new_values_offsets_numbers_and_aliasing():
     assert x.tolist() == [4, 8]
     with pytest.raises(IndexError):
         x.index_add_(0, bad, x.clone())
+
+
+@pytest.mark.skipif(os.environ.get("TORCHPARITY_OCL_MEMORY") == "buffer", reason="a driver may fill a whole buffer")
+def test_offsets_past_two_to_the_31():
+    """The storage is never filled, so on a CPU only the pages at its ends take memory."""
+    ends = torch.empty(2**31 + 20, dtype=torch.uint8, device="ocl").as_strided((2, 3), (2**31 + 8, 1), 1)
+    ends.copy_(torch.tensor([[1, 2, 3], [6, 5, 0]]).to("ocl"))
+    last = torch.tensor([1]).to("ocl")
+    ends.index_add_(0, last, ends[:1].clone())
+    assert ends[last][0].tolist() == ends.flip(0)[0].tolist() == ends.max(0).values.tolist() == [7, 7, 3]
+    assert ends[ends.bool()].tolist() == [1, 2, 3, 7, 7, 3]
 
 
 def test_results_that_are_streamed_past_the_cache():

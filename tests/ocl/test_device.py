@@ -1,10 +1,9 @@
 """The ocl device. Importing it changes torch for good, so everything runs in other processes."""
 
-import json
 import os
 import subprocess
 import sys
-from functools import cache
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -14,57 +13,55 @@ NATIVE = (
     "index,index_put,index_copy,index_add,index_select,index_fill,masked_fill,masked_select,masked_scatter,nonzero,flip,"
     "embedding,nll_loss,aten.max.dim,aten.min.dim_min,constant_pad_nd,aten.fill_.Scalar"
 )
+# Operators that fall back: with two `out=` tensors, in place, on a list, and writing what their schema doesn't say.
+FALLING_BACK = (
+    "aten.sort.values,aten.aminmax.out,aten.add.out,aten.add_.Tensor,aten._foreach_add_.List,"
+    "aten.native_batch_norm.default"
+)
 
 
 def python(*arguments, **settings):
     environment = os.environ | {f"TORCHPARITY_OCL_{name.upper()}": value for name, value in settings.items()}
+    # Idle OpenMP threads spin, which on a busy machine takes most of the time.
+    environment |= {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     return subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
 
 
-def passes(file, **settings):
-    process = python("-m", "pytest", "-q", "-x", "--noconftest", "-p", "no:cacheprovider", HERE / file, **settings)
+def passes(*names, options=(), **settings):
+    paths = [HERE / f"{name}.py" for name in names]
+    process = python("-m", "pytest", "-q", "-x", "--noconftest", "-p", "no:cacheprovider", *options, *paths, **settings)
     assert process.returncode == 0, process.stdout[-4000:] + process.stderr[-2000:]
 
 
-@cache
-def devices():
-    source = "import json, torch, torchparity.ocl; print(json.dumps(torch.ocl.list_devices()))"
-    return json.loads(python("-c", source).stdout)
-
-
 @pytest.mark.parametrize(("memory", "schedule"), [("auto", "cpu"), ("buffer", "gpu")])
-def test_kernels(memory, schedule):
-    passes("kernel_properties.py", memory=memory, schedule=schedule, fallback="error")
+def test_ordinary_use_and_kernels(memory, schedule):
+    passes("ordinary_use", "host_side", "kernel_properties", memory=memory, schedule=schedule)
+
+
+def test_ordinary_use_with_the_maps_of_a_discrete_gpu():
+    passes("ordinary_use", "host_side", options=("-o", f"pythonpath={HERE}", "-p", "discrete_gpu"))
 
 
 def test_kernels_on_a_second_runtime():
-    if len(devices()) < 2:
+    count = "import runpy, sys; print(len(runpy.run_path(sys.argv[1])['find_devices']()))"  # without importing torch
+    if int(python("-c", count, files("torchparity") / "ocl" / "devices.py").stdout) < 2:
         pytest.skip("only one OpenCL device is installed")
-    passes("kernel_properties.py", device="1", fallback="error")
+    passes("kernel_properties", device="1")
 
 
-@pytest.mark.parametrize("memory", ["auto", "buffer"])
-def test_ordinary_use(memory):
-    passes("ordinary_use.py", memory=memory)
-
-
-def test_the_checker_finds_nothing_with_the_fallback_off(check):
-    run = check("ocl", "--op", NATIVE, "--effort", "quick", "--strict", env={"TORCHPARITY_OCL_FALLBACK": "error"})
+def assert_all_pass(run):
     assert (run.status, run.findings) == (0, [])
     assert [op for op, counts in run.results["ops"].items() if counts["unsupported"] or not counts["compared"]] == []
 
 
-def test_offsets_past_two_to_the_31():
-    """The storage is never filled, so only the pages at its ends take memory."""
-    source = """
-import torch, torchparity.ocl
-ends = torch.empty(2**31 + 20, dtype=torch.uint8, device="ocl").as_strided((2, 3), (2**31 + 8, 1), 1)
-ends.copy_(torch.tensor([[1, 2, 3], [6, 5, 0]]).to("ocl"))
-last = torch.tensor([1]).to("ocl")
-ends.index_add_(0, last, ends[:1].clone())
-print(ends[last].tolist(), ends.flip(0)[0].tolist(), ends.max(0).values.tolist(), ends[ends.bool()].tolist())
-"""
-    assert python("-c", source).stdout == "[[7, 7, 3]] [7, 7, 3] [7, 7, 3] [1, 2, 3, 7, 7, 3]\n"
+def test_the_checker_finds_nothing_with_the_fallback_off(check):
+    options = "--op", NATIVE, "--effort", "quick", "--strict", "--jobs", 1
+    assert_all_pass(check("ocl", *options, env={"TORCHPARITY_OCL_FALLBACK": "error"}))
+
+
+def test_the_checker_finds_nothing_in_the_fallback_with_the_maps_of_a_discrete_gpu(check):
+    options = "--op", FALLING_BACK, "--effort", "quick", "--strict", "--jobs", 1
+    assert_all_pass(check("ocl", "--import", HERE / "discrete_gpu.py", *options))
 
 
 def test_programs_are_cached_on_disk_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatch):

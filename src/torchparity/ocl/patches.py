@@ -38,7 +38,7 @@ def _allocate_storages() -> None:
         tensors.check_device(torch.device(device))
         contents = args[0] if args else kwargs.get("size", kwargs.get("sequence", 0))
         if not isinstance(contents, int):
-            return isolated(torch.tensor)(contents, dtype=torch.uint8, device=tensors.DEVICE).untyped_storage()
+            return _storage_of(contents)
         return tensors.new_storage(_not_negative(contents))
 
     def new(self: Any) -> Any:
@@ -51,6 +51,11 @@ def _allocate_storages() -> None:
         return self
 
     storage_class.__new__, storage_class.new, storage_class.resize_ = staticmethod(create), new, resize
+
+
+@isolated
+def _storage_of(contents: Any) -> Any:
+    return torch.tensor(contents, dtype=torch.uint8, device=tensors.DEVICE).untyped_storage()
 
 
 def _not_negative(size: int) -> int:
