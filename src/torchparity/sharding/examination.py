@@ -33,8 +33,8 @@ from torchparity.sources.siblings import stem
 from torchparity.targets.cpu import Cpu
 from torchparity.variations.preconditions import meets_preconditions
 
-# Sets of ordinary values for a sample. A tiny one gets more, since each shows less. To a pointwise operator every
-# element is a trial of its own.
+# How many sets of ordinary values a sample is tried with. A tiny one gets more, since each shows less. To a pointwise
+# operator every element is a trial of its own.
 _TRIALS, _TINY_TRIALS, _POINTWISE_TRIALS = 5, 8, 3
 _SWITCHES = ("dropout_p", "dropout", "train", "training")
 _MOST_OUTPUTS, _MOST_MIXTURES = 12, 40
@@ -65,11 +65,11 @@ class Job(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Enough to see a registered rule fail again."""
+    """What it takes to repeat a failure of a registered rule."""
 
     root: Call
     ranks: int
-    # Of the splits.
+    # The seed for splitting partial inputs.
     seed: int
     raised: bool
     # How the process ended, if a rank's kernel took it down.
@@ -147,7 +147,7 @@ def first_trial(call: Call, device: torch.device) -> Trial:
     return trial
 
 
-def introduce(op: str) -> OperatorResult:
+def describe_operator(op: str) -> OperatorResult:
     """What can be said of an operator before any sample of it has run."""
     facts = signature(op)
     result = OperatorResult(op, dtensor_internals.method_of(facts.operator))
@@ -192,7 +192,7 @@ def applies(inputs: Placements, ranks_of_tensors: tuple[int, ...]) -> bool:
 
 
 def _searched(trial: Trial) -> Iterator[Placements]:
-    """Shards of equally long dimensions, or partials of one kind, each with replicas among them."""
+    """Input placements to search: shards of equally long dimensions, or partials of one kind, mixed with replicas."""
     shapes = [tensor.shape for tensor in trial.inputs]
     choices = [
         [[*(shard(dim) for dim, size in enumerate(shape) if size == length), REPLICATED] for shape in shapes]
@@ -239,11 +239,11 @@ class _Examination:
             for evidence, lookup in pairs:
                 evidence.varied |= varied
                 self._try(evidence, lookup, root, trial, broken, job.seed + number)
-            if not any(_is_alive(s) for evidence, _ in pairs for s in evidence.survivors[None].values()):
+            if not any(_has_survivors(s) for evidence, _ in pairs for s in evidence.survivors[None].values()):
                 break
         for evidence, lookup in pairs:
             # The probes may not have covered these.
-            lookup.find(inputs for inputs, survivors in evidence.survivors[None].items() if _is_alive(survivors))
+            lookup.find(inputs for inputs, survivors in evidence.survivors[None].items() if _has_survivors(survivors))
             evidence.registered |= {rule for rule in lookup.rules if self._held(evidence, rule)}
         return [evidence for evidence, _ in pairs]
 
@@ -254,7 +254,7 @@ class _Examination:
 
     @staticmethod
     def _check_is_specified(call: Call) -> None:
-        for entry in _without_promise(call.signature.family):
+        for entry in _unconstrained_entries(call.signature.family):
             if entry.when(call):
                 raise Invalid(f"its arguments leave the result open: {entry.what}")
 
@@ -283,10 +283,10 @@ class _Examination:
         evidence = Evidence(self._job.root, self._call, ranks, tuple(output.ndim for output in outputs), registered)
         evidence.in_place = tuple(trial.in_place)
         evidence.boolean_outputs = tuple(output.dtype == bool for output in outputs)
-        is_open = not self._job.options.incorrect_only
-        anything = tuple(placements_for(output) if is_open else frozenset() for output in outputs)
+        may_suggest = not self._job.options.incorrect_only
+        anything = tuple(placements_for(output) if may_suggest else frozenset() for output in outputs)
         table = evidence.survivors[None]
-        searched = filter(trial.may_lie, _searched(trial)) if self._job.search else ()
+        searched = filter(trial.can_be_placed, _searched(trial)) if self._job.search else ()
         table |= dict.fromkeys(sorted(focus or ()) or searched, anything)
         for rule in sorted(registered):
             if rule.can_be_simulated:
@@ -295,7 +295,7 @@ class _Examination:
         return evidence, lookup
 
     def _trials(self, first: Trial) -> Iterator[tuple[Call, Trial, str | None]]:
-        """Each with its root, and with which of the facts about values it breaks."""
+        """The sample with several sets of values, each with its root and the fact about values that it breaks."""
         values = Values(self._job.root, self._rng)
         wanted = _TINY_TRIALS if self._call.numel < 8 else _TRIALS
         specials = ["nan", "infinity"]
@@ -343,10 +343,10 @@ class _Examination:
         table = evidence.survivors.setdefault(broken, {})
         # Whether a pointwise result's shards fit together doesn't depend on the values. Nor is a shard blamed for NaN:
         # the CPU's vector and scalar loops treat it differently, and a shard's length chooses between them.
-        is_spare = broken is not None or (is_pointwise(self._call) and seed > self._job.seed)
+        skips_shards = broken is not None or (is_pointwise(self._call) and seed > self._job.seed)
         for inputs, before in list(ordinary.items()):
             before = table.get(inputs, before)
-            if not all(before) or (is_spare and _stays_sharded(before)):
+            if not all(before) or (skips_shards and _stays_sharded(before)):
                 continue
             outcome = trial.run(inputs, evidence.ranks, seed, lookup.kernels.get(inputs, ()))
             if outcome is None:
@@ -360,7 +360,7 @@ class _Examination:
 
 
 def with_other_gradients(call: Call) -> Call:
-    """Tracing gives every call of one shape the same incoming gradients. These depend on the other values alone."""
+    """Redraws a backward call's incoming gradients, seeded by its other values. Tracing always gives the same ones."""
     if call.origin is None:
         return call
     rng = Random(b"".join(tensor.data[:64] for _, tensor in call.origin.tensors()))
@@ -369,8 +369,8 @@ def with_other_gradients(call: Call) -> Call:
 
 
 @cache
-def _without_promise(family: str) -> list[Unspecified]:
-    """Where the judge takes any result. Overlapping tensors, which every operator may have, never arise here."""
+def _unconstrained_entries(family: str) -> list[Unspecified]:
+    """The cases in which the judge accepts any result, apart from overlapping tensors, which never arise here."""
     named = [entry for entry in TABLE if entry.promise is None and entry.families != "*"]
     return [entry for entry in named if any(fnmatchcase(family, glob) for glob in entry.families.split())]
 
@@ -381,7 +381,7 @@ def _stays_sharded(survivors: Survivors) -> bool:
 
 
 def _casts_to_integer(call: Call) -> bool:
-    """What NaN and infinity become is then undefined."""
+    """Whether the call casts to an integer dtype, which leaves undefined what NaN and infinity become."""
     named = [value.name for _, parameter, value in call.named() if parameter.type == "ScalarType" and value]
     written = [tensor.dtype for slot, tensor in inputs_of(call) if call.parameter(slot).written]
     return any(DTYPES[dtype].kind == "int" for dtype in named + written)
@@ -391,7 +391,7 @@ def is_pointwise(call: Call) -> bool:
     return call.signature.pointwise or "grads" in call.signature.position  # a fused optimiser
 
 
-def _is_alive(survivors: Survivors) -> bool:
+def _has_survivors(survivors: Survivors) -> bool:
     return all(survivors)
 
 

@@ -18,7 +18,7 @@ from torchparity.sharding.splitting import can_be_partial
 
 _MOST_PROBES = 64
 # Seconds for one look-up. A decomposition's, or a user's, may have to import a compiler.
-_PATIENCE, _PATIENCE_WITH_VIEWS = 20, 0.5
+_TIMEOUT, _VIEW_TIMEOUT = 20, 0.5
 
 
 class LookupFailed(Exception):
@@ -26,12 +26,12 @@ class LookupFailed(Exception):
 
 
 class _OutOfTime(BaseException):
-    """No `except Exception` in DTensor stops it."""
+    """The time limit was reached. No `except Exception` in DTensor stops this."""
 
 
 @contextmanager
-def _within(seconds: float) -> Iterator[None]:
-    """Of CPU time. The rule for views loops for ever on some empty shapes."""
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Limits a look-up's CPU time, since the rule for views loops for ever on some empty shapes."""
 
     def interrupt(*_: object) -> None:
         raise _OutOfTime
@@ -64,7 +64,7 @@ class Lookup:
         self.kernels: dict[Placements, list[Kernel]] = {}
 
     def find_all(self, directly: bool = True) -> None:
-        """`directly` reads a single-dim strategy without the propagator, which is thirty times as fast."""
+        """Fills `rules`. `directly` reads a single-dim strategy without the propagator, thirty times as fast."""
         if self._method is None:
             return
         if directly and self._is_direct:
@@ -73,14 +73,14 @@ class Lookup:
         probes = list(self._probes())
         while probes:
             self.ask(probes)
-            # A strategy that follows its inputs may offer more once they lie as it wanted.
+            # A strategy that follows its inputs may offer more once they are placed as it wanted.
             follow_up = self._method != internals.DECOMPOSITION
             probes = [r.inputs for r in self.rules if follow_up and r.can_be_simulated and r.inputs not in self._asked]
         if len(self._errors) == len(self._asked):
             raise LookupFailed(_cause(self._errors[0]))
 
     def find(self, wanted: Iterable[Placements]) -> None:
-        """At least the rules that have these inputs."""
+        """Adds to `rules` at least those that have these input placements."""
         if self._method is not None and not self._is_direct:
             self.ask(wanted)
         elif not self._asked:
@@ -158,13 +158,13 @@ class Lookup:
 
         def ask(outs: Placements) -> internals.Answer:
             specs = [internals.placed(m, p, self._ranks, rank) for m, p in zip(self._metas, probe + outs)]
-            with _within(_PATIENCE_WITH_VIEWS if self._rewrites else _PATIENCE):
+            with _time_limit(_VIEW_TIMEOUT if self._rewrites else _TIMEOUT):
                 return internals.propagate(self._operator, *trial.kernel.arguments(specs), meta, trial.traces)
 
         outs = self._metas[len(probe) :]
         if not outs:
             return ask(())
-        # DTensor offers only what agrees with the `out=` arguments, so those are tried as the inputs lie.
+        # DTensor offers only what agrees with the `out=` arguments, so those are placed as the inputs are.
         kind = next((p for p in probe if p != REPLICATED), REPLICATED)
         return ask(tuple(kind if _is_shardable(out.shape, kind, 0) else REPLICATED for out in outs))
 
@@ -176,7 +176,7 @@ class Lookup:
         return Kernel(Call.of(op, *plain, **{k: v for k, v in keywords.items() if k in known}), self._device)
 
     def _add(self, strategy: internals.Strategy) -> None:
-        if (rule := self._rule(strategy)) and not rule.only_replicates and self._trial.may_lie(rule.inputs):
+        if (rule := self._rule(strategy)) and not rule.only_replicates and self._trial.can_be_placed(rule.inputs):
             self.rules.add(rule)
 
     def _rule(self, strategy: internals.Strategy) -> Rule | None:

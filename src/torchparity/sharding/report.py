@@ -74,7 +74,7 @@ def _operator_lines(result: OperatorResult) -> Iterator[str]:
 
 def _rule_lines(rule: RuleResult) -> Iterator[str]:
     if rule.counterexample:
-        sizes = f"size{'s' * (len(rule.world_sizes) > 1)} {', '.join(map(str, rule.world_sizes))}"
+        sizes = f"{'sizes' if len(rule.world_sizes) > 1 else 'size'} {', '.join(map(str, rule.world_sizes))}"
         yield f"    {rule.rule}"
         yield f"      fails at world {sizes}" + (f"; holds with: {rule.condition}" if rule.condition else "")
         yield from (f"      {line}" for line in _counterexample_lines(rule.counterexample))

@@ -27,7 +27,7 @@ class Options:
 
 
 class Registered(NamedTuple):
-    """What a lane knows once it has loaded the user's imports."""
+    """The rules and samples that are registered once the user's imports are loaded."""
 
     torch: str
     # Overloads by the way in which their rules were registered.

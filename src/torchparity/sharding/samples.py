@@ -71,7 +71,7 @@ def _numbers_in(call: Call) -> Iterator[tuple[Slot, Any]]:
 
 
 def _is_plain(value: Any) -> bool:
-    """A rule is not blamed for what a complex or boolean scale does to the dtype."""
+    """False for a complex or boolean scalar: a rule is not blamed for what that does to the dtype."""
     return all(map(_is_plain, value)) if type(value) is tuple and value else type(value) not in (complex, bool)
 
 
@@ -94,7 +94,7 @@ class Sampler:
             self._rewrites = [self._other_dtypes]
 
     def _plain(self, call: Call) -> Call:
-        """Contiguous. The lists of a `_foreach` operator keep one tensor, since each has its rule to itself."""
+        """The call with contiguous tensors. A `_foreach` list keeps one item, since each item has its own rule."""
         if call.op.startswith(("aten._foreach_", "aten._amp_foreach_", "aten._fused_")):
             lists = {n: value for n, p, value in call.named() if p.type in ("List[Tensor]", "List[number]") and value}
             kept = max(range(len(first := next(iter(lists.values()), ()))), key=lambda n: first[n].numel, default=0)
@@ -165,7 +165,7 @@ class Sampler:
                 yield draft
 
     def _even(self, call: Call, rng: Random) -> Iterator[Call]:
-        """PyTorch's samples are mostly five long, which no number of ranks divides."""
+        """Lengths that shard evenly. PyTorch's samples are mostly five long, which the ranks don't divide."""
         sizes, long = self._options.world_sizes, [size for size in _lengths_in(call) if size > 1]
         for length in (math.lcm(*sizes), 2 * rng.choice(sizes), rng.choice(sizes)):
             lengths = dict.fromkeys(long, length if length > 2 else 4)
@@ -173,14 +173,14 @@ class Sampler:
                 yield changed
 
     def _other_lengths(self, call: Call, rng: Random) -> Iterator[Call]:
-        """Dimensions of size 1 grow too: much holds only because they are there."""
+        """Random lengths. Dimensions of size 1 grow too, since many rules hold only because of them."""
         most = max(self._options.world_sizes)
         for ones in (True, False):
             lengths = {size: rng.randint(2, 2 * most + 1) for size in _lengths_in(call) if ones or size != 1}
             yield _with_lengths(call, lengths, rng)
 
     def _each_shorter(self, call: Call) -> Iterator[Call]:
-        """Dimensions that were equal need not be: an index may be smaller than what it gathers from."""
+        """Shortens each of several equal dimensions alone: an index may be smaller than what it gathers from."""
         shapes = shapes_of(call)
         lengths = [size for shape in shapes.values() for size in shape]
         for slot, shape in reversed(shapes.items()) if len(shapes) > 1 else ():
@@ -265,13 +265,13 @@ class Values:
             if turn == 0:
                 yield self._with(self._fresh(mixed=True), "ties")
             elif turn == 1 and self._operands:
-                yield self._sprinkled(self._fresh(mixed=False), self._operands)
+                yield self._with_some_set_to(self._fresh(mixed=False), self._operands)
             else:
                 call = self._fresh(mixed=False)
                 yield self._with(call, rng.choice(_ORDINARY_VALUES)) if rng.random() < 0.4 else call
 
     def special(self, name: str) -> Call | None:
-        """With `nan` or `infinity` in some tensor."""
+        """The sample with `nan` or `infinity` in some tensor."""
         if is_sealed(self._root) or not any(tensor.kind == "float" and tensor.numel for _, tensor in self._data):
             return None
         return self._with(self._fresh(mixed=True), name)
@@ -284,7 +284,7 @@ class Values:
             call = self._with(call, rng.choice(_INDEX_VALUES))
             for name in roles.SPECIAL_INDICES & call.signature.position.keys():
                 if call.get(name) is not None and rng.random() < 0.6:
-                    call = self._sprinkled(call, [call.get(name)], Role.INDEX)
+                    call = self._with_some_set_to(call, [call.get(name)], Role.INDEX)
         return call if not call.get("source") or keep_sizes(call) == call else self._root
 
     def _with(self, call: Call, variation: str) -> Call:
@@ -295,8 +295,8 @@ class Values:
         structure = structure_of(call)
         return next((varied for varied in itertools.islice(rewrites, 8) if structure_of(varied) == structure), call)
 
-    def _sprinkled(self, call: Call, numbers: list[Any], role: Role = Role.DATA) -> Call:
-        """A threshold or a special index does nothing unless the data meets it."""
+    def _with_some_set_to(self, call: Call, numbers: list[Any], role: Role = Role.DATA) -> Call:
+        """Puts `numbers` among the elements: a threshold or a special index does nothing unless the data has it."""
         for slot, tensor in roles.with_role(call, role):
             values = list(tensor.values)
             if values and tensor.kind != "bool":

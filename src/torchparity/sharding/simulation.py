@@ -1,4 +1,4 @@
-"""Running one call whole and on simulated ranks, and judging where each result lies."""
+"""Running one call whole and on simulated ranks, and finding each result's placement."""
 
 import enum
 import math
@@ -20,7 +20,7 @@ from torchparity.sharding.splitting import Array, Splitter, reduced, spans, to_a
 from torchparity.sources.siblings import functional_form
 
 # Batch norm writes these, and some of its schemas don't say so.
-_SECRETLY_WRITTEN = ("running_mean", "running_var")
+_WRITTEN_UNDECLARED = ("running_mean", "running_var")
 _IMPLIED_BY_REPLICAS = frozenset({REPLICATED, "P(avg)", "P(min)", "P(max)"})
 _WIDER = {"float": torch.float64, "complex": torch.complex128}
 
@@ -46,13 +46,13 @@ def is_out(call: Call, slot: Slot) -> bool:
 
 
 def inputs_of(call: Call) -> list[tuple[Slot, TensorSpec]]:
-    """The tensors on the left of a rule. An `out=` argument lies as its result does, and is left out."""
+    """The tensors on the left of a rule. An `out=` argument has its result's placement, and is left out."""
     tensors = call.tensors()
     return [(slot, spec) for slot, spec in tensors if not is_out(call, slot)] if call.signature.outs else tensors
 
 
 class Kernel:
-    """A call with its tensors left open."""
+    """A call as a function of its tensors, so that each rank can run it on its own parts."""
 
     def __init__(self, call: Call, device: torch.device) -> None:
         self._operator, self._device = call.signature.operator, device
@@ -61,12 +61,12 @@ class Kernel:
         self.hosts = [spec.host for _, spec in inputs]
         self._outs = [torch_dtype(spec.dtype) for slot, spec in tensors if is_out(call, slot)]
         slots = [slot for slot, _ in inputs] + [slot for slot, _ in tensors if is_out(call, slot)]
-        holes: Any = [_Hole(slots.index(slot)) for slot, _ in tensors]
-        self._args, self._kwargs = build_arguments(call, holes, device)
+        placeholders: Any = [_Placeholder(slots.index(slot)) for slot, _ in tensors]
+        self._args, self._kwargs = build_arguments(call, placeholders, device)
         self._tensors_lead = all(slot == (n, -1) and n < len(self._args) for n, (slot, _) in enumerate(inputs))
         parameters = [call.parameter(slot) for slot, _ in inputs]
         # Positions among the inputs.
-        self.written = [n for n, p in enumerate(parameters) if p.written or p.name in _SECRETLY_WRITTEN]
+        self.written = [n for n, p in enumerate(parameters) if p.written or p.name in _WRITTEN_UNDECLARED]
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`tensors` has the inputs, and then the `out=` arguments."""
@@ -89,13 +89,14 @@ class Kernel:
         return self._operator(*args, **kwargs), tensors
 
 
-class _Hole(int):
+class _Placeholder(int):
     """The position of the tensor that belongs here."""
 
 
 def _filled(value: Any, tensors: Sequence[Any]) -> Any:
-    kind = type(value)
-    return tensors[value] if kind is _Hole else [_filled(item, tensors) for item in value] if kind is list else value
+    if type(value) is _Placeholder:
+        return tensors[value]
+    return [_filled(item, tensors) for item in value] if type(value) is list else value
 
 
 def _flat(returned: Any) -> list[Any]:
@@ -103,7 +104,7 @@ def _flat(returned: Any) -> list[Any]:
 
 
 class Outcome(NamedTuple):
-    """What the ranks made of their inputs."""
+    """The ranks' inputs and results, for one placement of the inputs."""
 
     placements: Placements
     # By rank, and then by input.
@@ -126,36 +127,36 @@ class Trial:
             raise Invalid(f"it raises {describe_error(error)}") from None
         leaves = _flat(self.returned)
         # Positions among the returned values and then the tensor arguments.
-        self._picks = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        self._result_positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         unreturned = [n for n in kernel.written if all(self.afterwards[n] is not leaf for leaf in leaves)]
         # An operator that returns nothing, such as `_foreach_add_`, has what it writes for outputs.
-        self.kept = unreturned if self._picks else []
-        if not self._picks:
+        self.kept = unreturned if self._result_positions else []
+        if not self._result_positions:
             unreturned += range(len(self.inputs), len(self.afterwards))
-        self.written_outputs = [] if self._picks else unreturned
-        self.returned_outputs = list(self._picks)
-        self._picks += [len(leaves) + n for n in unreturned]
-        if not self._picks:
+        self.written_outputs = [] if self._result_positions else unreturned
+        self.returned_outputs = list(self._result_positions)
+        self._result_positions += [len(leaves) + n for n in unreturned]
+        if not self._result_positions:
             raise Refused("it returns no tensor")
         everything = leaves + self.afterwards
-        if any(everything[n].layout != torch.strided for n in self._picks):
+        if any(everything[n].layout != torch.strided for n in self._result_positions):
             raise Refused("it returns a sparse tensor")
-        if any(size < 0 for n in self._picks for size in everything[n].shape):
+        if any(size < 0 for n in self._result_positions for size in everything[n].shape):
             raise Invalid("a result has a negative size")
-        self.results: list[torch.Tensor] = [everything[n] for n in self._picks]
+        self.results: list[torch.Tensor] = [everything[n] for n in self._result_positions]
         self.in_place = [
             (number, n) for n in kernel.written for number, r in enumerate(self.results) if r is self.afterwards[n]
         ]
         self.expected = [to_array(result) for result in self.results]
-        self.output_count = len(self._picks) - len(self.kept)
+        self.output_count = len(self._result_positions) - len(self.kept)
         # For the look-ups of its rules on any number of ranks.
         self.traces: dict[Any, Any] = {}
         self._splitters = [Splitter(tensor) for tensor in self.inputs]
         self._parts: dict[tuple[int, str, int, int, bool], Sequence[torch.Tensor] | None] = {}
         self._wanted: dict[tuple[int, str, int], list[Array] | None] = {}
 
-    def may_lie(self, placements: Placements) -> bool:
-        """An argument that kernels read on the host, such as a list of scalars, is never split."""
+    def can_be_placed(self, placements: Placements) -> bool:
+        """False if it splits an argument that kernels read on the host, such as a list of scalars."""
         return all(placement == REPLICATED for placement, host in zip(placements, self.kernel.hosts) if host)
 
     def split(
@@ -187,7 +188,7 @@ class Trial:
                 everything = ([returned] if type(returned) is torch.Tensor else _flat(returned)) + afterwards
                 if len(everything) != self._length:
                     raise ValueError(f"the number of results is {len(everything) - len(afterwards)}")
-                results.append([to_array(everything[n]) for n in self._picks])
+                results.append([to_array(everything[n]) for n in self._result_positions])
         except Exception as error:
             return Outcome(placements, inputs, kernels, results, error.with_traceback(None))
         return Outcome(placements, inputs, kernels, results, None)
@@ -197,7 +198,7 @@ class Trial:
         return len(_flat(self.returned)) + len(self.afterwards)
 
     def holding(self, outcome: Outcome, number: int, placements: frozenset[str], claimed: list[str]) -> frozenset[str]:
-        """Those of `placements` that result `number` has. More is done to excuse those that are `claimed`."""
+        """Those of `placements` that result `number` has. Those that are `claimed` are checked thoroughly."""
         if len(placements) > 1 and self.expected[number].size:
             shape = self.expected[number].shape
             is_whole = all(results[number].shape == shape for results in outcome.results)
@@ -210,14 +211,14 @@ class Trial:
         return frozenset([p for p in placements if self.holds(outcome, number, p, p in claimed)])
 
     def holds(self, outcome: Outcome, number: int, placement: str, thorough: bool) -> bool:
-        """Whether result `number` lies as `placement` says. `thorough` rules out rounding even for a large error."""
+        """Whether result `number` has this placement. `thorough` rules out rounding even for a large error."""
         fit = self.fit(outcome, number, placement)
         if fit is Fit.NEAR or (fit is Fit.WRONG and thorough and self.expected[number].dtype.kind in "fc"):
             return self._is_rounding(outcome, number, placement, fit)
         return fit is Fit.RIGHT
 
     def _is_rounding(self, outcome: Outcome, number: int, placement: str, fit: Fit) -> bool:
-        """Rounding errors shrink in float64, and a wrong rule's error stays."""
+        """Whether a mismatch is only rounding. That shrinks in float64, and a wrong rule's error stays."""
         if wide := self._widened:
             inputs = [tuple(map(_widen, tensors)) for tensors in outcome.inputs]
             kernels = [wide.kernel if kernel is self.kernel else kernel for kernel in outcome.kernels]
@@ -237,8 +238,8 @@ class Trial:
         except Refused:
             return None
 
-    def fit(self, outcome: Outcome, number: int, placement: str, leeway: float = 0) -> Fit:
-        """`leeway` is an error that any element may have, as a share of the largest."""
+    def fit(self, outcome: Outcome, number: int, placement: str, tolerance: float = 0) -> Fit:
+        """How well result `number` fits a placement. `tolerance` is relative to its largest element."""
         if placement == UNPLACED:
             return Fit.RIGHT
         parts = [results[number] for results in outcome.results]
@@ -252,12 +253,12 @@ class Trial:
         is_additive = "P(sum)" in outcome.placements or "P(avg)" in outcome.placements
         if is_partial(placement):
             try:
-                return _compare(reduced(placement, parts), wanted[0], parts, is_additive, leeway)
+                return _compare(reduced(placement, parts), wanted[0], parts, is_additive, tolerance)
             except TypeError:  # bitwise on floats
                 return Fit.WRONG
         worst = Fit.RIGHT
         for part, goal in zip(parts, wanted):
-            if goal.size and (worst := max(worst, _compare(part, goal, (), is_additive, leeway))) is Fit.WRONG:
+            if goal.size and (worst := max(worst, _compare(part, goal, (), is_additive, tolerance))) is Fit.WRONG:
                 break
         return worst
 
@@ -293,29 +294,26 @@ def _widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(_WIDER.get(DTYPES[dtype_name(tensor.dtype)].kind, tensor.dtype))
 
 
-def _compare(got: Array, goal: Array, parts: Sequence[Array], is_additive: bool, leeway: float) -> Fit:
+def _compare(got: Array, goal: Array, parts: Sequence[Array], is_additive: bool, tolerance: float) -> Fit:
     if got.dtype == goal.dtype and got.tobytes() == goal.tobytes():
         return Fit.RIGHT
     if goal.dtype.kind not in "fc":
         return Fit.RIGHT if (got == goal).all() else Fit.WRONG
     first = goal.item(0)
-    if not leeway and abs(got.item(0) - first) > 0.5 + abs(first) and abs(first) < math.inf:
+    if not tolerance and abs(got.item(0) - first) > 0.5 + abs(first) and abs(first) < math.inf:
         return Fit.WRONG  # most placements that are tried end here
     error, size = np.abs(got - goal), np.abs(goal)
     if not np.isfinite(largest := error.max()):
         # With parts of either sign, one rank's infinity meets another's, whatever the rule.
-        alike = (
-            ~np.isfinite(got)
-            if is_additive or goal.dtype.kind == "c"
-            else (got == goal) | np.isnan(got) & np.isnan(goal)
-        )
+        any_kind_matches = is_additive or goal.dtype.kind == "c"
+        alike = ~np.isfinite(got) if any_kind_matches else (got == goal) | np.isnan(got) & np.isnan(goal)
         finite = np.isfinite(goal)
         if not np.where(finite, np.isfinite(error), alike).all():
             return Fit.WRONG
         error, size = np.where(finite, error, 0), np.where(finite, size, 0)
         parts, largest = (), error.max()
     scale = max(size.max(), 1)
-    if largest <= leeway * scale or largest == 0:
+    if largest <= tolerance * scale or largest == 0:
         return Fit.RIGHT
     if largest > 0.05 * scale:
         return Fit.WRONG

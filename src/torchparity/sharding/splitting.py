@@ -39,7 +39,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 @cache
 def grid_of(dtype: str) -> tuple[float, float]:
-    """A step, and the size up to which its multiples stay exact when the offsets of eight ranks are added."""
+    """The values that split exactly: a step, and the size up to which its multiples survive eight ranks' offsets."""
     facts = DTYPES[dtype]
     if facts.kind == "int":
         return 1, facts.highest // 4
@@ -47,8 +47,8 @@ def grid_of(dtype: str) -> tuple[float, float]:
 
 
 @cache
-def _dice(ranks: int, step: float, most: int, dtype: str) -> Array:
-    """For each rank and element: 1 if it is the element's owner, an offset, and a gap.
+def _random_table(ranks: int, step: float, most: int, dtype: str) -> Array:
+    """Random numbers for making partials. For each rank and element: 1 if it owns the element, an offset, and a gap.
 
     The offsets of an element add up to zero, and the owner's gap is zero.
     """
@@ -83,18 +83,18 @@ class Splitter:
             return None
         values = self._values = self._prepare() if self._values is None else self._values
         # Seeding a generator would cost more than the split.
-        chance = zlib.crc32(f"{placement}{ranks} {seed}".encode())
-        step = 1 if simple or chance % 4 == 0 else grid_of(self._dtype)[0]  # coarse steps make ties
-        dice = _dice(ranks, step, 2 if simple else (1, 4, 8)[chance % 3], values.dtype.char)
+        hashed = zlib.crc32(f"{placement}{ranks} {seed}".encode())
+        step = 1 if simple or hashed % 4 == 0 else grid_of(self._dtype)[0]  # coarse steps make ties
+        draws = _random_table(ranks, step, 2 if simple else (1, 4, 8)[hashed % 3], values.dtype.char)
         if values.size < _POOL // 2:
-            start = (chance >> 4) % (_POOL - values.size)
-            dice = dice[:, :, start : start + values.size]
+            start = (hashed >> 4) % (_POOL - values.size)
+            draws = draws[:, :, start : start + values.size]
         else:
-            dice = dice[:, :, np.random.default_rng(chance).integers(_POOL, size=values.size)]
+            draws = draws[:, :, np.random.default_rng(hashed).integers(_POOL, size=values.size)]
         if self._is_on_grid and placement in PARTIALS:
-            parts = _parts_on_grid(values, placement, dice)
+            parts = _parts_on_grid(values, placement, draws)
         else:
-            parts = self._parts_of_any(values, placement, dice)
+            parts = self._parts_of_any(values, placement, draws)
         stacked = torch.from_numpy(parts.astype(values.dtype, copy=False).reshape(ranks, *tensor.shape))
         return (stacked if stacked.dtype is tensor.dtype else stacked.to(tensor.dtype)).unbind()
 
@@ -110,12 +110,12 @@ class Splitter:
         self._is_on_grid = bool(self._on_grid.all())
         return values
 
-    def _parts_of_any(self, values: Array, placement: str, dice: Array) -> Array:
+    def _parts_of_any(self, values: Array, placement: str, draws: Array) -> Array:
         facts, on_grid = DTYPES[self._dtype], self._on_grid
-        owner, offset, gap = dice[0] == 1, dice[1], dice[2].real
+        owner, offset, gap = draws[0] == 1, draws[1], draws[2].real
         if placement in ADDITIVE:
             # Powers of two are exact: x is 2x plus -x, and the mean of 4x, -2x and any number of x.
-            multiple = (dice[0] - dice[0][np.arange(len(owner)) - 1]) * (1 if placement == "P(sum)" else 3)
+            multiple = (draws[0] - draws[0][np.arange(len(owner)) - 1]) * (1 if placement == "P(sum)" else 3)
             is_scalable = (np.abs(values * 1.0) < facts.highest / 8) & (facts.lowest < 0)
             holders = owner if placement == "P(sum)" else owner | np.isfinite(values)
             held = np.where(holders, values, 0)
@@ -135,8 +135,8 @@ class Splitter:
         return np.where(owner, values, values | bits if placement == "P(band)" else values & bits)
 
 
-def _parts_on_grid(values: Array, placement: str, dice: Array) -> Array:
-    owner, offset, gap = dice
+def _parts_on_grid(values: Array, placement: str, draws: Array) -> Array:
+    owner, offset, gap = draws
     if placement in ADDITIVE:
         return np.asarray((values * owner if placement == "P(sum)" else values) + offset)
     return np.asarray(values - gap if placement == "P(max)" else values + gap)

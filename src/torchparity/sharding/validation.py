@@ -1,5 +1,6 @@
-"""One operator's verdicts. This runs in the lane, and leaves every kernel to the worker."""
+"""Validating one operator's rules: choosing samples and giving verdicts. Every kernel runs in a worker process."""
 
+import cmath
 import itertools
 import time
 from collections.abc import Callable, Iterable
@@ -14,8 +15,8 @@ from torchparity.sharding import conditions
 from torchparity.sharding.conditions import Condition
 from torchparity.sharding.counterexample import Request, describe_call, explain
 from torchparity.sharding.dtensor_internals import DECOMPOSITION
-from torchparity.sharding.examination import Evidence, Failure, Job, Skipped, examine, introduce, is_pointwise
-from torchparity.sharding.ledger import Ledger
+from torchparity.sharding.evidence_table import EvidenceTable
+from torchparity.sharding.examination import Evidence, Failure, Job, Skipped, describe_operator, examine, is_pointwise
 from torchparity.sharding.notation import REPLICATED, Placements, Rule
 from torchparity.sharding.results import Counterexample, OperatorResult, Options, RuleResult, Verdict
 from torchparity.sharding.samples import Sampler, structure_of
@@ -33,7 +34,7 @@ _FRESH_ROWS = (12, 12, 36, 72)
 _ROUNDS = 4
 _MOST_BASES = 6
 # Each costs several new workers, or a long wait.
-_MOST_LOSSES = 8
+_MOST_CRASHES = 8
 
 Answer = list[Evidence] | Skipped | Observation
 
@@ -46,7 +47,7 @@ class _Hypothesis(NamedTuple):
 
 class _Claim(NamedTuple):
     condition: Condition
-    # The size of the ledger when the condition was chosen.
+    # The size of the table when the condition was chosen.
     since: int
 
 
@@ -54,15 +55,15 @@ class Validation:
     def __init__(self, op: str, seeds: list[Call], options: Options, worker: Sandbox) -> None:
         self._op, self._seeds, self._options, self._worker = op, seeds, options, worker
         self._result = OperatorResult(op)
-        self._ledger = Ledger()
+        self._table = EvidenceTable()
         self._rng = Random(f"{op} {options.seed}")
         self._roots: list[Call] = []
-        self._losses = 0
+        self._crashes = 0
         self._refusal = "its samples are too large"
 
     def run(self) -> OperatorResult:
         started = time.monotonic()
-        result: OperatorResult = ask(self._worker, introduce, self._op)
+        result: OperatorResult = ask(self._worker, describe_operator, self._op)
         self._result = result
         if result.has_handler:  # which may well cover what the rules lack
             self._options = replace(self._options, incorrect_only=True)
@@ -70,8 +71,8 @@ class Validation:
             result.not_compared = "there is no sample of it; `torchparity.add_sample` in an --import file gives one"
         if not result.not_compared:
             self._sampler = Sampler(self._op, self._seeds, self._options)
-            self._survey()
-            self._give_verdicts(self._settle())
+            self._test_samples()
+            self._give_verdicts(self._find_conditions())
             result.not_compared = self._why_not_compared()
         result.seconds = time.monotonic() - started
         return result
@@ -88,7 +89,7 @@ class Validation:
             return "its rules use placements that cannot be simulated"
         return "DTensor has no sharding rule for it but to replicate everything"
 
-    def _survey(self) -> None:
+    def _test_samples(self) -> None:
         """Test the registered rules on every sample, and look for others on the first ones."""
         most = self._options.max_samples or self._usual_samples()
         seeds = iter(self._sampler.seeds())
@@ -115,19 +116,19 @@ class Validation:
             jobs = [self._job(root, search=number < room) for number, root in enumerate(batch)]
             for job, answer in zip(jobs, self._worker.run("call", jobs, examine)):
                 if isinstance(answer, Observation):
-                    answer = self._after_a_loss(job, answer)
-                if self._take(answer):
+                    answer = self._isolate_crash(job, answer)
+                if self._add_answer(answer):
                     self._roots.append(job.root)
                     self._result.samples += 1
-            if self._result.skipped.total() > 3 * wanted or self._losses > _MOST_LOSSES:
+            if self._result.skipped.total() > 3 * wanted or self._crashes > _MOST_CRASHES:
                 return
 
-    def _after_a_loss(self, job: Job, loss: Observation) -> Answer:
-        """The worker died or hung. That is a rule's fault only if the whole call runs, and that rule's ranks don't."""
+    def _isolate_crash(self, job: Job, crash: Observation) -> Answer:
+        """Finds out why the worker died or hung. A rule is at fault only if the whole call runs and its ranks don't."""
         if job.search and not isinstance(answer := self._examine(job._replace(search=False)), Observation):
             return answer  # shapes that don't match can kill a kernel, and the search tries many
-        self._losses += 1
-        found = loss if self._losses > _MOST_LOSSES else self._examine(job._replace(search=False, dry=True))
+        self._crashes += 1
+        found = crash if self._crashes > _MOST_CRASHES else self._examine(job._replace(search=False, dry=True))
         for evidence in found if isinstance(found, list) else ():
             options, table = replace(job.options, world_sizes=(evidence.ranks,)), evidence.survivors[None]
             for inputs in list(table):
@@ -150,106 +151,105 @@ class Validation:
     def _job(self, root: Call, **details: Any) -> Job:
         return Job(self._op, root, self._options, self._rng.getrandbits(24), **details)
 
-    def _take(self, answer: Answer) -> bool:
+    def _add_answer(self, answer: Answer) -> bool:
         if isinstance(answer, Observation):
-            self._result.skipped[f"the process that ran it {_ending(answer)}"] += 1
+            self._result.skipped[f"the process that ran it {_describe_crash(answer)}"] += 1
         elif isinstance(answer, Skipped) and answer.invalid:
             self._refusal = answer.reason
         elif isinstance(answer, Skipped):
             self._result.skipped[answer.reason] += 1
         else:
             for evidence in answer:
-                self._ledger.add(evidence)
+                self._table.add(evidence)
             return bool(answer)
         return False
 
-    def _settle(self) -> dict[_Hypothesis, Condition]:
+    def _find_conditions(self) -> dict[_Hypothesis, Condition]:
         """Choose each rule's widest condition, try to refute it on new samples, and choose again where that worked."""
-        ledger = self._ledger
-        failing = {rule for evidence in ledger.evidence for rule in evidence.failures}
-        open_ones = [_Hypothesis(rule, True) for rule in sorted(failing)]
-        open_ones += [
-            _Hypothesis(rule, False) for rule in ([] if self._options.incorrect_only else sorted(ledger.proposals))
-        ]
+        table = self._table
+        failing = {rule for evidence in table.evidence for rule in evidence.failures}
+        hypotheses = [_Hypothesis(rule, True) for rule in sorted(failing)]
+        if not self._options.incorrect_only:
+            hypotheses += [_Hypothesis(rule, False) for rule in sorted(table.proposals)]
         claims: dict[_Hypothesis, _Claim] = {}
         for turn in range(_ROUNDS):
-            doubtful = {}
-            for hypothesis in open_ones:
+            unconfirmed = {}
+            for hypothesis in hypotheses:
                 condition = self._widest(hypothesis)
                 if condition is None:
                     claims.pop(hypothesis, None)
                     continue
                 if hypothesis not in claims or claims[hypothesis].condition != condition:
                     is_last = turn == _ROUNDS - 1 and hypothesis in claims
-                    if not (is_last and self._stands(hypothesis, claims[hypothesis])):
-                        claims[hypothesis] = _Claim(condition, ledger.size)
+                    if not (is_last and self._is_confirmed(hypothesis, claims[hypothesis])):
+                        claims[hypothesis] = _Claim(condition, table.size)
                 claim = claims[hypothesis]
-                if not self._stands(hypothesis, claim) and self._is_the_cause(hypothesis, claim):
-                    doubtful[hypothesis] = claims[hypothesis].condition
-            if not doubtful:
+                if not self._is_confirmed(hypothesis, claim) and self._is_the_cause(hypothesis, claim):
+                    unconfirmed[hypothesis] = claims[hypothesis].condition
+            if not unconfirmed:
                 break
-            self._challenge(doubtful)
-        return {hypothesis: claim.condition for hypothesis, claim in claims.items() if self._stands(hypothesis, claim)}
+            self._try_to_refute(unconfirmed)
+        return {each: claim.condition for each, claim in claims.items() if self._is_confirmed(each, claim)}
 
-    def _standing(self, hypothesis: _Hypothesis) -> tuple[int, int, int]:
+    def _rows_for(self, hypothesis: _Hypothesis) -> tuple[int, int, int]:
         """The rows that speak against it, those that it is meant for, and all in which the rule held."""
-        record = self._ledger.record(hypothesis.rule)
+        rule_rows = self._table.rows_of(hypothesis.rule)
         if hypothesis.is_registered:
-            return record.failed & record.registered, record.telling & record.registered, record.held
-        return record.failed, self._ledger.proposals[hypothesis.rule], record.held
+            return rule_rows.failed & rule_rows.registered, rule_rows.informative & rule_rows.registered, rule_rows.held
+        return rule_rows.failed, self._table.proposals[hypothesis.rule], rule_rows.held
 
     def _widest(self, hypothesis: _Hypothesis) -> Condition | None:
         rule = hypothesis.rule
-        against, wanted, held = self._standing(hypothesis)
+        against, wanted, held = self._rows_for(hypothesis)
         if not wanted or (against and set(rule.outputs) == {REPLICATED} and not hypothesis.is_registered):
             return None  # an input that is sometimes ignored is no reason for a rule
-        return conditions.widest(self._ledger.facts(rule.inputs), against, wanted, held)
+        return conditions.widest(self._table.facts(rule.inputs), against, wanted, held)
 
-    def _stands(self, hypothesis: _Hypothesis, claim: _Claim) -> bool:
-        against, wanted, held = self._standing(hypothesis)
-        meeting = self._ledger.meeting(hypothesis.rule.inputs, claim.condition)
-        fresh = (held & meeting) >> claim.since
+    def _is_confirmed(self, hypothesis: _Hypothesis, claim: _Claim) -> bool:
+        against, wanted, held = self._rows_for(hypothesis)
+        satisfying = self._table.satisfying(hypothesis.rule.inputs, claim.condition)
+        fresh = (held & satisfying) >> claim.since
         is_tested = fresh.bit_count() >= _FRESH_ROWS[len(claim.condition)]
-        return not against & meeting and bool(wanted & meeting) and is_tested and self._is_the_cause(hypothesis, claim)
+        is_unrefuted = not against & satisfying and bool(wanted & satisfying)
+        return is_unrefuted and is_tested and self._is_the_cause(hypothesis, claim)
 
     def _is_the_cause(self, hypothesis: _Hypothesis, claim: _Claim) -> bool:
         """Undoing any one fact must break the rule, or the fact only happened to go with whatever makes it hold."""
-        inputs, record = hypothesis.rule.inputs, self._ledger.record(hypothesis.rule)
+        inputs, rule_rows = hypothesis.rule.inputs, self._table.rows_of(hypothesis.rule)
         for fact in set(claim.condition) - {conditions.NO_NAN, conditions.NO_INFINITY}:
             others = tuple(other for other in claim.condition if other != fact)
-            undone = (self._ledger.meeting(inputs, others) & ~self._ledger.meeting(inputs, (fact,))) >> claim.since
-            held, failed = (undone & rows >> claim.since for rows in (record.telling, record.failed))
+            undone = (self._table.satisfying(inputs, others) & ~self._table.satisfying(inputs, (fact,))) >> claim.since
+            held, failed = (undone & rows >> claim.since for rows in (rule_rows.informative, rule_rows.failed))
             if held.bit_count() > failed.bit_count():
                 return False
         return True
 
-    def _challenge(self, doubtful: dict[_Hypothesis, Condition]) -> None:
-        """Try each on the samples that haven't seen its inputs yet, and around samples on which it held."""
-        ledger = self._ledger
-        focus = frozenset((hypothesis.rule.inputs, condition) for hypothesis, condition in doubtful.items())
+    def _try_to_refute(self, unconfirmed: dict[_Hypothesis, Condition]) -> None:
+        """Try each hypothesis on samples that haven't seen its input placements, and near those on which it held."""
+        table = self._table
+        focus = frozenset((hypothesis.rule.inputs, condition) for hypothesis, condition in unconfirmed.items())
         tried: dict[Any, set[Placements]] = {}
-        for evidence in ledger.evidence:
+        for evidence in table.evidence:
             tried.setdefault(structure_of(evidence.root), set()).update(evidence.survivors[None])
         jobs = []
         for root in self._roots:
             seen = tried[structure_of(root)]
             if unseen := frozenset(entry for entry in focus if entry[0] not in seen):
                 jobs.append(self._job(root, focus=unseen))
-        for base, entries in self._bases(doubtful):
+        for base, entries in self._bases(unconfirmed):
             jobs += [self._job(root, focus=entries) for root in self._sampler.neighbours(base)]
         for answer in self._worker.run("call", jobs, examine):
             if not isinstance(answer, Skipped):
-                self._take(answer)
+                self._add_answer(answer)
 
-    def _bases(self, doubtful: dict[_Hypothesis, Condition]) -> list[tuple[Call, frozenset[Any]]]:
-        """Few samples, so that each hypothesis held on one of them."""
+    def _bases(self, unconfirmed: dict[_Hypothesis, Condition]) -> list[tuple[Call, frozenset[Any]]]:
+        """A few samples to vary, chosen so that each hypothesis held on one of them."""
         roots: dict[int, Call] = {}
         support: dict[int, set[tuple[Placements, Condition]]] = {}
-        for hypothesis, condition in doubtful.items():
+        for hypothesis, condition in unconfirmed.items():
             inputs = hypothesis.rule.inputs
-            for evidence, _ in self._ledger.rows(
-                self._standing(hypothesis)[1] & self._ledger.meeting(inputs, condition)
-            ):
+            _, wanted, _ = self._rows_for(hypothesis)
+            for evidence, _ in self._table.rows(wanted & self._table.satisfying(inputs, condition)):
                 roots[id(evidence.root)] = evidence.root
                 support.setdefault(id(evidence.root), set()).add((inputs, condition))
         left = set().union(*support.values())
@@ -262,36 +262,36 @@ class Validation:
             left -= support[key]
         return bases
 
-    def _give_verdicts(self, settled: dict[_Hypothesis, Condition]) -> None:
-        ledger, result = self._ledger, self._result
-        if any(evidence.failures for evidence in ledger.evidence):
+    def _give_verdicts(self, found_conditions: dict[_Hypothesis, Condition]) -> None:
+        table, result = self._table, self._result
+        if any(evidence.failures for evidence in table.evidence):
             self._worker.refresh()  # a failure counts only if it comes back in a process that ran no odd shapes
-        for rule in ledger.registered():
-            record = ledger.record(rule)
-            failures = [evidence.failures[rule] for evidence in ledger.evidence if rule in evidence.failures]
-            if not failures and record.held & record.registered:
-                self._add(rule, "correct", None, record.held & record.registered)
+        for rule in table.registered():
+            rule_rows = table.rows_of(rule)
+            failures = [evidence.failures[rule] for evidence in table.evidence if rule in evidence.failures]
+            if not failures and rule_rows.held & rule_rows.registered:
+                self._add(rule, "correct", None, rule_rows.held & rule_rows.registered)
             elif failures and (counterexample := self._counterexample(rule, failures)):
-                condition = settled.get(_Hypothesis(rule, True))
-                self._add(rule, "incorrect", condition, record.failed & record.registered, counterexample)
+                condition = found_conditions.get(_Hypothesis(rule, True))
+                self._add(rule, "incorrect", condition, rule_rows.failed & rule_rows.registered, counterexample)
             elif failures or not rule.can_be_simulated:
                 result.untested_rules.append(str(rule))
-        for hypothesis, condition in settled.items():
+        for hypothesis, condition in found_conditions.items():
             if not hypothesis.is_registered:
-                rows = self._standing(hypothesis)[2] & ledger.meeting(hypothesis.rule.inputs, condition)
+                rows = self._rows_for(hypothesis)[2] & table.satisfying(hypothesis.rule.inputs, condition)
                 self._add(hypothesis.rule, "missing", condition, rows)
 
     def _counterexample(self, rule: Rule, failures: list[Failure]) -> Counterexample | None:
-        """From a plain failure if there is one: wrong numbers, on few ranks, without empty tensors or NaN."""
+        """A counterexample from the plainest failure: wrong numbers, on few ranks, without empty tensors or NaN."""
 
-        def oddness(failure: Failure) -> tuple[Any, ...]:
+        def unusualness(failure: Failure) -> tuple[Any, ...]:
             tensors = [tensor for _, tensor in failure.root.tensors()]
-            is_finite = all(value - value == 0 for tensor in tensors for value in tensor.values)
+            is_finite = all(cmath.isfinite(value) for tensor in tensors for value in tensor.values)
             shortest = min((size for tensor in tensors for size in tensor.shape), default=0)
             is_short = shortest < failure.ranks and not failure.raised
             return bool(failure.death), failure.raised, not is_finite, is_short, failure.ranks, failure.root.numel
 
-        for failure in sorted(failures, key=oddness)[:3]:
+        for failure in sorted(failures, key=unusualness)[:3]:
             (found,) = self._worker.run("call", [Request(self._op, rule, failure, self._options)], explain)
             if isinstance(found, Counterexample):
                 return found
@@ -305,30 +305,22 @@ class Validation:
         rows: int,
         counterexample: Counterexample | None = None,
     ) -> None:
-        evidence = [row.evidence for row in self._ledger.rows(rows)]
+        evidence = [row.evidence for row in self._table.rows(rows)]
         calls = list({structure_of(each.call): each.call for each in evidence}.values())
         shown = 0 if verdict == "correct" else len(calls) if self._options.repros < 0 else self._options.repros
-        self._result.rules.append(
-            RuleResult(
-                self._op,
-                str(rule),
-                verdict,
-                conditions.spell(condition or ()),
-                sorted({each.ranks for each in evidence}),
-                len(calls),
-                counterexample,
-                [describe_call(call, with_shapes=True) for call in calls[:shown]],
-            )
-        )
+        world_sizes, spelt = sorted({each.ranks for each in evidence}), conditions.spell(condition or ())
+        repros = [describe_call(call, with_shapes=True) for call in calls[:shown]]
+        result = RuleResult(self._op, str(rule), verdict, spelt, world_sizes, len(calls), counterexample, repros)
+        self._result.rules.append(result)
 
 
 def ask(worker: Sandbox, function: Callable[[Any], Any], item: Any = None) -> Any:
-    """For a job that runs no kernel, and so has no excuse for dying."""
+    """Runs `function(item)` in the worker. It must run no kernel, since a crash here ends the whole run."""
     (answer,) = worker.run("call", [item], function)
     if isinstance(answer, Observation):
         raise TorchparityError(f"The worker {answer.message} in {function.__name__}.\n{answer.log}".strip())
     return answer
 
 
-def _ending(death: Observation) -> str:
+def _describe_crash(death: Observation) -> str:
     return f"{death.message}: {death.log.splitlines()[-1]}" if death.log else death.message

@@ -13,7 +13,7 @@ _REMEMBERED = 1024
 
 
 class Chooser:
-    """For one operator. Choosing costs more than a small kernel, so choices are remembered."""
+    """Chooses one operator's rules, and caches each choice, since choosing costs more than a small kernel."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -49,7 +49,7 @@ def _choose(rules: list[Rule], specs: dict[Key, Spec], written: list[Spec]) -> l
 
 
 def _kind(partial: Placement) -> Placement:
-    """Only reductions of one kind commute."""
+    """The kind of a partial, with sums and averages as one. Only reductions of one kind commute."""
     return LINEAR[0] if partial in LINEAR else partial
 
 

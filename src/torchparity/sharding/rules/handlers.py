@@ -29,7 +29,7 @@ from torchparity.sharding.rules.torch_internals import Handler, Operator, Spec, 
 
 
 def handler(op: Operator, rules: Rules, functional: Operator) -> Handler:
-    """An `out=` overload runs as `functional`, and its results are copied."""
+    """A DTensor handler for `op`. An `out=` overload runs as `functional`, and its results are copied."""
     parameters = torch_internals.parameters(op)
     outs = torch_internals.outs(op)
     updated = [p.name for p in parameters if p.alias_info and p.alias_info.is_write and not p.is_out]
@@ -116,7 +116,7 @@ def _whole_shape(
 
 
 def _moved(op: Operator, part: torch.Tensor, source: Spec, target: Spec) -> torch.Tensor:
-    """DTensor makes a partial sum by dividing, which rounds. Here one rank keeps the value, and the rest get zeros."""
+    """Redistributes a part. For a partial sum one rank keeps the value, where DTensor would divide it, and round."""
     if torch_internals.is_same_layout(source, target):
         return part
     pairs = list(enumerate(zip(source.placements, target.placements)))

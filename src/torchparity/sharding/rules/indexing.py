@@ -59,7 +59,7 @@ def _selection(arguments: Arguments) -> _Selection | None:
     has_mask = len(touched) > len(addressed)
     # Indices side by side leave their dimensions in place. With a slice between them, those come first.
     first = touched[0] if touched[-1] - touched[0] < len(touched) else 0
-    dims = range(first, first + max(len(shape), has_mask))
+    dims = range(first, first + max(len(shape), 1 if has_mask else 0))
     others = [dim for dim in range(len(subject)) if dim not in touched]
     untouched = {dim: place if place < first else place + len(dims) for place, dim in enumerate(others)}
     return _Selection(untouched, addressed, integers, dims, None if has_mask else shape)

@@ -36,7 +36,7 @@ def on_own_part(rank: Rank, indices: Indices, write: Callable[[torch.Tensor, Ind
     """`indices` are global, by sharded dimension. `write` gets a part of `self`, and indices into that."""
     part, offsets = rank["self"], rank.offsets("self")
     own = tuple(slice(length) for length in part.shape)
-    grown = part.new_zeros([length + (dim in indices) for dim, length in enumerate(part.shape)])
+    grown = part.new_zeros([length + 1 if dim in indices else length for dim, length in enumerate(part.shape)])
     grown[own] = part
     local = {}
     for dim, index in indices.items():

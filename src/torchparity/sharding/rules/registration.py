@@ -44,7 +44,7 @@ _FAMILIES: dict[str, Rules] = {
 _LEFT_TO_TORCH = frozenset({"flip.default"})
 # DTensor's registered rule for these and their `out=` forms is wrong or absent, and is replaced. It stays for the
 # others, whose handlers allow all that it does. Decompositions read these rules, and `torchparity sharding` tests them.
-_MENDED_RULES = """
+_REPLACED_RULES = """
     index.Tensor index_put.default index_put_.default _index_put_impl_.default index_select.default
     index_add.default index_add_.default index_copy.default index_copy_.default
     masked_fill.Scalar masked_fill.Tensor masked_fill_.Tensor embedding_dense_backward.default
@@ -60,7 +60,7 @@ def register() -> None:
             op = _operator(name)
             if name not in _LEFT_TO_TORCH:
                 handlers[op] = handler(op, rules, _operator(names[0]))
-            if (names[0] if torch_internals.outs(op) else name) in _MENDED_RULES:
+            if (names[0] if torch_internals.outs(op) else name) in _REPLACED_RULES:
                 torch_internals.set_strategy(op, partial(_rows, op, rules))
     torch_internals.set_handlers(handlers)
     torch_internals.forget_cached_decisions()

@@ -70,7 +70,7 @@ def _is_list(value: object) -> bool:
 
 
 def applicable(rules: Rules, arguments: Arguments) -> list[Rule]:
-    """An invalid call is left without rules, so that it runs replicated and every rank raises the kernel's error."""
+    """The rules that fit a call. An invalid one gets none, so it runs replicated and every rank raises alike."""
     tensors = operands(arguments)
     return [rule for rule in rules(arguments) if _fits(rule, tensors)]
 
@@ -111,12 +111,12 @@ def aligned(tensors: dict[Key, Any], shape: Sequence[int], dim: int) -> dict[Key
 
 
 def passing(partials: Iterable[Placement], *keys: Key) -> Iterator[Rule]:
-    """The result is partial in the way that all of these tensors are."""
+    """Rules that pass each of these partials from all of the tensors `keys` to the result."""
     return (Rule(dict.fromkeys(keys, partial), (partial,)) for partial in partials)
 
 
 def filling(value: Any) -> Iterator[Rule]:
-    """For a result whose elements come from `self` or from `value`. A number would be summed once for each rank."""
+    """Rules for partials, where each element comes from `self` or `value`. A number would be summed once a rank."""
     if torch_internals.is_tensor_like(value):
         return passing(ANY_PARTIAL, "self", "value")
     return passing((partial for partial in ANY_PARTIAL if partial not in NEUTRAL or value == NEUTRAL[partial]), "self")

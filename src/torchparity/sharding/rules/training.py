@@ -36,7 +36,7 @@ def _over_samples(arguments: Arguments) -> Iterator[dict[Key, Placement]]:
     scores, target = arguments["self"].shape, arguments["target"].shape
     if len(scores) > 1 and scores[1] and (scores[0], *scores[2:]) == tuple(target):
         for dim in range(len(target)):
-            yield {"self": Shard(dim + bool(dim)), "target": Shard(dim)}
+            yield {"self": Shard(dim + 1 if dim else 0), "target": Shard(dim)}
 
 
 def _mean_of_all_ranks(rank: Rank) -> tuple[torch.Tensor, torch.Tensor]:

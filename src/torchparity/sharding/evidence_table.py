@@ -22,27 +22,27 @@ class Row(NamedTuple):
     broken: str | None
 
 
-class Record(NamedTuple):
-    """Rows, as bit masks."""
+class RuleRows(NamedTuple):
+    """Sets of rows for one rule, as bit masks."""
 
     held: int
     failed: int
     registered: int
-    # Held, and where that means something: the tensors are of some size, and the values matter.
-    telling: int
+    # The rows of `held` that are not trivial: no dimension or shard is tiny, and the result depends on the values.
+    informative: int
 
 
-class Ledger:
+class EvidenceTable:
     def __init__(self) -> None:
         self.evidence: list[Evidence] = []
-        # For each rule, the telling rows in which it held while its inputs had no rule.
+        # For each rule, the informative rows in which it held while its inputs had no rule.
         self.proposals: dict[Rule, int] = defaultdict(int)
         self._rows: list[Row] = []
         self._facts: dict[str, int] = defaultdict(int)
         self._shard_facts: dict[Placements, dict[str, int]] = defaultdict(lambda: defaultdict(int))
         # The rows in which these inputs were tried, by their number.
         self._tried: dict[Placements, list[int]] = defaultdict(list)
-        self._telling: dict[Placements, int] = defaultdict(int)
+        self._informative: dict[Placements, int] = defaultdict(int)
 
     @property
     def size(self) -> int:
@@ -54,7 +54,7 @@ class Ledger:
         facts = conditions.facts_of_call(call, inputs)
         shapes = [tensor.shape for _, tensor in inputs]
         largest = max((tensor for _, tensor in inputs), key=lambda tensor: tensor.numel)
-        is_roomy = evidence.varied and 1 not in largest.shape and not any(0 in shape for shape in shapes)
+        is_nontrivial = evidence.varied and 1 not in largest.shape and not any(0 in shape for shape in shapes)
         shard_facts = {p: conditions.facts_of_shards(call, inputs, p, evidence.ranks) for p in evidence.survivors[None]}
         for broken, table in evidence.survivors.items():
             number, bit = len(self._rows), 1 << len(self._rows)
@@ -66,8 +66,8 @@ class Ledger:
                 about_shards = shard_facts[placements]
                 for fact in about_shards:
                     self._shard_facts[placements][fact] |= bit
-                if is_roomy and (not about_shards or "no empty shard" in about_shards):
-                    self._telling[placements] |= bit
+                if is_nontrivial and (not about_shards or "no empty shard" in about_shards):
+                    self._informative[placements] |= bit
                     self._propose(evidence, placements, table[placements], bit)
 
     def rows(self, mask: int) -> Iterator[Row]:
@@ -76,7 +76,7 @@ class Ledger:
     def registered(self) -> list[Rule]:
         return sorted({rule for evidence in self.evidence for rule in evidence.registered})
 
-    def record(self, rule: Rule) -> Record:
+    def rows_of(self, rule: Rule) -> RuleRows:
         held = failed = registered = 0
         for number in self._tried.get(rule.inputs, ()):
             evidence, broken = self._rows[number]
@@ -87,13 +87,13 @@ class Ledger:
                 else:
                     failed |= 1 << number
                 registered |= is_registered << number
-        return Record(held, failed, registered, held & self._telling[rule.inputs])
+        return RuleRows(held, failed, registered, held & self._informative[rule.inputs])
 
     def facts(self, inputs: Placements) -> dict[str, int]:
         shards = self._shard_facts[inputs]
         return dict(sorted((self._facts | shards).items(), key=lambda item: conditions.precedence(item[0])))
 
-    def meeting(self, inputs: Placements, condition: Condition) -> int:
+    def satisfying(self, inputs: Placements, condition: Condition) -> int:
         mask = -1
         for fact in condition:
             mask &= self._facts.get(fact, 0) | self._shard_facts[inputs].get(fact, 0)
@@ -109,7 +109,7 @@ class Ledger:
 
 
 def _places_an_ignored_input(evidence: Evidence, inputs: Placements) -> bool:
-    """An input that the results don't depend on may lie in any way, which would multiply every other rule."""
+    """An input that the results don't depend on may have any placement, which would multiply every other rule."""
     placed = [n for n, placement in enumerate(inputs) if placement != REPLICATED]
     for n in placed if len(placed) > 1 else ():
         alone = tuple(placement if position == n else REPLICATED for position, placement in enumerate(inputs))
@@ -119,7 +119,7 @@ def _places_an_ignored_input(evidence: Evidence, inputs: Placements) -> bool:
 
 
 def _best(placements: frozenset[str], is_boolean: bool) -> list[str]:
-    """A replicated result is also the mean, minimum and maximum of its copies, but that is no rule worth having."""
+    """The placements worth suggesting. A replicated result is trivially also the mean and extreme of its copies."""
     if REPLICATED in placements:
         return [REPLICATED]
     return sorted(p for p in placements if sharded_dim(p) is not None or (p in PARTIALS and not is_boolean))
