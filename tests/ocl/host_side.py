@@ -50,6 +50,8 @@ def many_results(x, index, tiny, lstm, cell):
     yield from (tiny * 2, tiny.double(), tiny.index_add(0, index, tiny), torch.full_like(tiny, 2.0**-140))
     for function in (lambda x: x @ x, lambda x: x.quantile(0.3, 0), lambda x: lstm(x)[0], cell):
         yield from with_two_derivatives(function, x)
+    leaf = x.clone().requires_grad_()
+    yield from torch.autograd.grad(cell(leaf).sum(), leaf)
     yield torch.func.grad(lambda x: cell(x).sum())(x)
 
 
@@ -66,6 +68,14 @@ def test_no_setting_for_the_cpu_changes_a_result_then_or_later(size, name):
     for results in (during, list(many_results(*arguments))):
         torch.testing.assert_close(results, expected, check_device=False)
         torch.testing.assert_close(results[:7], expected[:7], check_device=False, rtol=0, atol=0)
+
+
+def test_a_second_derivative_ignores_settings_that_the_first_did_not_have():
+    x, cell = torch.randn(5, 5).to("ocl").requires_grad_(), nn.GRUCell(5, 3).to("ocl")
+    (first,) = torch.autograd.grad(cell(x).sum(), x, create_graph=True)
+    expected = torch.autograd.grad(first.sum(), x, retain_graph=True)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(torch.autograd.grad(first.sum(), x), expected, rtol=0, atol=0)
 
 
 def test_the_users_own_cpu_calls_keep_their_settings():
@@ -109,10 +119,10 @@ def test_a_lowered_precision_is_off_in_the_fallback_and_back_afterwards():
     mkldnn.matmul.fp32_precision = "none"
     with torch.backends.flags(fp32_precision="tf32"):
         with PrecisionOfCpuProducts() as products:
-            with_two_derivatives(cell, x)
+            with_two_derivatives(cell, x), cell(x).sum().backward()
         assert (products.seen, is_precise(x).item(), is_precise(x.cpu()).item()) == ({"none"}, True, False)
         y = cell(x)
-        y.grad_fn.next_functions[0][0].register_prehook(lambda _: 1 / 0)
+        y.grad_fn.next_functions[0][0].register_hook(lambda *_: 1 / 0)  # inside the cell
         with pytest.raises(ZeroDivisionError):
             y.sum().backward()
         assert precisions() == {"tf32"}

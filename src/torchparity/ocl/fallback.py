@@ -178,6 +178,6 @@ def run_on_cpu_with_gradients(op: Operator, *args: Any, **kwargs: Any) -> Any:
     # A `torch.func` transform turns autocast on again for each part. With the input's own dtype, it casts nothing.
     with torch_internals.no_function_modes(), default_arithmetic(), autocast_to(args[0].dtype):
         _refuse_other_devices(op, dict(zip(_schema(op).names, args)))
-        result = op(*moved(args, CPU), **kwargs)
+        result = moved(op(*moved(args, CPU), **kwargs), tensors.DEVICE)
         isolate_backward(_tensors_in(result), [tensor for argument in args for tensor in _tensors_in(argument)])
-        return moved(result, tensors.DEVICE)
+        return result

@@ -18,8 +18,10 @@ from torchparity.ocl.torch_internals import count_dispatch_modes, is_autocast_on
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Tensors = Sequence[torch.Tensor | None]
 
 _SMALLEST_NORMAL = sys.float_info.min
+_FULL = ("none", "ieee")
 
 
 def _flushes_subnormals() -> bool:
@@ -40,8 +42,8 @@ class _FullPrecision:
     def __enter__(self) -> None:
         with self._lock:
             self._depth += 1
-            for setting in torch_internals.CPU_PRECISION_SETTINGS:
-                if (precision := torch_internals.get_precision(*setting)) not in ("none", "ieee"):
+            for setting in torch_internals.PRECISION_SETTINGS:
+                if (precision := torch_internals.get_precision(*setting)) not in _FULL:
                     self._cleared[setting] = precision
                     torch_internals.set_precision(*setting, "none")
 
@@ -51,6 +53,11 @@ class _FullPrecision:
             while self._cleared and not self._depth:
                 setting, precision = self._cleared.popitem()
                 torch_internals.set_precision(*setting, precision)
+
+    def is_needed(self) -> bool:
+        with self._lock:
+            precisions = (torch_internals.get_precision(*setting) for setting in torch_internals.PRECISION_SETTINGS)
+            return bool(self._cleared) or any(precision not in _FULL for precision in precisions)
 
 
 full_precision = _FullPrecision()
@@ -104,24 +111,38 @@ class _RunningNode(threading.local):
 running_node = _RunningNode()
 
 
-def isolate_backward(outputs: Sequence[torch.Tensor | None], inputs: Sequence[torch.Tensor | None]) -> None:
-    """Makes each autograd node between `inputs` and `outputs` run under `default_arithmetic`."""
-    boundary = {tensor.grad_fn for tensor in inputs if tensor is not None}
-    nodes: list[Any] = [tensor.grad_fn for tensor in outputs if tensor is not None]
+def isolate_backward(copies: Tensors, inputs: Tensors) -> None:
+    """Makes the autograd nodes between `inputs` and a composite operator's results run under `default_arithmetic`.
+
+    `copies` are those results, copied to the device. A hook on every node doubles the time of a small RNN, so they are
+    added only if a backward pass has other settings, or builds a graph for a later pass that may have them.
+    """
+    entries, boundary = _nodes_of(copies), _nodes_of(inputs)
+    results = [successor for node in entries for successor, _ in node.next_functions]
+
+    def hook_if_needed(incoming: Tensors) -> None:
+        if torch.is_grad_enabled() or is_autocast_on() or _flushes_subnormals() or full_precision.is_needed():
+            _hook_nodes(list(results), boundary)
+
+    for node in entries:
+        node.register_prehook(hook_if_needed)
+
+
+def _nodes_of(tensors: Tensors) -> list[Any]:
+    return [tensor.grad_fn for tensor in tensors if tensor is not None and tensor.grad_fn is not None]
+
+
+def _hook_nodes(nodes: list[Any], boundary: list[Any]) -> None:
     while nodes:
         node = nodes.pop()
         # A node without successors only accumulates the gradient of one of the user's leaves.
         if node is not None and node.next_functions and node not in boundary and __name__ not in node.metadata:
             node.metadata[__name__] = True
-            node.register_prehook(_before_node)
+            node.register_prehook(lambda _: running_node.context.enter_context(default_arithmetic()))
             node.register_hook(_after_node)
             nodes += [successor for successor, _ in node.next_functions]
 
 
-def _before_node(incoming: object) -> None:
-    running_node.context.enter_context(default_arithmetic())
-
-
-def _after_node(computed: Sequence[torch.Tensor | None], incoming: Sequence[torch.Tensor | None]) -> None:
+def _after_node(computed: Tensors, incoming: Tensors) -> None:
     running_node.context.close()
-    isolate_backward(computed, incoming)  # with `create_graph`, the node has made new ones
+    _hook_nodes(_nodes_of(computed), _nodes_of(incoming))  # with `create_graph`, the node has made new ones

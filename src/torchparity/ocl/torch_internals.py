@@ -33,7 +33,7 @@ is_autocast_on = torch._C._is_any_autocast_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 # The `fp32_precision` settings of `torch.backends` that reach the CPU. One that is "none" reads as its parent does, so
 # parents come first: once they are cleared, each setting shows its own value.
-CPU_PRECISION_SETTINGS = ("generic", "all"), *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn"))
+PRECISION_SETTINGS = ("generic", "all"), *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn"))
 get_precision, set_precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 
 
