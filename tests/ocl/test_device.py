@@ -66,13 +66,23 @@ def test_the_checker_finds_nothing_in_the_fallback_with_the_maps_of_a_discrete_g
 
 def test_programs_are_cached_on_disk_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHPARITY_CACHE", str(tmp_path))
-    source = "import torch, torchparity.ocl; print(torch.arange(3).to('ocl').flip(0).tolist())"
-    assert python("-c", source).stdout == "[2, 1, 0]\n"
+    source = """
+import os, torch, torchparity.ocl
+def flip_in_a_new_process():
+    if not os.fork():  # the runtime has not started, so each child starts its own
+        os._exit(torch.arange(3).to("ocl").flip(0).tolist() != [2, 1, 0])
+    assert os.wait()[1] == 0
+flip_in_a_new_process()
+(program,) = torchparity.ocl.settings.program_cache().iterdir()
+written = program.stat().st_mtime_ns
+flip_in_a_new_process()
+assert program.stat().st_mtime_ns == written
+program.write_bytes(program.read_bytes()[:200])
+flip_in_a_new_process()
+"""
+    process = python("-c", source)
+    assert process.returncode == 0, process.stderr
     (program,) = (tmp_path / "ocl").iterdir()
-    written = program.stat().st_mtime_ns
-    assert (python("-c", source).stdout, program.stat().st_mtime_ns) == ("[2, 1, 0]\n", written)
-    program.write_bytes(program.read_bytes()[:200])
-    assert python("-c", source).stdout == "[2, 1, 0]\n"
     assert program.stat().st_size > 200
 
 
