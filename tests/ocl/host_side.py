@@ -185,6 +185,16 @@ def test_two_storages_may_share_a_buffer():
     assert x.tolist() == [2, 4, 4, 12]
 
 
+def test_generic_kernels_that_are_written_for_the_cpu_fall_back():
+    def results(device):
+        image = torch.arange(9.0).view(1, 1, 3, 3).to(device).requires_grad_()
+        sampled = torch.ops.aten._grid_sampler_2d_cpu_fallback(image, torch.zeros(1, 2, 2, 2).to(device), 0, 0, False)
+        steps = torch.ops.aten.range.out_(1, 3, out=torch.zeros(3).to(device))
+        return sampled.tolist(), torch.autograd.grad(sampled.sum(), image)[0].tolist(), steps.tolist()
+
+    assert results("ocl") == results("cpu")
+
+
 def test_threads_may_fall_back_on_one_storage_and_run_kernels_on_it():
     table, failures = torch.zeros(3, 50, device="ocl"), []
 

@@ -13,10 +13,11 @@ NATIVE = (
     "index,index_put,index_copy,index_add,index_select,index_fill,masked_fill,masked_select,masked_scatter,nonzero,flip,"
     "embedding,nll_loss,aten.max.dim,aten.min.dim_min,constant_pad_nd,aten.fill_.Scalar"
 )
-# Operators that fall back: with two `out=` tensors, in place, on a list, and writing what their schema doesn't say.
+# Operators that fall back: with `out=` tensors, in place, on a list, writing what their schema doesn't say, and with a
+# generic kernel that takes a device's memory for the host's.
 FALLING_BACK = (
     "aten.sort.values,aten.aminmax.out,aten.add.out,aten.add_.Tensor,aten._foreach_add_.List,"
-    "aten.native_batch_norm.default"
+    "aten.native_batch_norm.default,aten.range.out_"
 )
 
 

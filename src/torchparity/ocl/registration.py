@@ -9,11 +9,13 @@ import torch
 from torchparity.ocl import torch_internals
 
 _KEY = "PrivateUse1"
-# These fall back although they have a generic kernel: it refuses unknown devices, or loses one of the CPU's checks.
+# These fall back although they have a generic kernel: it refuses unknown devices, loses one of the CPU's checks, or
+# writes through the tensor's address, which for a plain buffer is made up.
 _BYPASS_GENERIC_KERNEL = frozenset(
     """
     convolution _convolution convolution_backward conj_physical_ kaiser_window kaiser_window.periodic kaiser_window.beta
-    mode.values addr_ quantile.out nanquantile.out
+    mode.values addr_ quantile.out nanquantile.out range.out_
+    _grid_sampler_2d_cpu_fallback _grid_sampler_2d_cpu_fallback_backward
     """.split()
 )
 # Composite operators that decompose differently on a device: into fused kernels that the CPU lacks, or without a check.
