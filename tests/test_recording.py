@@ -1,5 +1,6 @@
 """`record`, the file that it writes, and `check --calls`."""
 
+import codecs
 import json
 import struct
 import subprocess
@@ -17,7 +18,9 @@ from torchparity.live.recording.quota import MOST_STRUCTURES
 from torchparity.live.recording.recorder import Recorder
 from torchparity.live.recording.spool import gather
 from torchparity.live.sketches import sketch
+from torchparity.live.stacks import Stacks
 from torchparity.live.torch_internals import Tap
+from torchparity.paths import without_folders
 from torchparity.planning.filling import fill
 from torchparity.planning.recorded import load_recorded
 from torchparity.sources import recording as file
@@ -154,6 +157,62 @@ def record_here(folder, program):
     return folder / "a.calls"
 
 
+def test_a_recording_holds_no_absolute_path(tmp_path):
+    private = tmp_path / "alice's files"
+    (private / "package").mkdir(parents=True)
+    (private / "package" / "__init__.py").touch()
+    (private / "weights.bin").write_bytes(bytes(8))
+    places = [
+        private / "package/layers.py",
+        tmp_path / "run/../alice's files/loose.py",
+        f"<graph> from {private}/fx.py",
+    ]
+
+    def program():
+        for size, place in enumerate(places):
+            exec(compile(f"torch.ones({size})", place, "exec"))
+        torch.from_file(str(private / "weights.bin"), size=2)
+
+    path = record_here(tmp_path / "run", program)
+    assert b"alice" not in path.read_bytes() and b'"/' not in path.read_bytes()
+    calls = file.read_recording(path).calls
+    sites = [entry["sites"][0] for entry in calls["aten.ones.default"]]
+    assert sites == ["package/layers.py:1", "loose.py:1", "<graph> from fx.py:1"]
+    assert calls["aten.from_file.default"][0]["args"]["filename"] == "weights.bin"
+
+
+@pytest.mark.parametrize(("root", "name"), [("/home/al", "src/a.py"), ("/", "a.py"), ("/home/a", "a.py")])
+def test_a_frames_short_name(root, name):
+    stacks = Stacks(root)
+    (path, _, _), *_ = eval(compile("stacks.current()", "/home/al/src/a.py", "eval"))
+    assert stacks.short_name(path) == name
+
+
+@pytest.mark.parametrize("text", ["/", "//", "a / b", "(a+b)/c", "bij,bjk->bik", "src/train.py:3", "<string>:1"])
+def test_other_slashes_stay(text):
+    assert without_folders(text) == text
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda content: codecs.BOM_UTF8 + content,
+        lambda content: content.replace(b"\n", b"\r\n"),
+        lambda content: content + b" \n\n",
+        lambda content: content.rstrip(),
+        lambda content: codecs.BOM_UTF8 + b"\r\n" + content.rstrip().replace(b"\n", b"\r\n\r\n"),
+    ],
+)
+def test_a_recording_as_an_editor_saves_it(recorded, tmp_path, saved):
+    content, path = saved(recorded[0].read_bytes()), tmp_path / "saved.calls"
+    path.write_bytes(content)
+    assert file.is_recording(path) and file.read_recording(path) == file.read_recording(recorded[0])
+    for end in range(0, len(content.rstrip()), 97):
+        path.write_bytes(content[:end])
+        with pytest.raises(TorchparityError, match=r"truncated|empty"):
+            file.read_recording(path)
+
+
 def test_the_size_does_not_grow_with_the_steps(tmp_path):
     def train(steps):
         torch.manual_seed(0)
@@ -215,6 +274,7 @@ def test_a_sketch_keeps_layouts_and_shared_storage(shape, rng, offset, shared):
         (lambda content: content + bytes(file.MOST_BYTES), "at most 64 MiB"),
         (lambda content: content.replace(b"aten.flip.default", b"aten.flip.default;print(1)"), "not an operator name"),
         (lambda content: content.replace(b'"hints":[', b'"hints":' + b"[" * 9999), "damaged at line 2"),
+        (lambda content: content.replace(b'"args":{', b'"args":{"a":' + b"[" * 700 + b"]" * 700 + b","), "too deeply"),
     ],
 )
 def test_a_bad_recording_names_its_fault(recorded, tmp_path, damage, message):

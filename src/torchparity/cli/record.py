@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from torchparity.errors import TorchparityError
-from torchparity.live.launch import NOT_FOLLOWED, errors_in, run_program, shell_status, spool_for
+from torchparity.live.launch import NOT_FOLLOWED, errors_in, lost_writes, run_program, shell_status, spool_for
 from torchparity.live.recording.spool import gather
 from torchparity.sources.recording import MOST_BYTES, is_recording, write_recording
 
@@ -48,6 +48,8 @@ def _require_writable(output: Path) -> None:
 
 
 def _save(spool: Path, output: Path) -> None:
+    if loss := lost_writes(spool):
+        raise TorchparityError(f"{loss} {output} was not written.")
     recording, errors = gather(spool), errors_in(spool)
     if recording is None or not recording.calls:
         cause = " ".join(errors) or (NOT_FOLLOWED if recording is None else "It ran no operator on dense tensors.")

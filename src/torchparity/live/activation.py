@@ -4,11 +4,10 @@ import atexit
 import json
 import os
 import pkgutil
-from contextlib import suppress
 from pathlib import Path
 
 from torchparity.live import torch_internals
-from torchparity.live.launch import VARIABLE
+from torchparity.live.launch import VARIABLE, writing_to
 
 
 def activate() -> None:
@@ -23,9 +22,7 @@ def activate() -> None:
 
 def append_line(path: Path, line: str) -> None:
     """In one write, so that processes don't mix their lines, and a crash loses none. Never fails the program."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            os.write(descriptor, f"\n{line}\n".encode())
-        finally:
-            os.close(descriptor)
+    content = f"\n{line}\n".encode()
+    with writing_to(path.parent), open(path, "ab", buffering=0) as file:
+        if file.write(content) < len(content):
+            raise OSError("the disk is full")

@@ -6,25 +6,52 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from torchparity.errors import TorchparityError
+from torchparity.files import temporary_folder_error, writing_temporary_files
 
 # Names the folder in which the program's processes find their job and leave what they learn.
 VARIABLE = "TORCHPARITY_TRACKING"
 _HOOK = Path(__file__).parent / "hook"
+# A process that fails to write to the spool deletes this file, which needs no room on the disk.
+_INTACT = "intact"
 NOT_FOLLOWED = "It must be a Python program that imports torch, run without -E, -I or -S, and with PYTHONPATH kept."
 
 
 @contextmanager
 def spool_for(starter: str, **options: Any) -> Iterator[Path]:
-    """`starter` names a function that each process calls with the folder and the options, to get its listener."""
-    with tempfile.TemporaryDirectory(prefix="torchparity-", ignore_cleanup_errors=True) as name:
-        job = {"starter": starter, "root": os.getcwd(), "options": options}
-        (Path(name) / "job.json").write_text(json.dumps(job))
-        yield Path(name)
+    """The spool: a temporary folder that the command shares with the program's processes.
+
+    `starter` names a function that each process calls with the folder and the options, to get its listener.
+    """
+    job = {"starter": starter, "root": os.getcwd(), "options": options}
+    with ExitStack() as stack:
+        with writing_temporary_files():
+            folder = tempfile.TemporaryDirectory(prefix="torchparity-", ignore_cleanup_errors=True)
+            spool = Path(stack.enter_context(folder))
+            (spool / "job.json").write_text(json.dumps(job))
+            (spool / _INTACT).touch()
+        yield spool
+
+
+@contextmanager
+def writing_to(spool: Path) -> Iterator[None]:
+    """For the program's processes. A failed write never fails the program, and the command learns of it."""
+    try:
+        yield
+    except OSError:
+        with suppress(OSError):
+            (spool / _INTACT).unlink()
+
+
+def lost_writes(spool: Path) -> TorchparityError | None:
+    """The error to end with, if the spool lacks something that the program did."""
+    if (spool / _INTACT).exists():
+        return None
+    return temporary_folder_error("some of the program's calls were lost there")
 
 
 def run_program(command: Sequence[str], spool: Path) -> int:

@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
 from torchparity.errors import TorchparityError
+from torchparity.files import require_temporary_space, writing_temporary_files
 from torchparity.workers import process
 
 # A BLAS pool started at import would make the lane unsafe to fork.
@@ -17,8 +18,9 @@ _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
 class _LaneProcess:
     def __init__(self, module: str, settings: object) -> None:
+        with writing_temporary_files():
+            self._log = process.scratch_file()
         self.channel, theirs = process.channel_pair()
-        self._log = process.scratch_file()
         # In a session of its own: Ctrl-C reaches only the parent, which then ends the lane with all its descendants.
         self._process = subprocess.Popen(
             process.python_command(module, theirs),
@@ -40,9 +42,11 @@ class _LaneProcess:
         try:
             message = self.channel.recv()
         except (EOFError, OSError):
+            require_temporary_space()
             ending = process.describe_exit(self._process.wait())
             raise TorchparityError(f"A checking process {ending}.\n{process.tail(self._log)}".strip()) from None
         if isinstance(message, TorchparityError):
+            require_temporary_space()  # which would be the cause of whatever the lane met
             raise message
         return message
 

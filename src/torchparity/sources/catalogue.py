@@ -16,7 +16,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchparity.errors import TorchparityError
-from torchparity.files import cache_directory, write_atomically
+from torchparity.files import (
+    cache_directory,
+    require_temporary_space,
+    temporary_folder_error,
+    write_atomically,
+    writing_temporary_files,
+)
 
 _DIGEST_SIZE = 64
 _NO_PART_IN_TRACING = ("patterns.py", "custom_operators.py")
@@ -66,7 +72,10 @@ def write_catalogue(path: Path, index: dict[str, Any], seeds: dict[str, list[Any
         for name, document in {"index": index, **seeds}.items():
             archive.writestr(name, json.dumps(document))
     body = buffer.getvalue()[:-_DIGEST_SIZE]
-    write_atomically(path, body + hashlib.sha256(body).hexdigest().encode())
+    try:
+        write_atomically(path, body + hashlib.sha256(body).hexdigest().encode())
+    except OSError as error:  # this is the tracer's process, which `_trace` started
+        sys.exit(str(temporary_folder_error(error.strerror or str(error))))
 
 
 def load_catalogue(announce: Callable[[str], None] = lambda message: None) -> Catalogue:
@@ -90,7 +99,8 @@ def _read(path: Path) -> Catalogue | None:
 
 
 def _rebuild(path: Path, announce: Callable[[str], None]) -> Catalogue:
-    with tempfile.TemporaryDirectory() as scratch:
+    with writing_temporary_files(), tempfile.TemporaryDirectory() as scratch:
+        require_temporary_space()
         content = _trace(Path(scratch) / path.name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -121,6 +131,7 @@ def _trace(path: Path) -> bytes:
         command, env=environment | {"PYTHONHASHSEED": "0"}, capture_output=True, text=True, errors="replace"
     )
     if process.returncode:
+        require_temporary_space()
         cause = (process.stderr.strip().splitlines() or [f"exit status {process.returncode}"])[-1]
         raise TorchparityError(f"Tracing PyTorch's samples failed: {cause}")
     return path.read_bytes()

@@ -1,12 +1,14 @@
 """A recording on disk: JSON, a line for the header and one for each call. Imports no torch."""
 
+import codecs
 import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchparity.errors import TorchparityError
-from torchparity.files import write_atomically
+from torchparity.files import parse_json, write_atomically
+from torchparity.paths import without_folders
 
 FORMAT = 1
 MOST_BYTES = 64 << 20
@@ -29,12 +31,21 @@ class Recording(NamedTuple):
         return sum(map(len, self.calls.values()))
 
 
+def _without_paths(value: Any) -> Any:
+    """Any text may hold one: an operator's argument as well as a site."""
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_paths, value))
+    return without_folders(value) if isinstance(value, str) else value
+
+
 def _line(document: Any) -> bytes:
-    return json.dumps(document, separators=(",", ":")).encode() + b"\n"
+    return json.dumps(_without_paths(document), separators=(",", ":")).encode() + b"\n"
 
 
 def write_recording(path: Path, recording: Recording) -> int:
-    """Returns how many calls had no room. Operators take turns at the room that there is."""
+    """Write the file, and return how many calls had no room in it. Operators get the room in turns."""
     turns = sorted((turn, op) for op, entries in recording.calls.items() for turn in range(len(entries)))
     room, kept = MOST_BYTES - (1 << 20), []
     for turn, op in turns:
@@ -49,7 +60,11 @@ def write_recording(path: Path, recording: Recording) -> int:
 
 def is_recording(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(200).replace(b" ", b"").startswith(_MAGIC)
+        return _start_of(file.read(200)).startswith(_MAGIC)
+
+
+def _start_of(content: bytes) -> bytes:
+    return b"".join(content[:200].removeprefix(codecs.BOM_UTF8).split())
 
 
 def read_recording(path: Path) -> Recording:
@@ -60,7 +75,7 @@ def read_recording(path: Path) -> Recording:
         raise TorchparityError(f"Cannot read the recording {path}: {error.strerror}.") from None
     if len(content) > MOST_BYTES:
         raise TorchparityError(f"{path} is too large: a recording has at most {MOST_BYTES >> 20} MiB.")
-    start = content[:200].replace(b" ", b"")
+    start = _start_of(content)
     if not start.startswith(_MAGIC[: len(start)]):
         raise TorchparityError(f"{path} is not a recording. Make one with `torchparity record -o FILE -- COMMAND`.")
     version = re.search(rb'"format":(\d{1,9})', start)
@@ -68,23 +83,32 @@ def read_recording(path: Path) -> Recording:
         raise TorchparityError(
             f"{path} has the newer format {int(version[1])}, and this torchparity reads format {FORMAT}. Upgrade it."
         )
-    *lines, rest = content.split(b"\n")
-    if rest or not lines:
-        raise TorchparityError(f"The recording {path} is {'truncated' if content else 'empty'}. Record it again.")
-    header, *entries = (_parse(path, number, line) for number, line in enumerate(lines, 1))
+    numbered = enumerate(content.removeprefix(codecs.BOM_UTF8).splitlines(), 1)
+    lines = [(number, line) for number, line in numbered if line.strip()]
+    if not start or not (content.endswith(b"\n") or _is_json(lines[-1][1])):
+        raise TorchparityError(f"The recording {path} is {'truncated' if start else 'empty'}. Record it again.")
+    header, *entries = (_parse(path, number, line, is_header=number == lines[0][0]) for number, line in lines)
     if len(entries) != header["calls"]:
         cause = "truncated" if len(entries) < header["calls"] else "damaged"
         raise TorchparityError(f"The recording {path} is {cause}: it has {len(entries)} of {header['calls']} calls.")
     calls: dict[str, list[Entry]] = {}
-    for entry in entries:
-        calls.setdefault(entry["op"], []).append(entry)
-    return Recording(header["torch"], calls, header["left_out"])
+    for entry in entries:  # release 0.1.0 wrote absolute paths
+        calls.setdefault(entry["op"], []).append(entry | {"sites": _without_paths(entry["sites"])})
+    return Recording(header["torch"], calls, _without_paths(header["left_out"]))
 
 
-def _parse(path: Path, number: int, line: bytes) -> dict[str, Any]:
+def _is_json(line: bytes) -> bool:
     try:
-        document: dict[str, Any] = json.loads(line)
-        if number == 1:
+        parse_json(line)
+    except ValueError:
+        return False
+    return True
+
+
+def _parse(path: Path, number: int, line: bytes, is_header: bool) -> dict[str, Any]:
+    try:
+        document: dict[str, Any] = parse_json(line)
+        if is_header:
             _require(document, format=int, torch=str, calls=int, left_out=dict)
             _require_names(list(document["left_out"]), list(document["left_out"].values()))
         else:
@@ -92,8 +116,8 @@ def _parse(path: Path, number: int, line: bytes) -> dict[str, Any]:
             for sketch in (document, document.get("forward", document)):
                 _require(sketch, op=str, args=dict, hints=list)
                 _require_names([sketch["op"]], document["sites"])
-    except (ValueError, RecursionError) as error:
-        cause = "it is not JSON" if isinstance(error, json.JSONDecodeError | RecursionError) else str(error)[:200]
+    except ValueError as error:
+        cause = "it is not JSON" if isinstance(error, json.JSONDecodeError) else str(error)[:200]
         raise TorchparityError(f"The recording {path} is damaged at line {number}: {cause}.") from None
     return document
 

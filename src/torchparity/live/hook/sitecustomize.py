@@ -13,6 +13,7 @@ _OLDEST_PYTHON = (3, 11)
 
 def _start():
     # type: () -> None
+    from contextlib import suppress
     from importlib import util
 
     try:
@@ -27,8 +28,13 @@ def _start():
 
         activate()
     except Exception as error:
-        with open(os.path.join(os.environ["TORCHPARITY_TRACKING"], "errors"), "a") as errors:
-            errors.write("Cannot follow " + sys.executable + ": " + " ".join(str(error).split()) + "\n")
+        spool = os.environ["TORCHPARITY_TRACKING"]
+        try:
+            with open(os.path.join(spool, "errors"), "a", errors="backslashreplace") as errors:
+                errors.write("Cannot follow " + sys.executable + ": " + " ".join(str(error).split()) + "\n")
+        except OSError:  # as `launch.writing_to` does
+            with suppress(OSError):
+                os.unlink(os.path.join(spool, "intact"))
 
 
 class _AfterTorch:

@@ -30,8 +30,8 @@ class Recorder:
                 self._record(op, args, kwargs)
         except NotPlainData as error:
             self._leave_out(op, f"it takes {error}")
-        except Exception as error:  # never the program's problem
-            self._leave_out(op, f"torchparity failed on it ({type(error).__name__}: {error})")
+        except Exception as error:  # never the program's problem; its words may hold paths or values
+            self._leave_out(op, f"torchparity failed on it with {type(error).__name__}")
         return operator(*args, **kwargs)
 
     def _record(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -52,4 +52,4 @@ class Recorder:
     def _leave_out(self, op: str, reason: str) -> None:
         if op not in self._left_out:
             self._left_out.add(op)
-            append_line(self._path, json.dumps({"op": op, "left_out": reason[:200]}))
+            append_line(self._path, json.dumps({"op": op, "left_out": reason}))

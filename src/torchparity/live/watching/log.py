@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchparity.files import write_atomically
+from torchparity.live.launch import writing_to
 from torchparity.results import Counts, Finding, Results
 
 STACK_SUFFIX = ".stack.txt"
@@ -66,13 +67,15 @@ class SpooledLog(Log):
 
     def save(self) -> None:
         self._saved = time.monotonic()
-        with suppress(OSError, RuntimeError):  # the command has ended, or another thread is counting
+        with writing_to(self._spool), suppress(RuntimeError):  # another thread is counting
             write_atomically(self._spool / f"{self._name}.results", pickle.dumps((self._found, self.results)))
 
     def enter(self, op: str, sites: tuple[str, ...]) -> None:
         if self._mark is None:
-            with (self._spool / f"{self._name}.running").open("w+b") as file:
-                file.truncate(_MARK_SIZE)
+            self._mark = mmap.mmap(-1, _MARK_SIZE)  # if the disk is full
+            with writing_to(self._spool), (self._spool / f"{self._name}.running").open("w+b") as file:
+                file.write(bytes(_MARK_SIZE))  # on a full disk, touching a hole in a mapped file is a SIGBUS
+                file.flush()
                 self._mark = mmap.mmap(file.fileno(), _MARK_SIZE)
         text = " at ".join((op, *sites[:1])).encode(errors="replace")[: _MARK_SIZE - 1] + b"\0"
         self._mark[: len(text)] = text
