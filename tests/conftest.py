@@ -47,13 +47,13 @@ class Run(NamedTuple):
         return self.folder / finding["repro"]
 
 
-def torchparity(*arguments, cwd, env=None):
+def torchparity(*arguments, cwd, env=None, expect_our_bug=False):
     command = [sys.executable, "-m", "torchparity", *map(str, arguments)]
     process = subprocess.run(
         command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=900
     )
     run = Run(process.returncode, process.stdout + process.stderr, Path(cwd) / "torchparity-out")
-    assert "Our own bug" not in run.output, run.results["internal_errors"]
+    assert expect_our_bug or "Our own bug" not in run.output, run.results["internal_errors"]
     return run
 
 

@@ -15,7 +15,9 @@ import psutil
 import pytest
 from conftest import BACKENDS, Run, torchparity
 
-from torchparity.runs.ray_executor import without_api_server
+from torchparity import TorchparityError
+from torchparity.runs.ray_executor import RayExecutor, local_head_node
+from torchparity.settings import Settings
 
 pytestmark = pytest.mark.xdist_group("long runs")
 
@@ -76,8 +78,10 @@ def test_resume_after_a_kill_and_a_torn_line(home, unbroken, tmp_path):
     kept = journal.read_bytes()
     other = run_in(home, tmp_path, *RUN, "--resume", "--seed", 1)
     assert (other.status, "seed is 0, not 1" in other.output, journal.read_bytes()) == (2, True, kept)
-    assert outcome(run_in(home, tmp_path, *RUN, "--resume", "--jobs", 1)) == unbroken
-    assert journal.read_bytes().startswith(kept)
+    forgetful = run_in(home, tmp_path, "check", "missing.py:run")
+    assert (forgetful.status, f"--resume --out {tmp_path}/unfinished-run-1" in forgetful.output) == (2, True)
+    assert outcome(run_in(home, tmp_path / "unfinished-run-1", *RUN, "--resume", "--jobs", 1)) == unbroken
+    assert (tmp_path / "unfinished-run-1" / "journal.jsonl").read_bytes().startswith(kept)
 
 
 def test_resume_after_the_disk_refuses_more(home, unbroken, tmp_path):
@@ -133,13 +137,31 @@ def test_a_local_ray_cluster_stays_on_loopback_and_leaves_nothing(home, unbroken
     assert [member for member in alive if member.status() != psutil.STATUS_ZOMBIE] == []
 
 
+def test_a_local_cluster_when_ray_was_imported_or_started_first(monkeypatch):
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    import ray
+
+    addresses, executor = [], RayExecutor("local", Settings("cpu"), 1, "")
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", True)  # as after an ordinary import
+    monkeypatch.setattr("ray._private.services.node_ip_address_from_perspective", lambda *_: "the network's")
+    monkeypatch.setattr(ray, "init", lambda *_, **__: addresses.append(ray.util.get_node_ip_address()))
+    monkeypatch.setattr(ray, "cluster_resources", dict)
+    with executor:
+        assert ipaddress.ip_address(addresses.pop()).is_loopback
+    assert ray.util.get_node_ip_address() == "the network's"
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    with pytest.raises(TorchparityError, match="already running"), executor:
+        pass
+
+
 def test_a_ray_node_killed_midway_changes_nothing(home, unbroken, tmp_path, monkeypatch, no_web_requests):
     for name, value in LOOPBACK.items():
         monkeypatch.setenv(name, value)
     from ray.cluster_utils import Cluster
 
     options = {"num_cpus": 1, "object_store_memory": 80 << 20}
-    with without_api_server():
+    with local_head_node():
         cluster = Cluster(initialize_head=True, head_node_args=options | {"include_dashboard": False})
     try:
         node = cluster.add_node(**options)

@@ -73,11 +73,20 @@ def test_filters_and_search(page, show):
     ]:
         page.get_by_role("combobox", name=label, exact=True).select_option(value)
         expect(page.locator("#map button")).to_have_text(operators)
-        assert [text.split("default ")[1].split()[0] for text in page.locator("summary").all_inner_texts()] == kinds
+        assert [
+            text.split("default ")[1].split()[0] for text in page.locator("#list summary").all_inner_texts()
+        ] == kinds
         page.get_by_role("button", name="Clear").click()
     page.get_by_role("searchbox").fill(" nan  ROLL")
     page.reload()  # the address holds the filters
     expect(page.locator(".finding p a")).to_have_attribute("href", "https://example.org/7")
+
+
+def test_what_was_not_checked_is_in_view_and_our_own_bug_is_no_pass(page, show):
+    show(results(ops={FLIP: counts(), ROLL: counts(lacking=COMMON)}, internal_errors={FLIP: "Traceback"}))
+    expect(page.get_by_text("1 operator: the target does not implement it")).to_be_visible()
+    expect(page.locator("#runs")).to_contain_text("torchparity itself failed on 1 operator")
+    expect(page.locator("#runs .passed")).to_have_count(0)
 
 
 def test_by_keyboard_alone(page, show):
@@ -101,7 +110,7 @@ def test_by_keyboard_alone(page, show):
 def test_runs_side_by_side(page, show):
     show(results(CRASH, STRIDE, target="old"), results(STRIDE, target="new"), results(ops=[ROLL], target="part"))
     expect(page.locator(f"[data-op='{FLIP}'] [data-dtype=float32]")).to_have_text(["✕", "✓", ""])
-    expect(page.locator("summary").first.locator("div .tag")).to_have_text(
+    expect(page.locator("#list summary").first.locator("div .tag")).to_have_text(
         ["old: found", "new: not found", "part: not checked"]
     )
     show(results(CRASH, STRIDE, target="old"), results(STRIDE, target="new"))

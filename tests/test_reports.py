@@ -1,6 +1,7 @@
 """The output folder, JUnit XML, the Markdown summary, and both sides of a finding."""
 
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -21,9 +22,14 @@ from torchparity.findings.sides import describe_sides
 from torchparity.judge.observation import Observation, Outcome, Snapshot
 from torchparity.judge.verdict import Difference, Place, failed
 from torchparity.reports.folder import OutputFolder, read_results
+from torchparity.reports.html import render_html
 from torchparity.reports.junit import render_junit
 from torchparity.reports.markdown import render_markdown
-from torchparity.results import BaselineOutcome
+from torchparity.reports.terminal import print_summary
+from torchparity.results import BaselineOutcome, OperatorResult
+from torchparity.runs.configuration import Shard, describe
+from torchparity.runs.journal import Entry, Journal
+from torchparity.settings import Settings
 
 PIECES = ["`", "```", "\n", "\n\n# ", "<b>", "]]>", "&", "[a](b)", "@team", "\x00", "\x1b[31m", "\ud800", "\uffff", "|"]
 awkward = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=8).map("".join)
@@ -118,6 +124,34 @@ def test_a_targets_words_stay_text(text):
         return markdown, [element.tag for element in ElementTree.fromstring(render_junit(run).encode()).iter()]
 
     assert tags(text) == tags("plain")
+
+
+def test_every_report_says_what_was_not_checked(capsys):
+    ops = {FLIP: counts(lacking=["int8"]), ROLL: counts(lacking=COMMON)}
+    ops[FLIP].not_checked.update({f"reason {n}": 1 for n in range(12)})
+    run = results(ops=ops, set_apart={"aten.new.default": "schema changed: so and so"})
+    print_summary(run, Path())
+    terminal, summary, page = capsys.readouterr().out, render_markdown(run).replace("`", ""), render_html({"": run})
+    lacking = "the target does not implement it"
+    for line in (f"1 operator: {lacking}", f"10 cases: {lacking}", "1 operator: schema changed"):
+        assert line in terminal and line in summary and line in page
+    assert "9 cases: 9 other reasons" in terminal and "3 cases: 3 other reasons" in summary
+    assert "1 case: reason 11" in page
+
+
+def test_a_reason_that_the_terminal_cannot_encode(tmp_path):
+    ops = {FLIP: counts(), ROLL: counts(lacking=COMMON)}
+    ops[ROLL].not_checked["pas encore écrit → 未実装"] = 999
+    write(tmp_path / "中", results(ops=ops, target="é中"))
+    configuration = describe(Settings("é中"), "2.13.0", {}, [[FLIP, ROLL]], Shard()) | {"set apart": {}}
+    Journal(tmp_path / "中").start(configuration, [Entry(0, [OperatorResult(*item) for item in ops.items()], 1.0)])
+    for encoding, arguments, status in [
+        ("ascii", ("merge", "中", "--out", "all"), 0),
+        ("koi8-r", ("report", "中"), 0),
+        ("koi8-r", ("report", "中", "無中"), 2),
+    ]:
+        run = torchparity(*arguments, cwd=tmp_path, env={"PYTHONIOENCODING": encoding})
+        assert (run.status, "\\u4e2d" in run.output, "Traceback" in run.output) == (status, True, False), run.output
 
 
 def test_the_summary_fits_a_comment_and_leaves_out_what_is_known():

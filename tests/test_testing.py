@@ -32,14 +32,27 @@ aten.sign.default | supported
 """
 
 
+def run_suite(folder, selection):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    command = [sys.executable, "-m", "pytest", "-n", "2", "-k", selection, "--junitxml", "out.xml"]
+    output = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
+    cases = ElementTree.parse(folder / "out.xml").iter("testcase")
+    return output, {case.get("name").split(".")[1]: case for case in cases}
+
+
+def test_a_selection_in_which_nothing_is_checked_fails(tmp_path, backend):
+    backend(BACKEND)
+    (tmp_path / "test_mine.py").write_text(SUITE.replace(', baseline="known.txt"', ""))
+    _, cases = run_suite(tmp_path, "neg or sign")
+    assert cases.keys() == {"neg", "sign"}
+    assert all("Nothing was checked" in case.find("failure").text for case in cases.values())
+
+
 def test_a_suite_with_xdist_a_selection_and_a_baseline(tmp_path, backend):
     backend(BACKEND)
     (tmp_path / "test_mine.py").write_text(SUITE)
     (tmp_path / "known.txt").write_text(KNOWN)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    command = [sys.executable, "-m", "pytest", "-n", "2", "-k", "not ceil", "--junitxml", "out.xml"]
-    output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
-    cases = {case.get("name").split(".")[1]: case for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")}
+    output, cases = run_suite(tmp_path, "not ceil")
     outcomes = {name: [child.get("type", child.tag) for child in case] for name, case in cases.items()}
     assert outcomes == {
         "abs": [],

@@ -1,5 +1,6 @@
 """The `torchparity` command."""
 
+import io
 import pkgutil
 import signal
 import sys
@@ -21,6 +22,11 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"{__name__}.{cmd_name}").command if cmd_name in self.list_commands(ctx) else None
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, for what the terminal's encoding lacks
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

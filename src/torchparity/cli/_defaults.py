@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from torchparity.calls.dtypes import ALIASES, DTYPES
+from torchparity.cli._output import WithOutputFolder
 from torchparity.errors import TorchparityError, unknown
 from torchparity.settings import Effort
 from torchparity.text_files import read_edited_text
@@ -39,7 +40,7 @@ _NOUNS = {str: "text", list: "text or a list of texts", int: "a whole number", f
 _TABLE = re.compile(r"""^\W*(tool\W+torchparity|torchparity\s*(\.|=\s*\{))""", re.IGNORECASE | re.MULTILINE)
 
 
-class WithProjectDefaults(click.Command):
+class WithProjectDefaults(WithOutputFolder):
     """An option on the command line replaces its default, lists too."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -56,7 +57,8 @@ def _load(ctx: click.Context, _: click.Parameter, ignore: bool) -> None:
         names = {parameter.opts[0].removeprefix("--"): parameter.name or "" for parameter in ctx.command.params}
         if used := [key for key in values if key in names]:
             ctx.default_map = {names[key]: values[key] for key in used}
-            click.echo(f"Defaults from {path}: {', '.join(used)}", err=True)
+            if not ctx.resilient_parsing:
+                click.echo(f"Defaults from {path}: {', '.join(used)}", err=True)
 
 
 def _find() -> tuple[Path, dict[str, Any]] | None:

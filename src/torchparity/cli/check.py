@@ -1,6 +1,5 @@
 """`torchparity check`."""
 
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -8,11 +7,11 @@ import click
 
 from torchparity.baselines.gate import Gate
 from torchparity.cli._defaults import WithProjectDefaults
+from torchparity.cli._output import exit_with_verdict
 from torchparity.cli._progress import ProgressDisplay
 from torchparity.reports.terminal import print_summary
 from torchparity.runs.api import require_something_checked
-from torchparity.runs.run import Interrupted, make_settings, run_check
-from torchparity.targets.interpreter import describe_set_apart
+from torchparity.runs.run import Interrupted, folder_for_check, make_settings, run_check
 
 
 @click.command("check", cls=WithProjectDefaults)
@@ -60,21 +59,22 @@ def command(
 
     TARGET is a torch device (mps, cuda:1), meta, fake, decomp, dtensor, an installed target, or FILE.py:FUNCTION.
 
-    Exits 0 if there is no new error, 1 if there is, and 2 if the run could not finish or checked nothing.
+    Exits 0 if there is no new error, 1 if there is, and 2 if the run could not finish, checked nothing or met a bug of
+    torchparity's own.
     """
-    settings = make_settings(target, dtypes, effort, seed, timeout, imports, large, world_size, calls)
-    gate = Gate(baseline, update_baseline, strict)
-    try:
-        with closing(ProgressDisplay()) as progress:
-            results = run_check(settings, patterns, jobs, out, progress, resume=resume, shard=shard, ray=ray, gate=gate)
-    except Interrupted as interruption:
-        print_summary(interruption.results, out)
-        raise
+    progress = ProgressDisplay()
+    with folder_for_check(out, resume, progress.note) as folder:
+        settings = make_settings(target, dtypes, effort, seed, timeout, imports, large, world_size, calls)
+        gate = Gate(baseline, update_baseline, strict)
+        try:
+            with closing(progress):
+                results = run_check(settings, patterns, jobs, folder, progress, shard=shard, ray=ray, gate=gate)
+        except Interrupted as interruption:
+            print_summary(interruption.results, out)
+            raise
     require_something_checked(results)
-    for line in describe_set_apart(results.set_apart):
-        click.echo(line)
     print_summary(results, out)
     if calls is not None:
         own = sum(bool(finding.as_recorded) for finding in results.errors)
         click.echo(f"Errors in the recorded calls themselves: {own}. In their variations: {len(results.errors) - own}.")
-    sys.exit(int(results.failed and not exit_zero))
+    exit_with_verdict(results, exit_zero)

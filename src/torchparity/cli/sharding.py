@@ -5,7 +5,9 @@ from pathlib import Path
 
 import click
 
+from torchparity.cli._output import WithOutputFolder
 from torchparity.errors import TorchparityError
+from torchparity.reports.folder import OutputFolder
 from torchparity.runs.run import make_settings
 from torchparity.sharding.report import Printer, print_registry, print_summary
 from torchparity.sharding.results import Options
@@ -14,7 +16,7 @@ from torchparity.sharding.run import Selection, read_registry, run_sharding
 _AT_LEAST_ONE = click.IntRange(min=1)
 
 
-@click.command("sharding")
+@click.command("sharding", cls=WithOutputFolder)
 @click.option("--op", "patterns", multiple=True, metavar="PATTERN", help="An overload, a name, a glob or a comma list.")
 @click.option("--all-registered", is_flag=True, help="Every overload that has a rule of its own.")
 @click.option("--calls", metavar="FILE", help="The calls that `torchparity record` wrote, as samples.")
@@ -71,6 +73,7 @@ def command(
     has_operators = bool(patterns or all_registered or calls is not None)
     if not (has_operators or report or report_full):
         raise click.UsageError("Say what to test, with --op, --all-registered or --calls.")
+    folder = click.get_current_context().with_resource(OutputFolder(out)) if has_operators else None
     if all_registered and (patterns or calls is not None):
         raise click.UsageError("--all-registered goes with neither --op nor --calls.")
     options = Options(
@@ -86,9 +89,9 @@ def command(
     )
     if report or report_full:
         print_registry(read_registry(options), report_full)
-    if not has_operators:
+    if folder is None:
         return
-    results = run_sharding(options, Selection(patterns, all_registered, allow_composite), jobs, out, Printer())
+    results = run_sharding(options, Selection(patterns, all_registered, allow_composite), jobs, folder, Printer())
     print_summary(results, out)
     if failed := [result.op for result in results.ops if result.internal_error]:
         raise TorchparityError(f"torchparity failed on {', '.join(failed)}. Please report each `internal_error`.")

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
+from torchparity.cli._output import WithOutputFolder
 from torchparity.errors import TorchparityError
-from torchparity.live.launch import NOT_FOLLOWED, errors_in, run_program, shell_status, spool_for
+from torchparity.live.launch import NOT_FOLLOWED, errors_in, lost_writes, run_program, shell_status, spool_for
 from torchparity.live.watching.log import gather, interrupted_calls
 from torchparity.live.watching.naming import anchored, anchored_target
 from torchparity.live.watching.report import report
@@ -18,7 +19,7 @@ from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
 
 
-@click.command("watch", context_settings={"allow_interspersed_args": False})
+@click.command("watch", cls=WithOutputFolder, context_settings={"allow_interspersed_args": False})
 @click.option("--target", help="Repeat a CPU program's operators on this target instead.")
 @click.option("--import", "imports", multiple=True, metavar="MODULE_OR_FILE", help="What registers the faulty kernel.")
 @click.option("--out", type=Path, default="torchparity-out", metavar="DIR", show_default=True, help="For the results.")
@@ -28,7 +29,7 @@ def command(target: str | None, imports: tuple[str, ...], out: Path, program: tu
 
     Exits with the program's status if that is not 0. Otherwise 1 if an operator differs, and 2 if none was compared.
     """
-    folder, started = OutputFolder(out), time.monotonic()
+    folder, started = click.get_current_context().with_resource(OutputFolder(out)), time.monotonic()
     settings = Settings(anchored_target(target) or "cpu", imports=tuple(map(anchored, imports)))
     if target is not None or imports:  # a mistake in these should not cost a run of the program
         with LocalExecutor((settings, []), 1, LANE) as executor:
@@ -37,10 +38,11 @@ def command(target: str | None, imports: tuple[str, ...], out: Path, program: tu
     with spool_for("torchparity.live.watching.starting:in_program", **options) as spool:
         status = shell_status(run_program(program, spool))
         results, errors, interrupted = gather(spool), errors_in(spool), interrupted_calls(spool)
+        loss = lost_writes(spool)
     for line in [*errors, *(f"A process of the program ended during {call}" for call in interrupted)]:
         click.echo(line, err=True)
     try:
-        _conclude(results, target, folder, time.monotonic() - started, complete=not status)
+        _conclude(results, target, folder, time.monotonic() - started, loss, complete=not status)
     except TorchparityError as error:
         if not status:
             raise
@@ -49,12 +51,20 @@ def command(target: str | None, imports: tuple[str, ...], out: Path, program: tu
 
 
 def _conclude(
-    results: Results | None, target: str | None, folder: OutputFolder, seconds: float, complete: bool
+    results: Results | None,
+    target: str | None,
+    folder: OutputFolder,
+    seconds: float,
+    loss: TorchparityError | None,
+    complete: bool,
 ) -> None:
     if results is None:
-        raise TorchparityError(f"Nothing of the program was watched. {NOT_FOLLOWED}")
-    results.target, results.seconds, results.complete = target or results.target, seconds, complete
-    report(results, folder)
+        raise loss or TorchparityError(f"Nothing of the program was watched. {NOT_FOLLOWED}")
+    results.target, results.seconds, results.complete = target or results.target, seconds, complete and not loss
+    if results.findings or not loss:  # or it would say that there is no difference
+        report(results, folder)
+    if loss:
+        raise loss
     if not results.checked_anything:
         hint = "" if target or results.ops else " It ran no operator on a device; for a CPU program, give --target."
         raise TorchparityError(f"Nothing of the program was compared.{hint}")

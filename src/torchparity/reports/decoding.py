@@ -1,11 +1,17 @@
 """From parsed JSON to the dataclasses of `results`, checking each value against its annotation."""
 
 import dataclasses
+import re
 import types
 from collections import Counter
 from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
 
+from torchparity.paths import without_folders
+from torchparity.results import KINDS, SEVERITIES, Finding
+
+# A folder may come from another machine. What it names is read, and written again by `merge`, so it must stay inside.
+_SCRIPT_PATH = re.compile(r"repros/\w[\w.+-]*")
 _NOUNS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", list: "a list", dict: "a table"}
 _annotations = cache(get_type_hints)
 
@@ -39,3 +45,19 @@ def _decode_fields(record: type, document: dict[str, Any], prefix: str) -> Any:
         elif field.default is field.default_factory is dataclasses.MISSING:
             raise ValueError(f"{prefix}{field.name} is missing")
     return record(**values)
+
+
+def script_path(name: str) -> str:
+    """`name`, if it is a file in repros/."""
+    if not _SCRIPT_PATH.fullmatch(name):
+        raise ValueError(f"it names {name!r}, which is not a file in repros/")
+    return name
+
+
+def checked_finding(finding: Finding) -> Finding:
+    """Check what a stored finding's types can't say. Release 0.1.0 stored some sites as absolute paths."""
+    if finding.kind not in KINDS or finding.severity not in SEVERITIES:
+        raise ValueError(f"a finding is a {finding.kind!r} {finding.severity!r}, and there is none such")
+    for name in (finding.repro, *(finding.repro.removesuffix(".py") + suffix for suffix in finding.attachments)):
+        script_path(name)
+    return dataclasses.replace(finding, sites=tuple(map(without_folders, finding.sites)))

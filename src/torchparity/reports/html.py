@@ -10,7 +10,7 @@ from string import Template
 from typing import Any
 
 from torchparity.calls.dtypes import COMMON, RARE
-from torchparity.reports.wording import MARK, caveat, extent, headline
+from torchparity.reports.wording import MARK, caveat, extent, headline, not_checked
 from torchparity.results import Counts, Finding, Results
 
 _PARTS = Path(__file__).with_name("page")
@@ -46,6 +46,7 @@ def _run(label: str, results: Results, dtypes: list[str]) -> dict[str, Any]:
         "headline": headline(results),
         "failed": results.failed,
         "caveat": caveat(results),
+        "notChecked": [f"{amount}: {reason}" for amount, reason in not_checked(results)],
         "ops": {op: _operator(counts, dtypes) for op, counts in results.ops.items()},
         "findings": list(map(_finding, results.findings)),
         "baseline": asdict(results.baseline) if results.baseline else None,

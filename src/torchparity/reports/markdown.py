@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from torchparity.reports.wording import MARK, caveat, count, extent, headline, printable
+from torchparity.reports.wording import MARK, caveat, extent, headline, not_checked, printable
 from torchparity.results import Finding, Results
 
 _MOST_ITEMS, _LONGEST_TEXT = 10, 160
@@ -29,7 +29,8 @@ def _finding(finding: Finding) -> str:
 def _section(title: str, items: list[str], is_folded: bool = False) -> Iterator[str]:
     if items:
         lines = [f"- {item}" for item in items[:_MOST_ITEMS]]
-        lines += [f"- and {len(items) - _MOST_ITEMS:,} more"] * (len(items) > _MOST_ITEMS)
+        if len(items) > _MOST_ITEMS:
+            lines.append(f"- and {len(items) - _MOST_ITEMS:,} more")
         body, title = "\n".join(lines), f"{title} ({len(items):,})"
         yield f"<details><summary>{title}</summary>\n\n{body}\n\n</details>" if is_folded else f"### {title}\n\n{body}"
 
@@ -37,14 +38,12 @@ def _section(title: str, items: list[str], is_folded: bool = False) -> Iterator[
 def render_markdown(results: Results) -> str:
     problem = caveat(results)
     state = "failed" if results.failed else "has no verdict" if problem else "passed"
-    unchecked = sum(not counts.checked for counts in results.ops.values())
     parts = [
         MARK,
         f"## torchparity on {_code(results.target)} {state}",
         *filter(None, [problem]),
         f"**{headline(results)}** in {extent(results)}"
-        + f", with {count(unchecked, 'more operator')} not checked" * bool(unchecked)
-        + f" (torch {_code(results.torch)}, effort {_code(results.effort)}, seed {results.seed}).",
+        f" (torch {_code(results.torch)}, effort {_code(results.effort)}, seed {results.seed}).",
     ]
     outcome = results.baseline
     if outcome:
@@ -59,6 +58,8 @@ def render_markdown(results: Results) -> str:
         discoveries = [_finding(finding) for finding in results.findings if finding.discovered]
         parts += _section("Discovered beyond the baseline's cases", discoveries)
         parts += _section("Fixed", list(map(_code, outcome.fixed)))
+    if unchecked := [f"- {amount}: {_code(reason)}" for amount, reason in not_checked(results, _MOST_ITEMS)]:
+        parts += ["### Not checked", "\n".join(unchecked)]
     parts += _section("torchparity itself failed on", list(map(_code, results.internal_errors)))
     parts.append("`report.html`, in the run's output folder, has everything.")
     return "\n\n".join(parts) + "\n"

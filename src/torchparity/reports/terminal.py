@@ -9,7 +9,7 @@ from rich.text import Text
 
 from torchparity.calls.dtypes import DTYPES
 from torchparity.reports.baseline import baseline_lines
-from torchparity.reports.wording import headline
+from torchparity.reports.wording import caveat, count, extent, headline, not_checked, one_line
 from torchparity.results import Finding, Results
 from torchparity.targets.compilers.facts import NO_LOWERING
 
@@ -17,16 +17,8 @@ _MOST_IN_FULL = 5
 _MOST_IN_BRIEF = 6
 _MOST_REASONS = 4
 _INDENT = " " * 9
+_LABEL_WIDTH = 13
 _STYLES = {"error": "bold red", "warning": "yellow"}
-
-
-def _plain(text: str) -> str:
-    """A target's words must not reach the terminal as escape codes."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def fold(findings: list[Finding]) -> list[list[Finding]]:
@@ -55,15 +47,20 @@ class _Summary:
         self._width = console.width if console.is_terminal else 160
 
     def _line(self, *parts: str | tuple[str, str], whole: bool = False) -> None:
-        text = Text.assemble(*(_plain(p) if isinstance(p, str) else (_plain(p[0]), p[1]) for p in parts))
+        text = Text.assemble(*(one_line(p) if isinstance(p, str) else (one_line(p[0]), p[1]) for p in parts))
         if not whole:
             text.truncate(self._width, overflow="ellipsis")
         self._console.print(text, soft_wrap=True)
 
+    def _labelled(self, label: str, lines: list[str], style: str = "bold") -> None:
+        for number, line in enumerate(lines):
+            self._line((("" if number else label).ljust(_LABEL_WIDTH), style), line)
+
     def _heading(self, fold: list[Finding], ending: str = "") -> None:
         first = fold[0]
         others = list(dict.fromkeys(finding.op.removeprefix("aten.") for finding in fold[1:]))
-        also = f"  also {', '.join(others[:2])}" + f" and {len(others) - 2} more" * (len(others) > 2) if others else ""
+        more = f" and {len(others) - 2} more" if len(others) > 2 else ""
+        also = f"  also {', '.join(others[:2])}{more}" if others else ""
         severity = (first.severity.ljust(len(_INDENT)), _STYLES[first.severity])
         self._line(severity, (first.op, "bold"), f"  {first.kind}{ending}", (also, "dim"))
 
@@ -93,30 +90,20 @@ class _Summary:
         for entry in brief:
             self._heading(entry, f": {entry[0].trigger}")
         if rest := list(itertools.chain(*folds[_MOST_IN_FULL + len(brief) :])):
-            kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(f.kind for f in rest).most_common())
+            kinds = ", ".join(f"{number} {kind}" for kind, number in Counter(f.kind for f in rest).most_common())
             self._line(f"and {len(rest):,} more: {kinds}")
         if folds:
             self._line()
 
     def not_checked(self) -> None:
-        ops = self._results.ops
-        reasons: Counter[str] = Counter()
-        untouched: Counter[str] = Counter()
-        for counts in ops.values():
-            if counts.compared or counts.failed:
-                reasons += counts.not_checked
-            else:
-                untouched[next(iter(dict(counts.not_checked.most_common(1))), "the CPU refused every call")] += 1
-        lines = [f"{_count(number, 'operator')}: {reason}" for reason, number in untouched.most_common(2)]
-        lines += [f"{_count(number, 'case')}: {reason}" for reason, number in reasons.most_common(_MOST_REASONS)]
-        for number, line in enumerate(lines):
-            self._line(("Not checked  " if number == 0 else " " * 13, "bold"), line)
+        reasons = not_checked(self._results, _MOST_REASONS)
+        self._labelled("Not checked", [f"{amount}: {reason}" for amount, reason in reasons])
         if failures := self._results.internal_errors:
-            where = f"{_count(len(failures), 'operator')}, such as {min(failures)}"
-            self._line(("Our own bug  ", "bold red"), f"torchparity failed on {where}; please report `internal_errors`")
+            where = f"{count(len(failures), 'operator')}, such as {min(failures)}"
+            self._labelled("Our own bug", [f"torchparity failed on {where}"], "bold red")
         if faults := self._results.reference_faults:
             example = f"{faults[0].op}: {faults[0].summary}"
-            self._line(("CPU's faults ", "bold"), f"{len(faults):,}, not charged to the target, such as {example}")
+            self._labelled("CPU's faults", [f"{len(faults):,}, not charged to the target, such as {example}"])
 
     def no_lowering(self) -> None:
         """The dtypes in which a compiler took none of an operator's calls."""
@@ -124,21 +111,18 @@ class _Summary:
         for op, counts in self._results.ops.items():
             lacking = [dtype for dtype in DTYPES if counts.dtypes.get(dtype, Counter()).keys() == {"unsupported"}]
             if counts.not_checked[NO_LOWERING] and lacking:
-                lines.append(f"{op}: {', '.join(lacking) if counts.compared or counts.failed else 'any dtype'}")
+                lines.append(f"{op}: {', '.join(lacking) if counts.checked else 'any dtype'}")
         if len(lines) > _MOST_REASONS:
             lines[_MOST_REASONS - 1 :] = [f"and {len(lines) - _MOST_REASONS + 1:,} more operators: see their `dtypes`"]
-        for number, line in enumerate(lines):
-            self._line(("Unsupported  " if number == 0 else " " * 13, "bold"), line)
+        self._labelled("Unsupported", lines)
 
     def totals(self) -> None:
         results = self._results
-        checked = sum(bool(counts.compared or counts.failed) for counts in results.ops.values())
-        cases = sum(counts.passed + counts.failed for counts in results.ops.values())
         for label, style, text in baseline_lines(results):
-            self._line((label.ljust(13), style), text)
+            self._labelled(label, [text], style)
         self._line(
-            (headline(results), "bold red" if results.failed else "bold green" if checked else "bold"),
-            f" in {_count(cases, 'case')} of {_count(checked, 'operator')} on {results.target}",
+            (headline(results), "bold red" if results.failed else "bold" if caveat(results) else "bold green"),
+            f" in {extent(results)} on {results.target}",
             f" (torch {results.torch}, {results.seconds:.1f} s)",
             "" if results.complete else ". Interrupted: these are the results so far",
             whole=True,

@@ -1,4 +1,6 @@
-"""Words that the HTML, JUnit and Markdown reports share."""
+"""Words that the terminal and the HTML, JUnit and Markdown reports share."""
+
+from collections import Counter
 
 from torchparity.results import Counts, Finding, Results
 
@@ -15,6 +17,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+def one_line(text: str) -> str:
+    """For a terminal, which a target's words must not reach as escape codes."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def why_unchecked(counts: Counts) -> str:
@@ -47,7 +54,35 @@ def caveat(results: Results) -> str | None:
     """Why a lack of findings would mean nothing."""
     if not results.complete:
         return "The run did not finish. These are the results so far."
+    if results.internal_errors:
+        return f"torchparity itself failed on {count(len(results.internal_errors), 'operator')}."
     return None if results.checked_anything or results.failed else "Nothing was checked."
+
+
+def not_checked(results: Results, most: int | None = None) -> list[tuple[str, str]]:
+    """What a run left unchecked, as pairs such as ("3 operators", reason). Whole operators come first, then cases.
+
+    Beyond the `most` commonest reasons of either, the rest are counted together.
+    """
+    operators = Counter(reason.partition(":")[0] for reason in results.set_apart.values())
+    cases: Counter[str] = Counter()
+    for op, counts in results.ops.items():
+        if counts.checked:
+            cases += counts.not_checked
+        else:
+            operators["torchparity itself failed" if op in results.internal_errors else why_unchecked(counts)] += 1
+    lines = []
+    for noun, reasons in (("operator", operators), ("case", cases)):
+        listed = reasons.most_common(most)
+        if rest := reasons.total() - sum(number for _, number in listed):
+            listed.append((count(len(reasons) - len(listed), "other reason"), rest))
+        lines += [(count(number, noun), reason) for reason, number in listed]
+    return lines
+
+
+def describe_our_bug(results: Results) -> str:
+    op, trace = next(iter(results.internal_errors.items()))
+    return printable(f"torchparity itself failed on {op}, so its check is not complete. Please report this.\n{trace}")
 
 
 def excuse(finding: Finding) -> str:

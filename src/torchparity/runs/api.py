@@ -1,5 +1,6 @@
 """`torchparity check` as a function."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Literal
 
 from torchparity.baselines.gate import Gate
 from torchparity.errors import TorchparityError
+from torchparity.reports.wording import describe_our_bug
 from torchparity.results import Results
-from torchparity.runs.run import Listener, make_settings, run_check
+from torchparity.runs.run import Listener, folder_for_check, make_settings, run_check
 
 
 def check(
@@ -35,24 +37,29 @@ def check(
     """Check `target` against CPU eager. The arguments mean what the command's options do.
 
     Operators run in other processes, which is why a target is given by name, such as "mps" or "kernels.py:run".
-    Files are written only if `out` is given. Raises TorchparityError if the run could not start or checked nothing.
+    Files are written only if `out` is given. Raises TorchparityError if the run could not start or checked nothing,
+    or if torchparity itself failed on an operator.
     """
-    if not isinstance(target, str):
-        raise TorchparityError(
-            "Give the target by name, such as 'mps' or 'kernels.py:run': it runs in other processes."
-        )
-    settings = make_settings(target, _listed(dtypes), effort, seed, timeout, _listed(imports), large, world_size, calls)
-    folder = None if out is None else Path(out)
-    gate = Gate(None if baseline is None else Path(baseline), update_baseline, strict)
-    results = run_check(
-        settings, _listed(ops), jobs, folder, Listener(), resume=resume, shard=shard, ray=ray, gate=gate
-    )
+    with folder_for_check(
+        None if out is None else Path(out), resume, logging.getLogger("torchparity").warning
+    ) as folder:
+        if not isinstance(target, str):
+            raise TorchparityError(
+                "Give the target by name, such as 'mps' or 'kernels.py:run': it runs in other processes."
+            )
+        dtypes, imports = _listed(dtypes), _listed(imports)
+        settings = make_settings(target, dtypes, effort, seed, timeout, imports, large, world_size, calls)
+        gate = Gate(None if baseline is None else Path(baseline), update_baseline, strict)
+        results = run_check(settings, _listed(ops), jobs, folder, Listener(), shard=shard, ray=ray, gate=gate)
+    if results.internal_errors:
+        raise TorchparityError(describe_our_bug(results))
     require_something_checked(results)
     return results
 
 
 def require_something_checked(results: Results) -> None:
-    if not (results.checked_anything or (results.baseline and results.baseline.lost)):
+    """Raise if no case was checked, unless a bug of ours is the reason."""
+    if not (results.checked_anything or results.internal_errors or (results.baseline and results.baseline.lost)):
         reasons = {reason for counts in results.ops.values() for reason in counts.not_checked}
         because = "; ".join(sorted(reasons)[:3]) or "the CPU refused every call, perhaps for its dtype"
         raise TorchparityError(f"Nothing was checked on {results.target}: {because}.")

@@ -3,14 +3,22 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchparity.errors import TorchparityError
+from torchparity.runs.loaded_code import LIBRARIES, SOURCES, LoadedCode
 from torchparity.settings import Settings
+from torchparity.targets.names import installed_targets
+
+# Each machine builds and installs its own libraries.
+MAY_DIFFER_BETWEEN_SHARDS = ("shard", LIBRARIES)
+_OWN_FILES = "files of torchparity"
+_DIGESTS = ("operators", "contents of the files", _OWN_FILES)
 
 
 class Shard(NamedTuple):
@@ -36,12 +44,29 @@ def _digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
-def describe(settings: Settings, torch: str, tasks: list[list[str]], shard: Shard) -> dict[str, Any]:
+@cache
+def _own_digest() -> str:
+    """A version number stays the same from one commit to the next, though the judge changes."""
+    package = Path(__file__).parent.parent
+    files = sorted(path for pattern in ("*.py", "*.cl") for path in package.rglob(pattern))
+    return _digest(path.read_bytes().replace(b"\r\n", b"\n") for path in files)
+
+
+def is_from_this_torchparity(configuration: dict[str, Any]) -> bool:
+    return configuration.get(_OWN_FILES) == _own_digest()
+
+
+def describe(settings: Settings, torch: str, code: LoadedCode, tasks: list[list[str]], shard: Shard) -> dict[str, Any]:
+    """A run's configuration, as JSON values."""
     named = [settings.target.rpartition(":")[0], *settings.imports, settings.calls or ""]
+    entry_point = installed_targets().get(settings.target)
     configuration = asdict(settings) | {
         "effort": settings.effort.name.lower(),
         "torch": torch,
         "torchparity": version("torchparity"),
+        _OWN_FILES: _own_digest(),
+        "entry point": entry_point.value if entry_point else None,
+        **code,
         "contents of the files": _digest(Path(name).read_bytes() for name in named if Path(name).is_file()),
         "operators": _digest(op.encode() for task in tasks for op in task),
         "tasks": len(tasks),
@@ -50,9 +75,16 @@ def describe(settings: Settings, torch: str, tasks: list[list[str]], shard: Shar
     return dict(json.loads(json.dumps(configuration, default=str)))
 
 
-def difference(first: dict[str, Any], second: dict[str, Any], apart_from: Iterable[str] = ()) -> str | None:
+def difference(first: dict[str, Any], second: dict[str, Any], apart_from: Collection[str] = ()) -> str | None:
+    """The first way in which two configurations differ, in words."""
     for name in [*first, *second]:
-        if first.get(name) != second.get(name) and name not in apart_from:
-            is_digest = name in ("operators", "contents of the files")
-            return f"the {name} differ" if is_digest else f"{name} is {first.get(name)!r}, not {second.get(name)!r}"
+        one, other = first.get(name), second.get(name)
+        if one == other or name in apart_from:
+            continue
+        if name in (SOURCES, LIBRARIES) and isinstance(one, dict) and isinstance(other, dict):
+            # What else is loaded depends on caches and on how workers start. A new import changes its importer.
+            if edited := sorted(module for module in one.keys() & other.keys() if one[module] != other[module]):
+                return f"the code of {', '.join(edited[:3])} differs"
+        else:
+            return f"the {name} differ" if name in _DIGESTS else f"{name} is {one!r}, not {other!r}"
     return None

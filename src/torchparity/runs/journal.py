@@ -2,96 +2,114 @@
 
 import json
 import os
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import fields
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchparity.errors import TorchparityError
-from torchparity.files import write_atomically
-from torchparity.results import Counts, Finding, OperatorResult, ReferenceFault
+from torchparity.files import parse_json, write_atomically
+from torchparity.reports.decoding import checked_finding, decode
+from torchparity.reports.folder import JOURNAL
+from torchparity.results import OperatorResult
+from torchparity.runs.configuration import Shard
 
-NAME = "journal.jsonl"
 FORMAT = 1
 _MARK = "torchparity journal"
 # The number under which the preflight is kept.
 PREFLIGHT = -1
+# The part of a configuration that is read, and not only compared.
+_REQUIRED = {
+    "target": str,
+    "torch": str,
+    "torchparity": str,
+    "seed": int,
+    "effort": str,
+    "dtypes": list[str],
+    "imports": list[str],
+    "large": bool,
+    "world_size": int,
+    "tasks": int,
+    "shard": list[int],
+    "set apart": dict[str, str],
+}
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
+    """The results of one task."""
+
     task: int
     results: list[OperatorResult]
     # Since the run began, over all its resumptions.
     seconds: float
+
+    @property
+    def has_internal_error(self) -> bool:
+        return any(result.internal_error for result in self.results)
 
 
 class Journal:
     """Lines of JSON: first the configuration, then one for each task."""
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / NAME
+        self.path = folder / JOURNAL
 
     def configuration(self) -> dict[str, Any] | None:
         """None if there is no journal."""
         try:
             with self.path.open("rb") as lines:
-                header = json.loads(lines.readline())
-            version = header[_MARK]
+                header = parse_json(lines.readline())
+            if (version := header[_MARK]) != FORMAT:
+                raise TorchparityError(f"{self.path} has format {version}, which needs a newer torchparity.")
+            configuration: dict[str, Any] = header["configuration"]
+            for name, annotation in _REQUIRED.items():
+                decode(annotation, configuration[name])
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (ValueError, KeyError, TypeError):
             raise TorchparityError(f"{self.path} is damaged, or not torchparity's. Move it away.") from None
         except OSError as error:
             raise TorchparityError(f"Cannot read {self.path}: {error.strerror}.") from None
-        if version != FORMAT:
-            raise TorchparityError(f"{self.path} has format {version}, which needs a newer torchparity.")
-        return dict(header["configuration"])
+        return configuration
 
-    def entries(self) -> Iterator[Entry]:
-        """A line that a kill or a full disk cut short is passed over, so its task runs again."""
+    def entries(self) -> dict[int, Entry]:
+        """The last entry of each task. A line that is cut short or damaged is passed over, so its task runs again."""
+        entries = {}
         with self.path.open("rb") as lines:
             lines.readline()
             for line in lines:
                 try:
-                    document = json.loads(line)
-                    entry = Entry(document["task"], list(map(_result, document["results"])), document["seconds"])
-                except (ValueError, KeyError, TypeError):
+                    entry: Entry = decode(Entry, parse_json(line))
+                    for result in entry.results:
+                        result.findings = list(map(checked_finding, result.findings))
+                except ValueError:
                     continue
-                yield entry
+                entries[entry.task] = entry
+        return entries
 
-    def start(self, configuration: dict[str, Any]) -> None:
+    def start(self, configuration: dict[str, Any], entries: Iterable[Entry] = ()) -> None:
+        header = {_MARK: FORMAT, "configuration": configuration}
         try:
-            write_atomically(self.path, json.dumps({_MARK: FORMAT, "configuration": configuration}) + "\n")
+            write_atomically(self.path, b"".join(map(_line, [header, *entries])))
         except OSError as error:
             raise TorchparityError(f"Cannot write {self.path}: {error.strerror}.") from None
 
     def append(self, entry: Entry) -> None:
-        line = json.dumps(entry._asdict(), default=vars).encode() + b"\n"
         try:
             with self.path.open("a+b") as file:
                 file.seek(-1, os.SEEK_END)
-                file.write(line if file.read(1) == b"\n" else b"\n" + line)
+                file.write(_line(entry) if file.read(1) == b"\n" else b"\n" + _line(entry))
         except OSError as error:
             raise TorchparityError(
                 f"Cannot write {self.path}: {error.strerror}. Once that is mended, --resume goes on from here."
             ) from None
 
 
-def _known(kind: Any, document: dict[str, Any]) -> dict[str, Any]:
-    """Later releases may add fields."""
-    names = {field.name for field in fields(kind)}
-    return {name: tuple(value) if type(value) is list else value for name, value in document.items() if name in names}
+def has_every_task(configuration: dict[str, Any], entries: dict[int, Entry]) -> bool:
+    shard = Shard.parse("/".join(map(str, configuration["shard"])))
+    return all(task in entries for task in range(configuration["tasks"]) if shard.has(task))
 
 
-def _result(document: dict[str, Any]) -> OperatorResult:
-    counts = Counts(**_known(Counts, document["counts"]))
-    counts.not_checked = Counter(counts.not_checked)
-    counts.dtypes = {dtype: Counter(tally) for dtype, tally in counts.dtypes.items()}
-    return OperatorResult(
-        document["op"],
-        counts,
-        [Finding(**_known(Finding, finding)) for finding in document["findings"]],
-        [ReferenceFault(**_known(ReferenceFault, fault)) for fault in document["reference_faults"]],
-        document["internal_error"],
-    )
+def _line(document: object) -> bytes:
+    return json.dumps(document, default=vars).encode() + b"\n"

@@ -18,6 +18,7 @@ from torchparity.checks.preflight import preflight
 from torchparity.planning.distribution import distribute
 from torchparity.planning.planner import Planner
 from torchparity.results import OperatorResult
+from torchparity.runs.loaded_code import loaded_code
 from torchparity.runs.serving import serve
 from torchparity.runs.tasks import Ready, Task
 from torchparity.settings import Effort, Settings
@@ -47,13 +48,14 @@ class Lane:
 
     def prepare(self) -> Ready:
         given = tuple(self._target.run("call", [None], given_seeds)[0]) if self._settings.imports else ()
+        (code,) = self._target.run("call", [None], loaded_code)
         if self._target.facts.is_accelerator:
             self._has_run_operators = True
-            return Ready(str(torch.__version__), *preflight(self._target, self._reference), given)
+            return Ready(str(torch.__version__), *preflight(self._target, self._reference), given, code)
         if (compiler := self._target.facts.compiler) and compiler.has_layouts:
             self._has_run_operators = True
-            return Ready(str(torch.__version__), *preflight_of_compiler(self._target, self._reference), given)
-        return Ready(str(torch.__version__), Limits(), None, given)
+            return Ready(str(torch.__version__), *preflight_of_compiler(self._target, self._reference), given, code)
+        return Ready(str(torch.__version__), Limits(), None, given, code)
 
     def _reference_with_imports(self) -> Sandbox:
         """Only the user's code can run a custom operator on the CPU."""

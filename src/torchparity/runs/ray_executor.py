@@ -78,12 +78,16 @@ def _require_listening(address: str) -> None:
 
 
 @contextmanager
-def without_api_server() -> Iterator[None]:
-    """For starting a head node. Its API server asks cloud metadata services where it runs, even with reports off.
+def local_head_node() -> Iterator[None]:
+    """Makes a head node that starts in this block listen on loopback only, and contact no other host.
 
-    Tasks don't need that server, and Ray has no option to leave it out.
+    Ray reads its variable for loopback when it is imported, which the caller may have done already. Its API server asks
+    cloud metadata services where it runs, even with reports off; tasks don't need it, and no option leaves it out.
     """
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with (
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
         yield
 
 
@@ -106,10 +110,15 @@ class RayExecutor:
             raise TorchparityError("--ray needs Ray. In torchparity's folder, run pip install '.[ray]'.") from None
         self._ray: Any = ray
         self._is_ours = not ray.is_initialized()
+        if is_local and not self._is_ours:
+            raise TorchparityError(
+                "Ray is already running in this process, perhaps on a network. "
+                'Give ray="auto" to use that cluster, or call ray.shutdown() first.'
+            )
         own = {"num_cpus": self._jobs, "include_dashboard": False, "object_store_memory": 100 << 20} if is_local else {}
         try:
             if self._is_ours:
-                with without_api_server() if is_local else nullcontext():
+                with local_head_node() if is_local else nullcontext():
                     self._ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False, **own)
             options = self._accelerator()
         except Exception as error:

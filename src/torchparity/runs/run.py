@@ -3,8 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,10 +15,10 @@ from torchparity.calls.dtypes import ALIASES, DTYPES
 from torchparity.errors import TorchparityError, unknown
 from torchparity.reports.folder import OutputFolder
 from torchparity.results import OperatorResult, Results
+from torchparity.runs.checkpoints import Checkpoints, prepare_journal
 from torchparity.runs.collector import Collector
 from torchparity.runs.configuration import Shard, describe
 from torchparity.runs.executor import LocalExecutor
-from torchparity.runs.ledger import Ledger
 from torchparity.runs.tasks import make_task, split_into_tasks
 from torchparity.settings import Effort, Settings
 from torchparity.sources.catalogue import Catalogue, load_catalogue
@@ -34,7 +34,7 @@ _WORLD_SIZES = range(2, 9)
 
 
 class Listener:
-    """Hears how a run goes. This one stays silent."""
+    """Is told of a run's progress. This one stays silent."""
 
     def note(self, message: str) -> None: ...
 
@@ -102,26 +102,40 @@ def _select(catalogue: Catalogue, patterns: list[str]) -> list[str]:
     return catalogue.select(patterns) if isinstance(catalogue, RecordedCatalogue) else select_ops(catalogue, patterns)
 
 
+@contextmanager
+def folder_for_check(out: Path | None, resume: bool, announce: Callable[[str], None]) -> Iterator[OutputFolder | None]:
+    """The entered output folder. It has a journal only if the run is to resume."""
+    if out is None:
+        if resume:
+            raise TorchparityError("Resuming needs the output folder of the run.")
+        yield None
+        return
+    with OutputFolder(out) as folder:
+        prepare_journal(folder, resume, announce)
+        yield folder
+
+
 def run_check(
     settings: Settings,
     patterns: Iterable[str],
     jobs: int | None,
-    out: Path | None,
+    folder: OutputFolder | None,
     listener: Listener,
     *,
-    resume: bool = False,
     shard: str | None = None,
     ray: str | None = None,
     gate: Gate | None = None,
 ) -> Results:
+    """Check the operators that `patterns` select. `folder` comes from `folder_for_check`."""
+
     def rerun(ops: list[str], scope: Scope) -> Results:
         listener.note(f"Checking {len(ops)} of the operators again, with the cases that the baseline was made with.")
-        return run_check(scope.applied_to(settings), ops, jobs, None, Listener(), ray=ray)
+        again = run_check(scope.applied_to(settings), ops, jobs, None, Listener(), ray=ray)
+        results.internal_errors |= again.internal_errors
+        return again
 
     started, part, gate = time.monotonic(), Shard.parse(shard), gate or Gate()
     gate.require_target(settings.target, settings.imports)
-    if resume and out is None:
-        raise TorchparityError("Resuming needs the output folder of the run.")
     patterns = list(patterns)
     recording = None if settings.calls is None else read_recording(Path(settings.calls))
     other_torch = OtherTorch(python) if (python := interpreter_of(settings.target)) else None
@@ -129,7 +143,6 @@ def run_check(
     catalogue = RecordedCatalogue(recording, catalogue) if recording else catalogue
     # The user's imports may give samples of operators that the catalogue lacks.
     ops = [] if settings.imports else _select(catalogue, patterns)
-    folder = OutputFolder(out) if out is not None else None
     collector = None
     try:
         with _executor(settings, jobs, len(ops) or 1, ray) as executor:
@@ -139,18 +152,18 @@ def run_check(
             ops = ops or _select(catalogue, patterns)
             apart = other_torch.set_apart(ops, everything=not (patterns or recording)) if other_torch else {}
             groups = split_into_tasks([op for op in ops if op not in apart], catalogue)
-            configuration = describe(settings, ready.torch, groups, part) | {"set apart": apart}
-            ledger = Ledger(out, configuration, groups, part, resume, listener.note)
+            configuration = describe(settings, ready.torch, ready.code or {}, groups, part) | {"set apart": apart}
+            checkpoints = Checkpoints(folder, configuration, groups, part)
             results = Results(settings.target, ready.torch, settings.seed, settings.effort.name.lower())
             results.set_apart = apart
             collector = Collector(results, folder, started)
-            listener.start(ledger.operators)
-            for result in ledger.replay(ready.preflight, collector):
+            listener.start(checkpoints.operators)
+            for result in checkpoints.replay(ready.preflight, collector):
                 listener.advance(result)
-            executor.grow(min(jobs or _default_jobs(settings), len(ledger.left)))
-            for result in executor.run(make_task(group, catalogue, ready.limits) for group in ledger.left):
+            executor.grow(min(jobs or _default_jobs(settings), len(checkpoints.left)))
+            for result in executor.run(make_task(group, catalogue, ready.limits) for group in checkpoints.left):
                 collector.add(result)
-                ledger.record(result, time.monotonic() - collector.started)
+                checkpoints.record(result, time.monotonic() - collector.started)
                 listener.advance(result)
             results.complete = True
         collector.sort()
@@ -158,6 +171,7 @@ def run_check(
     except BaseException as error:
         if collector is None:
             raise
+        collector.results.complete = False  # the comparison with the baseline is part of the run
         with suppress(TorchparityError):  # the first error says more
             gate.mark(collector.results)
             collector.write()

@@ -16,6 +16,8 @@ class Ready(NamedTuple):
     preflight: OperatorResult | None
     # The samples that the user's imports gave.
     given: tuple[GivenSeeds, ...] = ()
+    # What `loaded_code` says in the target's worker.
+    code: dict[str, dict[str, str]] | None = None
 
 
 class Task(NamedTuple):

@@ -1,14 +1,11 @@
 """A whole run of the validator. Imports no torch."""
 
-import json
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from torchparity.errors import TorchparityError
-from torchparity.files import write_atomically
 from torchparity.reports.folder import OutputFolder
 from torchparity.runs.executor import LocalExecutor
 from torchparity.sharding.report import Printer
@@ -34,7 +31,9 @@ def read_registry(options: Options) -> Registered:
         return registered
 
 
-def run_sharding(options: Options, selection: Selection, jobs: int | None, out: Path, printer: Printer) -> Results:
+def run_sharding(
+    options: Options, selection: Selection, jobs: int | None, folder: OutputFolder, printer: Printer
+) -> Results:
     started = time.monotonic()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     jobs = jobs or min(cores, 16)
@@ -43,7 +42,6 @@ def run_sharding(options: Options, selection: Selection, jobs: int | None, out: 
     catalogue = RecordedCatalogue(recording, catalogue) if recording else catalogue
     # A misspelt name is refused before torch is imported, unless the user's files could define it.
     known = [] if selection.all_registered or options.imports else _named(catalogue, selection)
-    folder = OutputFolder(out)
     with LocalExecutor(options, jobs if selection.all_registered else min(jobs, len(known) or 1), _LANE) as executor:
         registered: Registered = executor.prepare()
         for given in registered.given:
@@ -62,7 +60,7 @@ def run_sharding(options: Options, selection: Selection, jobs: int | None, out: 
         finally:
             results.seconds = time.monotonic() - started
             results.ops.sort(key=lambda result: result.op)
-            _write(results, folder)
+            folder.write_document(to_document(results))
     return results
 
 
@@ -86,10 +84,3 @@ def _task(op: str, ops: list[str], catalogue: Catalogue, options: Options) -> Ta
     if isinstance(catalogue, RecordedCatalogue):
         return Task(op, None, None, beside)
     return Task(op, catalogue.seeds(op), None if op.startswith("aten.") else catalogue.given.get(op), beside)
-
-
-def _write(results: Results, folder: OutputFolder) -> None:
-    try:
-        write_atomically(folder.results_path, json.dumps(to_document(results), indent=1) + "\n")
-    except OSError as error:
-        raise TorchparityError(f"Cannot write {folder.results_path}: {error.strerror}.") from None

@@ -1,5 +1,6 @@
 """The interpreter that a `python:PATH` target names, and which operators it shares with this one. Imports no torch."""
 
+import importlib.util
 import json
 import os
 import re
@@ -7,6 +8,8 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ PREFIX = "python:"
 # Overrides the other interpreter in a script of this target, which is how `bisect` runs one.
 OTHER_VARIABLE = "TORCHPARITY_OTHER_PYTHON"
 # These describe this environment, and would mix it into the other.
-FOREIGN_VARIABLES = ("PYTHONPATH", "PYTHONHOME")
+FOREIGN_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONPLATLIBDIR", "PYTHONEXECUTABLE")
 _OLDEST_PYTHON, _OLDEST_TORCH = (3, 10), (2, 4)
 _TIMEOUT = 300
 _MARK = "torchparity-answer "
@@ -32,6 +35,16 @@ try:
 except Exception as error:
     answer["error"] = type(error).__name__ + ": " + str(error)
 print("\\n{_MARK}" + json.dumps(answer))
+"""
+# Succeeds if a `pip install --user` torch hides the interpreter's own, and is not the one that the user means: it is
+# the reference itself, or the interpreter is a conda environment's.
+_OWN_TORCH_IS_HIDDEN = """
+import os, site, sys
+from importlib.machinery import PathFinder
+users = site.ENABLE_USER_SITE and PathFinder.find_spec("torch", [site.getusersitepackages()])
+own = PathFinder.find_spec("torch", site.getsitepackages())
+is_conda = os.path.isdir(os.path.join(sys.prefix, "conda-meta"))
+sys.exit(not (users and own and (users.origin == sys.argv[1] or is_conda)))
 """
 
 
@@ -48,6 +61,21 @@ def interpreter_of(target: str) -> str | None:
 
 def clean_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in FOREIGN_VARIABLES}
+
+
+def environment_for(python: str) -> dict[str, str]:
+    """The variables for the interpreter of a `python:PATH` target. Its only torch may be a `--user` install."""
+    return clean_environment() | ({"PYTHONNOUSERSITE": "1"} if _own_torch_is_hidden(python) else {})
+
+
+@cache
+def _own_torch_is_hidden(python: str) -> bool:
+    reference = importlib.util.find_spec("torch")
+    command = [python, "-c", _OWN_TORCH_IS_HIDDEN, (reference and reference.origin) or ""]
+    with suppress(OSError, subprocess.SubprocessError):  # `_probe` says what is wrong with the interpreter
+        subprocess.run(command, env=clean_environment(), input=b"", capture_output=True, timeout=_TIMEOUT, check=True)
+        return True
+    return False
 
 
 def _probe(python: str, environment: dict[str, str]) -> dict[str, Any]:
@@ -88,7 +116,7 @@ def _by_name(schemas: list[str]) -> dict[str, str]:
 class OtherTorch:
     def __init__(self, python: str) -> None:
         with ThreadPoolExecutor() as pool:
-            here, there = pool.map(_probe, (sys.executable, python), (dict(os.environ), clean_environment()))
+            here, there = pool.map(_probe, (sys.executable, python), (dict(os.environ), environment_for(python)))
         self.version: str = there["torch"]
         self._here, self._there = _by_name(here["schemas"]), _by_name(there["schemas"])
 
@@ -107,14 +135,3 @@ class OtherTorch:
         if apart.keys() >= set(ops):
             raise TorchparityError(f"Nothing can be compared. {ops[0]}: {apart[ops[0]]}.")
         return dict(sorted(apart.items()))
-
-
-def describe_set_apart(apart: dict[str, str]) -> list[str]:
-    """A line for each reason."""
-    by_reason: dict[str, list[str]] = {}
-    for op, reason in apart.items():
-        by_reason.setdefault(reason.partition(":")[0], []).append(op.removeprefix("aten."))
-    return [
-        f"Set apart    {len(ops):,} {reason}: {', '.join(ops[:3])}{', ...' * (len(ops) > 3)}"
-        for reason, ops in sorted(by_reason.items())
-    ]

@@ -18,7 +18,7 @@ from torchparity.runs.api import _listed, check
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.sources.patterns import normalise, select_ops
 from torchparity.targets.names import OWN_DEVICES
-from torchparity.testing.messages import describe_failure, describe_our_bug
+from torchparity.testing.messages import describe_failure
 
 # A pickled function is written into every script.
 _MOST_PICKLED_BYTES = 1 << 20
@@ -71,8 +71,6 @@ def assert_implements(
             raise TorchparityError(str(error).replace(target, label).replace(str(path), label)) from None
     if results.failed:
         raise AssertionError(f"{label} is not {name}.\n\n{describe_failure(results).replace(target, label)}")
-    if results.internal_errors:
-        raise TorchparityError(describe_our_bug(results))
     results.target = label
     return results
 

@@ -14,8 +14,3 @@ def describe_failure(results: Results) -> str:
     for number, finding in enumerate(failures[:_MOST_SCRIPTS], 1):
         parts.append(f"# The script of finding {number} of {len(failures)}\n{printable(finding.script).rstrip()}")
     return "\n\n".join(parts)
-
-
-def describe_our_bug(results: Results) -> str:
-    op, trace = next(iter(results.internal_errors.items()))
-    return f"torchparity itself failed on {op}, so its check is not complete. Please report this.\n{trace}"

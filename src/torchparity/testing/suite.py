@@ -4,14 +4,14 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torchparity.baselines.gate import Gate
 from torchparity.errors import TorchparityError
-from torchparity.reports.wording import excuse, printable, why_unchecked
+from torchparity.reports.wording import describe_our_bug, excuse, printable, why_unchecked
 from torchparity.runs.api import _listed
 from torchparity.runs.run import make_settings
-from torchparity.testing.messages import describe_failure, describe_our_bug
+from torchparity.testing.messages import describe_failure
 from torchparity.testing.session import Session
 
 
@@ -31,7 +31,8 @@ def operator_tests(
     """A test function, parametrised by overload. Bind it to a name that starts with `test_`.
 
     The arguments are those of `torchparity.check`. An operator fails if the command would, is an expected failure if
-    the baseline knows its faults, and is skipped if the target lacks it.
+    the baseline knows its faults, and is skipped if the target lacks it. If none of the operators that pytest selected
+    can be checked, they all fail.
     """
     import pytest  # the rest of `torchparity.testing` serves any test runner
 
@@ -53,6 +54,22 @@ def operator_tests(
         if known := [found for found in results.findings if found.op == op and (strict or found.severity == "error")]:
             pytest.xfail(printable("; ".join(dict.fromkeys(map(excuse, known)))))
         if not results.ops[op].checked:
-            pytest.skip(printable(why_unchecked(results.ops[op])))
+            reason = printable(why_unchecked(results.ops[op]))
+            # No process sees all outcomes under xdist, so each finds out for itself.
+            if not session.checks_any(_selected_ops(request)):
+                pytest.fail(f"Nothing was checked on {target}, in any selected operator. Here: {reason}", pytrace=False)
+            pytest.skip(reason)
 
     return test_operator
+
+
+def _selected_ops(request: Any) -> list[str]:
+    """The operators of this test function that pytest is to run, in any of its processes."""
+    test = request.node
+    return [
+        item.callspec.params["op"]
+        for item in request.session.items
+        if item.parent is test.parent
+        and getattr(item, "originalname", None) == test.originalname
+        and not item.get_closest_marker("skip")
+    ]

@@ -4,7 +4,7 @@ import atexit
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -40,10 +40,12 @@ def watch(
     """
     if not isinstance(target, str | None):
         raise TorchparityError("Give the target by name, such as 'kernels.py:run': it is shrunk in other processes.")
-    folder = None if out is None else OutputFolder(Path(out))
     modules = tuple(map(anchored, [imports] if isinstance(imports, str) else imports))
     log, started = Log(target, str(torch.__version__)), time.monotonic()
-    with closing(Watcher(log, os.getcwd(), anchored_target(target), modules)) as watcher:
+    with (
+        nullcontext() if out is None else OutputFolder(Path(out)) as folder,
+        closing(Watcher(log, os.getcwd(), anchored_target(target), modules)) as watcher,
+    ):
         watcher.load_target()
         try:
             with Tap(watcher):

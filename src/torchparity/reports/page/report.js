@@ -271,6 +271,7 @@ function runNotes(run) {
     ["error", "Worse than in the baseline", Object.entries(worse).map(([op, how]) => `${op}: ${how}`)],
     ["error", "No longer supported", Object.entries(lost).map(([op, how]) => `${op}: ${how}`)],
     ["error", "torchparity itself failed", run.internalErrors],
+    ["unsupported", "Not checked", run.notChecked, run.notChecked.length <= 6 && !several],
     ["passed", "Fixed since the baseline", fixed],
     ["unsupported", "In the baseline, and not seen with these options", unseen],
     ["unsupported", "Operators that the two releases don't share", run.setApart],
@@ -278,10 +279,10 @@ function runNotes(run) {
   ];
   return notes
     .filter(([, , lines]) => lines.length)
-    .map(([style, title, lines]) =>
+    .map(([style, title, lines, isOpen]) =>
       element(
         "details",
-        { class: "note" },
+        { class: "note", ...(isOpen && { open: "" }) },
         element("summary", {}, tag(style, number(lines.length)), ` ${title}`, several && faint(` (${run.label})`)),
         element("pre", { class: "body" }, lines.join("\n")),
       ),
