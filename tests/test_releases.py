@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,10 +18,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchparity.errors import TorchparityError
-from torchparity.releases.installers import without_credentials
+from torchparity.releases.credentials import public_url
+from torchparity.releases.environments import interpreter_for
+from torchparity.releases.installers import Failed, Pip, run_tool
 from torchparity.releases.search import find_boundary, releases_from
 from torchparity.releases.trial import run_script
-from torchparity.targets.interpreter import OtherTorch
+from torchparity.targets.interpreter import OTHER_VARIABLE, OtherTorch, environment_for
 
 # This torch, with one kernel that is wrong, one that kills the process, and an overload more.
 CHANGES = """
@@ -144,6 +148,95 @@ else:
     assert "Fixed in torch 2.7.1" in run.output and "still running after 3 s" in run.output
 
 
+def conda_like(folder, own_torch=True):
+    """An interpreter with a prefix of its own. As with conda, `--user` installs come before its packages."""
+    real, library = Path(os.path.realpath(sys.executable)), Path(os.__file__).parent
+    site = folder / library.relative_to(sys.base_prefix) / "site-packages"
+    for path in (site, folder / "bin", folder / "conda-meta"):
+        path.mkdir(parents=True)
+    for entry in library.iterdir():
+        if entry.name != "site-packages":
+            (site.parent / entry.name).symlink_to(entry)
+    for entry in library.parent.glob("libpython*"):
+        (site.parent.parent / entry.name).symlink_to(entry)
+    if own_torch:
+        (site / "torch.py").write_text("origin = 'own'")
+    return shutil.copy(real, folder / "bin" / "python")
+
+
+@pytest.fixture
+def users_torch(tmp_path, monkeypatch):
+    site = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": tmp_path / "user"}))
+    site.mkdir(parents=True)
+    (site / "torch.py").write_text("origin = 'user'")
+    monkeypatch.setenv("PYTHONUSERBASE", str(tmp_path / "user"))
+    monkeypatch.delenv("PYTHONNOUSERSITE", raising=False)
+    return site
+
+
+def test_no_other_torch_takes_the_place_of_a_release(tmp_path, monkeypatch, users_torch):
+    (users_torch / "libtorch_cpu.so").touch()
+    monkeypatch.setenv("TORCHPARITY_CACHE", str(tmp_path / "the cache"))
+    monkeypatch.setenv("PYTHONPATH", str(users_torch))
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{users_torch}:/opt/driver")
+    python = interpreter_for(SimpleNamespace(identity=(), build=lambda folder, _: conda_like(folder)), "2.6.0", print)
+    own = "import os, torch; assert (torch.origin, os.environ['LD_LIBRARY_PATH']) == ('own', '/opt/driver')"
+    script = tmp_path / "repro.py"
+    for source in (
+        own,
+        *(
+            f"import os, subprocess; subprocess.run([{other}, '-c', {own!r}], check=True)"
+            for other in ("'python'", f"os.environ[{OTHER_VARIABLE!r}]")
+        ),
+    ):
+        script.write_text(source)
+        assert run_script(script, python, 60) == (True, "")
+    script.write_text(own)
+    (tmp_path / "torch.py").touch()
+    with pytest.raises(TorchparityError, match="in place of each release"):
+        run_script(script, python, 60)
+
+
+@pytest.mark.parametrize(("own_torch", "is_conda", "origin"), [(1, 1, "own"), (0, 1, "user"), (1, 0, "user")])
+def test_which_torch_a_named_interpreter_gets(tmp_path, users_torch, own_torch, is_conda, origin):
+    python = conda_like(tmp_path / "other", own_torch)
+    if not is_conda:
+        (tmp_path / "other" / "conda-meta").rmdir()
+    command = [python, "-c", "import torch; print(torch.origin)"]
+    assert subprocess.check_output(command, env=environment_for(str(python)), text=True).strip() == origin
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://me:hush@example.org/simple",
+        "https://me:p@hush@example.org/simple",
+        "https://me:p hush%40@example.org/simple",
+        "https://hush@example.org/simple",
+        "https://example.org/simple?token=hush&user=hush#hush",
+    ],
+)
+def test_an_index_loses_its_credentials(url):
+    installer = Pip(url, [f"extra @ git+{url.replace(' ', '')}"])
+    assert installer.source == "https://example.org/simple" and "hush" not in repr(installer.identity)
+    says = "import sys; url = sys.argv[1]; sys.exit(f'error: {url}, {url.partition(\"org\")[2]} or {url[8:]} failed')"
+    with pytest.raises(Failed, match=r"example\.org/simple") as failure:
+        run_tool(sys.executable, "-c", says, url)
+    assert "hush" not in str(failure.value)
+
+
+def test_an_ambiguous_index_is_refused_without_being_shown():
+    assert public_url("file:///builds/job@2/wheels") == "file:///builds/job@2/wheels"
+    for url in (
+        "https://me:p/hush@example.org/simple",
+        "https://me:p@s/hush==@example.org",
+        "https://me:p@s?hush@example.org",
+    ):
+        with pytest.raises(TorchparityError, match="Cannot tell") as error:
+            public_url(url)
+        assert "hush" not in str(error.value)
+
+
 @given(st.integers(2, 40), st.data(), st.booleans())
 def test_the_search_brackets_the_change_in_few_tries(count, data, is_fix):
     change = data.draw(st.integers(1, count - 1))
@@ -170,4 +263,3 @@ def test_which_releases_are_searched():
         releases_from(available, "2.9.0", "3.0", "here")
     with pytest.raises(TorchparityError, match="fails on both"):
         find_boundary(["2.9.0", "2.10.0"], lambda version: False, print)
-    assert without_credentials("https://me:secret@example.org/simple") == "https://example.org/simple"

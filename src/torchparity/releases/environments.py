@@ -2,16 +2,20 @@
 
 import fcntl
 import hashlib
+import os
+import shlex
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from torchparity.errors import TorchparityError
-from torchparity.files import cache_directory
+from torchparity.files import cache_directory, write_atomically
 from torchparity.releases.installers import Failed, Installer, run_tool
+from torchparity.targets.interpreter import FOREIGN_VARIABLES
 
 # Written last, so that an interrupted build is not taken for an environment.
 _COMPLETE = ".torchparity-complete"
+_LIBRARY_VARIABLES = frozenset({"LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH"})
 
 
 def environments_directory() -> Path:
@@ -19,29 +23,54 @@ def environments_directory() -> Path:
 
 
 def interpreter_for(installer: Installer, version: str, announce: Callable[[str], None]) -> Path:
-    """Raises Failed if that release doesn't install, or doesn't import."""
+    """A program that runs Python with that release. Raises Failed if it doesn't install, or doesn't import."""
     digest = hashlib.sha256(repr(installer.identity).encode()).hexdigest()[:12]
     folder = environments_directory() / f"torch-{version}-{digest}"
-    python = folder / "bin" / "python"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_name(f"{folder.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # another search may be building the same one
-            if not ((folder / _COMPLETE).exists() and python.exists()):
+            if not ((folder / _COMPLETE).exists() and (folder / "bin" / "python").exists()):
                 announce(f"Installing torch {version} in {folder}")
                 _build(installer, version, folder)
+            return _write_launcher(folder)
     except OSError as error:
         raise TorchparityError(
             f"Cannot keep environments in {folder.parent} ({error.strerror}); set TORCHPARITY_CACHE to another folder."
         ) from None
-    return python
+
+
+def _write_launcher(folder: Path) -> Path:
+    """A script that starts the environment's Python where no other torch can get in.
+
+    It has to be a program, since a script from `check python:PATH` starts the other interpreter by itself.
+    """
+    # The user's site-packages come before a conda environment's own.
+    variables = {"PYTHONNOUSERSITE": "1", "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}
+    for name in _LIBRARY_VARIABLES.intersection(os.environ):
+        variables[name] = ":".join(entry for entry in os.environ[name].split(":") if not _holds_libtorch(entry))
+    lines = [
+        "#!/bin/sh",
+        f"unset {' '.join(FOREIGN_VARIABLES)}",
+        *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+        f'exec {shlex.quote(str(folder / "bin" / "python"))} "$@"\n',
+    ]
+    launcher = folder / "isolated-python"
+    write_atomically(launcher, os.fsencode("\n".join(lines)))
+    launcher.chmod(0o755)
+    return launcher
+
+
+def _holds_libtorch(entry: str) -> bool:
+    path = Path(entry)
+    return path.name.startswith(("libtorch", "libc10")) or any(path.glob("libtorch*"))
 
 
 def _build(installer: Installer, version: str, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     try:
         installer.build(folder, version)
-        run_tool(folder / "bin" / "python", "-I", "-c", "import torch")
+        run_tool(_write_launcher(folder), "-I", "-c", "import torch")
     except (Failed, KeyboardInterrupt):
         shutil.rmtree(folder, ignore_errors=True)
         raise

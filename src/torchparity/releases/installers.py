@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from torchparity.errors import TorchparityError
+from torchparity.releases.credentials import public_url, secrets_in, without_credentials
 from torchparity.targets.interpreter import clean_environment
 
 _CHANNEL = ("--override-channels", "--channel", "conda-forge")
@@ -18,7 +18,7 @@ _TIMEOUT = 3600
 
 
 class Failed(Exception):
-    """A tool's own last words."""
+    """An installer failed. The message is the last error that it printed."""
 
 
 def run_tool(*command: str | Path) -> str:
@@ -36,13 +36,9 @@ def run_tool(*command: str | Path) -> str:
         raise Failed(error.strerror if isinstance(error, OSError) else f"it took more than {_TIMEOUT} s") from None
     if process.returncode:
         lines = [line.strip() for line in (process.stderr or process.stdout).splitlines() if line.strip()]
-        telling = [line for line in lines if "error" in line.lower()] or lines or [f"status {process.returncode}"]
-        raise Failed(without_credentials(telling[-1])[:300])
+        errors = [line for line in lines if "error" in line.lower()] or lines or [f"status {process.returncode}"]
+        raise Failed(without_credentials(errors[-1], secrets_in(map(str, command)))[:300])
     return process.stdout
-
-
-def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/@\s]+@", "", text)
 
 
 class Installer(Protocol):
@@ -67,7 +63,7 @@ class Conda:
                 "Neither micromamba, mamba nor conda is on PATH. Install one, or give pip an index with --index-url."
             )
         self._tool, self._packages = tool, packages
-        self.identity = (self.source, *packages)
+        self.identity = (self.source, *map(without_credentials, packages))
 
     def versions(self) -> list[str]:
         try:
@@ -86,8 +82,8 @@ class Pip:
         if importlib.util.find_spec("pip") is None:
             raise TorchparityError(f"--index-url needs pip, which {sys.executable} lacks.")
         self._options, self._packages = ("--disable-pip-version-check", "--no-input", f"--index-url={index}"), packages
-        self.source = without_credentials(index)
-        self.identity = (self.source, sys.version, *packages)
+        self.source = public_url(index)
+        self.identity = (self.source, sys.version, *map(without_credentials, packages))
 
     def versions(self) -> list[str]:
         listing = run_tool(sys.executable, "-m", "pip", "index", "versions", "--pre", *self._options, "torch")
@@ -96,4 +92,4 @@ class Pip:
     def build(self, folder: Path, version: str) -> None:
         run_tool(sys.executable, "-m", "venv", "--without-pip", folder)
         pip = (sys.executable, "-m", "pip", "--python", folder / "bin" / "python")
-        run_tool(*pip, "install", "--quiet", *self._options, f"torch=={version}", *self._packages)
+        run_tool(*pip, "install", "--quiet", "--no-user", *self._options, f"torch=={version}", *self._packages)

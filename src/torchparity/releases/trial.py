@@ -5,10 +5,13 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-from torchparity.targets.interpreter import OTHER_VARIABLE, clean_environment
+from torchparity.errors import TorchparityError
+from torchparity.files import require_temporary_space, writing_temporary_files
+from torchparity.targets.interpreter import OTHER_VARIABLE
 from torchparity.workers import process
 
 # As for `git bisect run`.
@@ -21,10 +24,14 @@ class Outcome(NamedTuple):
 
 
 def run_script(script: Path, python: Path, timeout: float) -> Outcome:
-    environment = clean_environment()
+    """`python` comes from `interpreter_for`."""
+    environment = dict(os.environ)
     if OTHER_VARIABLE.encode() in script.read_bytes():  # from `check python:PATH`: this torch stays the reference
         python, environment = Path(sys.executable), os.environ | {OTHER_VARIABLE: str(python)}
-    log = process.scratch_file()
+    elif (own := PathFinder.find_spec("torch", [str(script.resolve().parent)])) and own.origin:
+        raise TorchparityError(f"{script} would import {own.origin} in place of each release. Move it elsewhere.")
+    with writing_temporary_files():
+        log = process.scratch_file()
     child = subprocess.Popen(
         [python, script.absolute()],
         env=environment,
@@ -45,4 +52,6 @@ def run_script(script: Path, python: Path, timeout: float) -> Outcome:
         os.close(log)
     if status == 0:
         return Outcome(True)
-    return Outcome(None if status == _CANNOT_TELL else False, process.describe_exit(status) + f": {said}" * bool(said))
+    require_temporary_space()  # or the release would get the blame
+    ending = process.describe_exit(status)
+    return Outcome(None if status == _CANNOT_TELL else False, f"{ending}: {said}" if said else ending)

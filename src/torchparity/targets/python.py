@@ -12,5 +12,6 @@ class OtherPython(Target):
             setup=(
                 "import os, pickle, subprocess, sys",
                 f"other = os.environ.get({OTHER_VARIABLE!r}, {sys.executable!r})",
+                *(['os.environ["PYTHONNOUSERSITE"] = "1"'] if sys.flags.no_user_site else []),
             )
         )

@@ -13,7 +13,7 @@ from typing import NoReturn, Protocol
 import torch
 
 from torchparity.errors import TorchparityError, unknown
-from torchparity.targets.interpreter import clean_environment, interpreter_of
+from torchparity.targets.interpreter import environment_for, interpreter_of
 from torchparity.targets.names import DEVICES
 from torchparity.workers import process, worker
 from torchparity.workers.worker import Recipe
@@ -44,7 +44,7 @@ def _spawn(recipe: Recipe, module: str, descriptors: tuple[int, ...], log: int) 
         stdout=log,
         stderr=log,
         pass_fds=descriptors,
-        env=clean_environment() if python else None,
+        env=environment_for(python) if python else None,
     )
 
 
