@@ -4,14 +4,17 @@ Any finding on it is a false alarm. The real operator always runs first and sett
 and refusals; only the values of its outputs are then replaced.
 """
 
+import collections
 import contextlib
 import functools
 import math
+import zlib
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-ALTERNATIVES = {}
+ALTERNATIVES = collections.defaultdict(list)
+WITH_GRADIENTS = {}
 LARGEST_COPY = 2**22
 WIDEST = {
     torch.float16: torch.float64,
@@ -63,9 +66,9 @@ class Refusal(Exception):
 
 def run(op, args, kwargs):
     call = Call(op, args, kwargs)
-    replace = ALTERNATIVES.get(call.family)
-    snapshot = None
-    if not any(tensor.requires_grad for tensor in tensors_in(call.values)):
+    replace, snapshot = call.choose(ALTERNATIVES.get(call.family)), None
+    has_gradients = any(tensor.requires_grad for tensor in tensors_in(call.values))
+    if not has_gradients:
         with contextlib.suppress(Exception):
             if torch.Tag.nondeterministic_seeded in op.tags:
                 torch.rand(13, generator=call.get("generator"))
@@ -87,6 +90,9 @@ def run(op, args, kwargs):
         elif snapshot:
             outputs = call.outputs(result)
             overwrite(outputs, replace(snapshot, outputs))
+        elif has_gradients and call.family in WITH_GRADIENTS:
+            other = WITH_GRADIENTS[call.family](call, call.outputs(result))
+            return result if other is None else other[0] if isinstance(result, torch.Tensor) else tuple(other)
     return result
 
 
@@ -102,6 +108,12 @@ class Call:
     def get(self, name):
         return self.values.get(name, self.schema[name].default_value) if name in self.schema else None
 
+    def choose(self, alternatives):
+        """One of them, by the call's sizes and first values, so that the same call gets the same one."""
+        with contextlib.suppress(Exception):
+            firsts = [(tensor.shape, tensor[(0,) * tensor.dim()].item()) for tensor in self.inputs() if tensor.numel()]
+            return alternatives[zlib.crc32(repr(firsts).encode()) % len(alternatives)]
+
     def select(self, wanted):
         return tensors_in([value for name, value in self.values.items() if wanted(self.schema[name])])
 
@@ -116,11 +128,8 @@ class Call:
 
     def is_replaceable(self):
         tensors = tensors_in(self.values)
-        if any(tensor.layout != torch.strided or tensor.numel() > 8 * LARGEST_COPY for tensor in tensors):
-            return False
-        # Copies would lose the overlap, and with it the effect that the write has on the other argument.
-        storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-        return all(storages.count(out.untyped_storage().data_ptr()) == 1 for out in self.written() if out.numel())
+        # Where an output overlaps an input, working on copies is one legal order: every read comes first.
+        return all(tensor.layout == torch.strided and tensor.numel() <= 8 * LARGEST_COPY for tensor in tensors)
 
     def casts_its_input(self):
         """A cast that the caller asked for rounds the input, so skipping it would not be mere precision."""
@@ -176,7 +185,8 @@ def alternative(*families):
     """Register `function(call, outputs)`, which returns other values for the outputs, or None to keep them."""
 
     def register(function):
-        ALTERNATIVES.update(dict.fromkeys(" ".join(families).split(), function))
+        for family in " ".join(families).split():
+            ALTERNATIVES[family].append(function)
         return function
 
     return register
@@ -263,6 +273,168 @@ def multiplied_from_the_last_term(call, outputs):
     return [sum_one_by_one(terms.flip(-1))]
 
 
+def in_the_accumulator(function):
+    """Round an alternative back as it is, with whatever overflow, underflow or NaN its algorithm gave."""
+
+    @functools.wraps(function)
+    def rounded(call, outputs):
+        tensors = [*call.inputs(), *outputs]
+        if call.casts_its_input() or not all(tensor.is_floating_point() and tensor.numel() for tensor in tensors):
+            return None
+        if len({tensor.dtype for tensor in tensors}) > 1 or (new := function(call.copy(ACCUMULATOR))) is None:
+            return None
+        new = [value.to(old.dtype).reshape(old.shape) for old, value in zip(outputs, new, strict=False)]
+        return [
+            *(old.where(value == old, value) for old, value in zip(outputs, new, strict=False)),
+            *outputs[len(new) :],
+        ]
+
+    return rounded
+
+
+def reduced_dims(call):
+    dims = call.get("dim")
+    return [dims] if isinstance(dims, int) else list(dims or range(call.get("self").dim()))
+
+
+@alternative("var std")
+@in_the_accumulator
+def moments_in_two_passes(call):
+    x, dims = call.get("self"), reduced_dims(call)
+    correction = call.get("correction") if "correction" in call.schema else int(call.get("unbiased"))
+    count = math.prod(x.size(dim) for dim in dims)
+    squares = (x - x.sum(dims, keepdim=True) / count).square().sum(dims)
+    variance = squares / max(count - (1 if correction is None else correction), 0)
+    return [variance.sqrt() if call.family == "std" else variance]
+
+
+@alternative("linalg_vector_norm")
+@in_the_accumulator
+def norm_with_scaling(call):
+    x, dims, order = call.get("self"), reduced_dims(call), call.get("ord")
+    if order != 2 or not x.isfinite().all():
+        return None
+    scale = x.abs().amax(dims, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
+    return [(x / scale).square().sum(dims, keepdim=True).sqrt() * scale]
+
+
+@alternative("layer_norm native_layer_norm")
+@in_the_accumulator
+def layer_norm_in_two_passes(call):
+    x, weight, bias = map(call.get, ("input", "weight", "bias"))
+    dims = list(range(-len(call.get("normalized_shape")), 0))
+    mean = x.mean(dims, keepdim=True)
+    scale = ((x - mean).square().mean(dims, keepdim=True) + call.get("eps")).rsqrt()
+    result = (x - mean) * scale * (1 if weight is None else weight) + (0 if bias is None else bias)
+    # The CPU turns an infinite weight into NaN or not, depending on how it folds the scale in.
+    return [result, mean, scale] if all(tensor.isfinite().all() for tensor in call.inputs()[1:]) else None
+
+
+@alternative("_softmax softmax _log_softmax log_softmax")
+@in_the_accumulator
+def softmax_in_base_two(call):
+    x, dim = call.get("self"), call.get("dim")
+    shifted = x - x.amax(dim, keepdim=True)
+    powers = (shifted * math.log2(math.e)).exp2()
+    total = powers.flip(dim).sum(dim, keepdim=True)
+    return [shifted - total.log() if call.family in ("_log_softmax", "log_softmax") else powers * (1 / total)]
+
+
+@alternative("scaled_dot_product_attention")
+@in_the_accumulator
+def attention_scaled_last(call):
+    query, key, value, mask = map(call.get, ("query", "key", "value", "attn_mask"))
+    if call.get("enable_gqa") or not all(tensor.isfinite().all() for tensor in (query, key, value)):
+        return None
+    scores = query @ key.mT * (query.size(-1) ** -0.5 if call.get("scale") is None else call.get("scale"))
+    if call.get("is_causal"):
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    weights = torch.ops.aten._safe_softmax(scores if mask is None else scores + mask, -1)
+    return [torch.dropout(weights, call.get("dropout_p"), True) @ value]
+
+
+@alternative("prod")
+@in_the_accumulator
+def smallest_factors_first(call):
+    x, dim = call.get("self"), call.get("dim")
+    factors = x.flatten() if dim is None else x.movedim(dim, 0)
+    factors = factors.gather(0, factors.abs().argsort(0, descending=len(factors) % 2 == 1))
+    return [functools.reduce(torch.mul, factors)] if len(factors) < 5000 else None
+
+
+@alternative("addcmul addcdiv")
+@in_the_accumulator
+def scaled_last(call):
+    x, first, second = map(call.get, ("self", "tensor1", "tensor2"))
+    return [x + call.get("value") * (first * second if call.family == "addcmul" else first / second)]
+
+
+@alternative("gelu")
+@in_the_accumulator
+def gelu_without_cancellation(call):
+    x = call.get("self")
+    return [x / 2 * torch.erfc(-x / math.sqrt(2))] if call.get("approximate") == "none" and x.isfinite().all() else None
+
+
+@alternative("cdist _cdist_forward")
+@in_the_accumulator
+def distances_from_a_product(call):
+    first, second = call.inputs()
+    squares = first.square().sum(-1, keepdim=True) + second.square().sum(-1).unsqueeze(-2) - 2 * first @ second.mT
+    return [squares.clamp(min=0).sqrt()] if call.get("p") == 2 else None
+
+
+@alternative("conv1d")
+@in_the_accumulator
+def convolution_by_transforms(call):
+    x, weight, bias = map(call.get, ("input", "weight", "bias"))
+    steps = [*call.get("stride"), *call.get("dilation"), call.get("groups")]
+    if isinstance(call.get("padding"), str) or set(steps) != {1} or max(x.abs().max(), weight.abs().max()) > 1e30:
+        return None
+    x = torch.nn.functional.pad(x, list(call.get("padding")) * 2)
+    spectra = torch.fft.rfft(x).unsqueeze(-3) * torch.fft.rfft(weight, x.size(-1)).conj()
+    result = torch.fft.irfft(spectra.sum(-2), x.size(-1))[..., : x.size(-1) - weight.size(-1) + 1]
+    return [result if bias is None else result + bias[:, None]]
+
+
+@alternative("fft_irfft")
+@in_the_accumulator
+def real_inverse_by_a_matrix(call):
+    x, dim = call.get("self").movedim(call.get("dim"), -1), call.get("dim")
+    if x.size(-1) > 100 or call.get("n"):
+        return None
+    basis = torch.fft.irfft(torch.eye(x.size(-1), dtype=torch.float64), norm=call.get("norm"))
+    return [(x @ basis.to(x.dtype)).movedim(-1, dim)]
+
+
+@alternative("linalg_solve linalg_inv inverse")
+@in_the_accumulator
+def solved_by_reflections(call):
+    matrix, *right = call.inputs()
+    right = right[0] if right else torch.eye(matrix.size(-1), dtype=matrix.dtype)
+    if call.get("left") is False or right.dim() < 2 or right.shape == matrix.shape[:-1]:
+        return None
+    q, r = torch.linalg.qr(matrix)
+    return [torch.linalg.solve_triangular(r, q.mT @ right, upper=True)]
+
+
+@alternative("det linalg_det linalg_slogdet")
+@in_the_accumulator
+def determinant_of_the_reversed_matrix(call):
+    if not call.inputs()[0].isfinite().all():
+        return None
+    reversed_matrix = call.inputs()[0].flip(-2, -1).contiguous()
+    return list(torch.slogdet(reversed_matrix)) if call.family == "linalg_slogdet" else [reversed_matrix.det()]
+
+
+LINEAR_ALGEBRA = """
+    cholesky_inverse cholesky_solve det linalg_cholesky linalg_det linalg_eigvalsh linalg_householder_product linalg_inv
+    linalg_lu_solve linalg_matrix_exp linalg_matrix_power linalg_slogdet linalg_solve linalg_solve_triangular
+    linalg_svdvals linalg_tensorinv linalg_tensorsolve ormqr
+"""
+alternative(LINEAR_ALGEBRA)(in_double_precision)
+
+
 def writes_reversed(call):
     """The same writes, last first."""
     x, dim, index = call.get("self"), call.get("dim"), call.get("index")
@@ -306,6 +478,25 @@ def ties_from_the_other_end(call, outputs):
     return [tensor.flip(dim) for tensor in replacements] if call.get("sorted") is False else replacements
 
 
+@alternative("max_pool1d_with_indices adaptive_max_pool1d")
+def last_maximum_of_each_window(call, outputs):
+    x = call.get("self").detach()
+    if x.isnan().any() or (outputs[0] == -math.inf).any():
+        return None
+    # Ranks that keep the order of the elements, and rise among equal ones.
+    ranks = x.argsort(dim=-1, stable=True).argsort(dim=-1).double()
+    indices = call.copy(WIDEST).evaluate(self=ranks)[1]
+    return [call.get("self").gather(-1, indices), indices]
+
+
+@alternative("_unique _unique2")
+def unique_in_descending_order(call, outputs):
+    values, inverse, *counts = outputs
+    if call.get("sorted") or values.isnan().any():
+        return None
+    return [values.flip(0), len(values) - 1 - inverse, *(tensor.flip(0) for tensor in counts)]
+
+
 def first_negated(matrix, dim):
     matrix = matrix.clone()
     if matrix.numel():
@@ -330,6 +521,11 @@ def other_singular_vector_signs(call, outputs):
 def other_qr_signs(call, outputs):
     q, r = outputs
     return [first_negated(q, -1), first_negated(r, -2)]
+
+
+WITH_GRADIENTS |= dict.fromkeys(["max_pool1d_with_indices", "adaptive_max_pool1d"], last_maximum_of_each_window)
+WITH_GRADIENTS |= dict.fromkeys(["linalg_svd", "svd"], other_singular_vector_signs)
+WITH_GRADIENTS |= {"linalg_eigh": other_eigenvector_signs, "qr": other_qr_signs}
 
 
 def scribble(tensor, start=0):

@@ -24,5 +24,6 @@ def differentiable(call: Call) -> list[bool]:
 # Scripts carry the source of this function, so it is short and needs only torch.
 def gradients(result: Any, inputs: Sequence[Any], grad: Any = torch.autograd.grad) -> Any:
     outputs = [y for y in (result if isinstance(result, tuple | list) else [result]) if y is not None and y.grad_fn]
+    assert outputs, "the result is cut off from autograd"
     ramps = [(torch.arange(y.numel()) % 7 / 4 + 0.5).view(y.shape) * (1 + 1j if y.is_complex() else 1) for y in outputs]
     return grad(outputs, inputs, [w.to(y) for w, y in zip(ramps, outputs)], materialize_grads=True)

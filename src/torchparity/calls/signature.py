@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from torchparity.calls import torch_internals
+from torchparity.calls.operators import family_of as family_of
 
 
 class Symbol(NamedTuple):
@@ -51,13 +52,6 @@ class Signature:
     is_view: bool
     # Works on Python numbers alone, like `aten.ceil.float`.
     is_scalar: bool
-
-
-def family_of(op: str) -> str:
-    base = op.split(".")[1]
-    if base.startswith("__"):
-        return "__" + base[3:] if base[2] == "i" and base not in ("__index__", "__invert__") else base
-    return base.removesuffix("_")
 
 
 @cache

@@ -56,14 +56,21 @@ def contents_of(tensor: torch.Tensor) -> Contents:
     return read_memory(tensor.data_ptr(), tensor.nbytes)
 
 
+def chunks(count: int) -> Iterator[slice]:
+    """Ranges of about equal length that cover `count` elements."""
+    parts = -(-count // CHUNK)
+    return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
+
+
+def differing_bits(first: bytes, second: bytes, element_size: int) -> torch.Tensor:
+    word = {1: "uint8", 2: "int16", 4: "int32"}.get(element_size, "int64")
+    differs = elements.from_bytes(first, word) != elements.from_bytes(second, word)
+    return differs.view(-1, element_size // 8).any(1) if element_size > 8 else differs
+
+
 def differing_positions(first: Contents, second: Contents, element_size: int) -> Iterator[torch.Tensor]:
     """The positions of the elements whose bits differ, a chunk at a time, as far as both reach."""
-    length, step = min(len(first), len(second)), CHUNK * element_size
-    word = {1: "uint8", 2: "int16", 4: "int32"}.get(element_size, "int64")
-    for start in range(0, length, step):
-        ours, theirs = (side[start : min(start + step, length)] for side in (first, second))
+    for span in chunks(min(len(first), len(second)) // element_size):
+        ours, theirs = (side[span.start * element_size : span.stop * element_size] for side in (first, second))
         if ours != theirs:
-            differs = elements.from_bytes(ours, word) != elements.from_bytes(theirs, word)
-            if element_size > 8:
-                differs = differs.view(-1, element_size // 8).any(1)
-            yield differs.nonzero().flatten() + start // element_size
+            yield differing_bits(ours, theirs, element_size).nonzero().flatten() + span.start

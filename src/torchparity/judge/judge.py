@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 from torchparity.calls.call import Call
-from torchparity.judge import outline, refusals
-from torchparity.judge.comparison import Comparison
+from torchparity.judge import outline, refusals, values
+from torchparity.judge.comparison import Allowed, Comparison, snapshot_at
 from torchparity.judge.moved_data import moves_data
-from torchparity.judge.observation import Observation, Outcome, Runner, Snapshot
-from torchparity.judge.second_opinions import SecondOpinions
-from torchparity.judge.unspecified import Unspecified, entries_for, has_one_gradient
-from torchparity.judge.values import ValueJudge
+from torchparity.judge.observation import ErrorKind, Observation, Outcome, Runner, Snapshot
+from torchparity.judge.second_opinions import second_opinions_of
+from torchparity.judge.unspecified import Unspecified, entries_for
 from torchparity.judge.verdict import PASSED, Difference, Place, Status, Verdict, failed, skipped
 from torchparity.judge.wording import describe_outcome
 from torchparity.reasons import Reason
@@ -23,9 +21,8 @@ def judge_reference(expected: Observation) -> Verdict | None:
     """A verdict if the CPU's own answer rules the case out, so that it never reaches the target."""
     if expected.fatal:
         kind = "crash" if expected.outcome is Outcome.DIED else "hang"
-        return skipped(
-            Reason.CPU_AT_FAULT, Difference(kind, "", f"it {expected.message}".replace("it killed", "it was killed"))
-        )
+        summary = f"it {expected.message}".replace("it killed", "it was killed")
+        return skipped(Reason.CPU_AT_FAULT, Difference(kind, "", summary))
     if expected.stray:
         return skipped(Reason.CPU_AT_FAULT, Difference("mutation", "", "it writes outside a tensor"))
     if expected.ran_out_of_memory:
@@ -39,6 +36,11 @@ def _functional(call: Call) -> Call:
     return (op and adapt(call, op)) or call
 
 
+def _gravity(verdict: Verdict) -> tuple[bool, bool, bool]:
+    difference = verdict.difference
+    return bool(difference and difference.severity == "error"), bool(difference), verdict.status is not Status.PASSED
+
+
 class Judge:
     """Judges the cases of one operator on one target."""
 
@@ -48,105 +50,117 @@ class Judge:
 
     def __call__(self, call: Call, expected: Observation, actual: Observation) -> Verdict:
         if actual.others:
-            verdicts = [self(call, expected, answer) for answer in (actual._replace(others=()), *actual.others)]
-            return max(verdicts, key=lambda verdict: verdict.difference is not None)
+            answers = (actual._replace(others=()), *actual.others)
+            return max((self(call, expected, answer) for answer in answers), key=_gravity)
         if actual.fatal:
             kind = "crash" if actual.outcome is Outcome.DIED else "hang"
             return failed(Difference(kind, describe_outcome(expected), actual.message))
         if (not expected.returned and not actual.returned) or expected == actual:
             return PASSED
         if actual.outcome is Outcome.UNSUPPORTED:
-            return Verdict(Status.UNSUPPORTED, actual.message)
-        if expected.outcome is Outcome.UNSUPPORTED:
+            lacks_arguments = actual.error_kind in (ErrorKind.ARGUMENTS, ErrorKind.OUT_OF_MEMORY)
+            return Verdict(
+                Status.UNSUPPORTED, Reason.CANNOT_HOLD_ARGUMENTS if lacks_arguments else Reason.NOT_IMPLEMENTED
+            )
+        if call.grad and not self._target.has_gradients:
+            return Verdict(Status.UNSUPPORTED, Reason.NO_GRADIENTS)
+        if expected.outcome is Outcome.UNSUPPORTED or expected.error_kind is ErrorKind.CUT_OFF:
             return skipped(Reason.ONLY_TARGET_RUNS_IT)
-        entries = entries_for(call)
-        if any(entry.promise is None for entry in entries):
-            return PASSED
-        comparison = Comparison(call, expected, actual, self._reference, self._moves_data)
-        for entry in entries if expected.returned else ():
-            if entry.promise and not entry.about_values:
-                entry.promise(comparison)
-        if not actual.returned:
-            if call.signature.outs and (comparison.ignored or comparison.may_be_float32):
-                return skipped(Reason.SCRATCH_OUTPUTS)
-            if call.grad and not self._target.is_accelerator and self._target.has_data:
-                return Verdict(Status.UNSUPPORTED, "gradients: " + actual.message)
-            return refusals.judge_refusal(comparison, self._target.has_data)
-        if not expected.returned:
+        comparison, entries = self._prepared(call, expected, actual)
+        if comparison.unchecked:
+            return skipped(comparison.unchecked)
+        if expected.returned and actual.returned:
+            return self._judge_results(comparison, entries)
+        if excusing := [entry for entry in entries if Allowed.ANY_OUTCOME in entry.allows]:
+            return skipped(excusing[0].reason)
+        if actual.returned:
             return refusals.judge_acceptance(comparison, self._target.has_data)
-        return self._judge_results(comparison, entries)
+        return refusals.judge_refusal(comparison, self._target.has_data)
+
+    def _prepared(self, call: Call, expected: Observation, actual: Observation) -> tuple[Comparison, list[Unspecified]]:
+        comparison, entries = Comparison(call, expected, actual, self._reference, self._moves_data), entries_for(call)
+        for entry in entries:
+            comparison.allowed |= entry.allows
+            if entry.prepare and expected.returned:
+                entry.prepare(comparison)
+        return comparison, entries
 
     def _judge_results(self, comparison: Comparison, entries: list[Unspecified]) -> Verdict:
-        opinions = SecondOpinions(comparison)
-        warning = None
-        for difference in self._differences(comparison, entries, opinions):
-            if difference.severity == "error":
-                return self._excuse(comparison, opinions, difference) or failed(difference)
-            warning = warning or difference
-        return failed(warning) if warning else Verdict(Status.PASSED, reference_fault=comparison.reference_fault)
-
-    def _excuse(self, comparison: Comparison, opinions: SecondOpinions, difference: Difference) -> Verdict | None:
-        if fault := opinions.fault():
-            return skipped(Reason.CPU_AT_FAULT, fault)
-        if difference.kind in ("value", "shape") and difference.place and not difference.place.is_input:
-            for how, other in opinions.rephrasings():
-                if self._agrees_with(comparison, other):
-                    return Verdict(
-                        Status.PASSED, reference_fault=Difference("value", "", f"it answers otherwise {how}")
-                    )
-        may_need_data = not self._target.has_data and difference.kind in ("type", "shape")
+        differences = list(self._differences(comparison, entries))
+        if any(difference.severity == "error" for difference in differences):
+            if fault := second_opinions_of(comparison).fault:
+                return skipped(Reason.CPU_AT_FAULT, fault)
+            differences = self._despite_other_answers(comparison, differences)
+        if not differences:
+            status = Status.SKIPPED if comparison.unchecked else Status.PASSED
+            return Verdict(status, comparison.unchecked or "", reference_fault=comparison.reference_fault)
+        first, *further = _one_for_each_output(comparison, differences)
+        may_need_data = not self._target.has_data and first.kind in ("type", "shape")
         if may_need_data and refusals.depends_on_values(comparison.call, comparison.expected, self._reference):
             return skipped(Reason.SHAPE_NEEDS_VALUES)
-        return None
+        return Verdict(Status.FAILED, difference=first, further=tuple(further))
 
-    def _agrees_with(self, comparison: Comparison, other: Observation) -> bool:
-        """Whether the target's results would pass, had the CPU given `other`."""
-        if _contents(other) == _contents(comparison.expected) or other.structure != comparison.actual.structure:
-            return False
-        actual = comparison.actual._replace(inputs=())
-        second = Comparison(comparison.call, other._replace(inputs=()), actual, self._reference, self._moves_data)
-        second.ignored = comparison.ignored
-        differences = self._differences(second, entries_for(comparison.call), SecondOpinions(second))
-        return not any(difference.kind in ("value", "shape", "dtype") for difference in differences)
+    def _despite_other_answers(self, comparison: Comparison, differences: list[Difference]) -> list[Difference]:
+        """Without the outputs that would pass, had the CPU been asked in another way."""
+        doubted = {d.place for d in differences if d.kind in ("value", "shape") and d.place and not d.place.is_input}
+        actual = comparison.actual
+        for how, other in second_opinions_of(comparison).rephrasings if doubted else ():
+            if other.structure != actual.structure:
+                continue
+            second, entries = self._prepared(comparison.call, other._replace(inputs=()), actual._replace(inputs=()))
+            wrong = {d.place for d in self._differences(second, entries) if d.kind in ("value", "shape", "dtype")}
+            for place in doubted - wrong:
+                right = snapshot_at(actual, place)
+                copies = [copy for copy in comparison.copies_of(place.number) if snapshot_at(actual, copy) == right]
+                differences = [difference for difference in differences if difference.place not in copies]
+                comparison.unchecked = comparison.unchecked or second.unchecked
+                comparison.reference_fault = Difference("value", "", f"it answers otherwise {how}", cause="two answers")
+            doubted &= wrong
+        return differences
 
-    def _differences(
-        self, comparison: Comparison, entries: list[Unspecified], opinions: SecondOpinions
-    ) -> Iterator[Difference]:
-        """The gravest first. Each step may assume that those before it found no error."""
+    def _differences(self, comparison: Comparison, entries: list[Unspecified]) -> Iterator[Difference]:
+        """The gravest kinds first."""
         yield from outline.types(comparison)
-        pairs = list(comparison.pairs())
-        for place, want, got in pairs:
+        if len(comparison.expected.results) != len(comparison.actual.results) and not outline.may_return(comparison):
+            return
+        for place, want, got in list(comparison.pairs()):
             yield from outline.metadata(comparison, place, want, got)
+            if self._target.has_data:
+                yield from outline.missing_data(comparison, place, want, got)
         yield from outline.mutations(comparison)
         if self._target.has_data:
             yield from outline.numbers(comparison)
-            if any(want.data != got.data for _, want, got in pairs):
-                yield from self._values(comparison, entries, opinions, pairs)
-        for place, want, got in pairs:
+            yield from self._values(comparison, entries)
+        for place, want, got in comparison.pairs():
             yield from outline.layout(comparison, place, want, got, self._target.exact_strides)
 
-    def _values(
-        self,
-        comparison: Comparison,
-        entries: list[Unspecified],
-        opinions: SecondOpinions,
-        pairs: list[tuple[Place, Snapshot, Snapshot]],
-    ) -> Iterator[Difference]:
-        call = comparison.call
-        if not has_one_gradient(call) and call.grad:
-            return  # these promises say nothing of gradients
-        for entry in entries:
-            if entry.promise and entry.about_values and not all(comparison.freed(place).all() for place, _, _ in pairs):
-                if broken := entry.promise(comparison):
-                    yield broken
-        judge = ValueJudge(comparison, opinions)
-        compared = set()
-        for place, want, got in pairs:
-            if (want.data, got.data, want.alias) not in compared:  # an in-place result is its input too
-                compared.add((want.data, got.data, want.alias))
-                if difference := judge.compare(place, want, got):
-                    yield difference
+    def _values(self, comparison: Comparison, entries: list[Unspecified]) -> Iterator[Difference]:
+        # An in-place result is its input too.
+        distinct: dict[object, tuple[Place, Snapshot, Snapshot]] = {}
+        for place, want, got in comparison.pairs():
+            if want.data != got.data:
+                distinct.setdefault((want.alias, want.data, got.data) if want.alias else place, (place, want, got))
+        for entry in entries if distinct else ():
+            if entry.promise and (broken := entry.promise(comparison)):
+                yield broken
+        excuses = [(entry.frees, entry.reason) for entry in entries if entry.frees]
+        for place, want, got in distinct.values():
+            difference, unchecked = values.compare(comparison, place, want, got, excuses)
+            comparison.unchecked = comparison.unchecked or unchecked
+            if difference:
+                yield difference
 
 
-def _contents(observation: Observation) -> list[Any]:
-    return [(item.shape, item.data) for item in observation.results if isinstance(item, Snapshot)]
+def _one_for_each_output(comparison: Comparison, differences: list[Difference]) -> list[Difference]:
+    """Each output's gravest difference: errors first, then in the order of the outputs."""
+    results = range(len(comparison.expected.results))
+    outputs = {copy: Place(False, number) for number in results for copy in comparison.copies_of(number)}
+    gravest: dict[Place | None, Difference] = {}
+    for difference in sorted(differences, key=lambda difference: difference.severity != "error"):
+        gravest.setdefault(outputs.get(difference.place, difference.place) if difference.place else None, difference)
+
+    def order(item: tuple[Place | None, Difference]) -> tuple[bool, int]:
+        output, difference = item
+        return difference.severity != "error", 0 if output is None or output.is_input else output.number
+
+    return [difference for _, difference in sorted(gravest.items(), key=order)]

@@ -13,6 +13,8 @@ from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.tensor_spec import Shape
 from torchparity.judge.contents import Contents
 
+EVERYTHING = slice(None)
+
 
 class Outcome(enum.StrEnum):
     RETURNED = enum.auto()
@@ -20,6 +22,18 @@ class Outcome(enum.StrEnum):
     UNSUPPORTED = enum.auto()
     DIED = enum.auto()
     HUNG = enum.auto()
+
+
+class ErrorKind(enum.Enum):
+    """The errors that mean more than a refusal. `observe` tells them apart, so that nothing else reads a message."""
+
+    OUT_OF_MEMORY = enum.auto()
+    # The arguments could not be made, or moved to the target.
+    ARGUMENTS = enum.auto()
+    # A factorisation failed on the matrix's values.
+    NUMERICAL = enum.auto()
+    # Gradients were asked for, and no item of the result has any.
+    CUT_OFF = enum.auto()
 
 
 class Snapshot(NamedTuple):
@@ -38,19 +52,16 @@ class Snapshot(NamedTuple):
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def flat(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
-        """A range of the elements as int64, float64 or complex128, which all operators of the judge support."""
+    def raw(self, span: slice = EVERYTHING) -> bytes:
+        start, stop, _ = span.indices(self.numel)
         size = DTYPES[self.dtype].size
-        data = (self.data or b"")[start * size : None if stop is None else stop * size]
-        if self.dtype == "bool":
-            return (elements.from_bytes(data, "uint8") != 0).long()
-        return widen(elements.from_bytes(data, self.dtype))
+        return (self.data or b"")[start * size : stop * size]
 
-    def at(self, positions: torch.Tensor) -> torch.Tensor:
-        """The elements at ascending positions."""
-        start, stop = (int(positions[0]), int(positions[-1]) + 1) if len(positions) else (0, 0)
-        span = self.flat(start, stop)
-        return span if len(span) == len(positions) else span[positions - start]
+    def flat(self, span: slice = EVERYTHING) -> torch.Tensor:
+        """A range of the elements as int64, float64 or complex128, which all operators of the judge support."""
+        if self.dtype == "bool":
+            return (elements.from_bytes(self.raw(span), "uint8") != 0).long()
+        return widen(elements.from_bytes(self.raw(span), self.dtype))
 
     def tensor(self) -> torch.Tensor:
         return self.flat().view(self.shape)
@@ -79,6 +90,7 @@ class Observation(NamedTuple):
     log: str = ""
     # Answers to the same call that differ from this one, such as those of other ranks. All must pass.
     others: tuple[Any, ...] = ()
+    error_kind: ErrorKind | None = None
 
     @property
     def returned(self) -> bool:
@@ -86,7 +98,7 @@ class Observation(NamedTuple):
 
     @property
     def ran_out_of_memory(self) -> bool:
-        return any(words in self.message for words in ("can't allocate", "bad_alloc", "MemoryError"))
+        return self.error_kind is ErrorKind.OUT_OF_MEMORY
 
     @property
     def fatal(self) -> bool:

@@ -11,7 +11,7 @@ from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.gradients import differentiable, gradients
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.contents import WHOLE_UP_TO, Contents, contents_of, differing_positions, read_memory
-from torchparity.judge.observation import Conditions, Observation, Outcome, Snapshot
+from torchparity.judge.observation import Conditions, ErrorKind, Observation, Outcome, Snapshot
 from torchparity.targets.base import Target
 
 # Kernels that lack a dtype or a feature say so in these ways, not always with NotImplementedError.
@@ -19,6 +19,11 @@ _NOT_IMPLEMENTED = re.compile(
     r"not implemented for '|is not currently (implemented|supported) (for|on) the \w+ (device|backend)"
     r"|cannot be called on meta tensors|cannot \w+ a meta tensor"
 )
+_OUT_OF_MEMORY = re.compile("can't allocate|bad_alloc|MemoryError")
+
+
+class _CutOff(Exception):
+    """No item of the result is connected to autograd."""
 
 
 def _contents(tensor: torch.Tensor) -> Contents:
@@ -84,7 +89,7 @@ class _Case:
             return result
         items = result if isinstance(result, tuple | list) else [result]
         if not any(getattr(item, "grad_fn", None) for item in items):
-            raise NotImplementedError("the result has no gradient")
+            raise _CutOff
         inputs = [tensor for tensor in self.tensors if tensor.requires_grad]
         return result, gradients(result, inputs, torch_internals.grad)
 
@@ -181,23 +186,33 @@ def observe(target: Target, call: Call, conditions: Conditions) -> Observation:
     try:
         case = _Case(target, call, conditions)
     except Exception as error:
-        return Observation(Outcome.UNSUPPORTED, f"cannot build the arguments: {_describe(error)}")
+        return _without_arguments("cannot build the arguments", error)
     with target.context():
         try:
             case.place()
         except Exception as error:
-            return Observation(Outcome.UNSUPPORTED, f"cannot take the arguments: {_describe(error)}")
+            return _without_arguments("cannot take the arguments", error)
         try:
             results: list[Any] = []
             structure = case.flatten(case.run(), results)
             inputs, stray = case.inputs_afterwards()
+        except _CutOff:
+            return Observation(Outcome.RAISED, "the result is cut off from autograd", error_kind=ErrorKind.CUT_OFF)
         except Exception as error:
-            message = _describe(error)
-            unsupported = isinstance(error, NotImplementedError) or _NOT_IMPLEMENTED.search(message)
-            return Observation(Outcome.UNSUPPORTED if unsupported else Outcome.RAISED, message)
+            return _refusal(error)
     drew_random = random and state != elements.to_bytes(torch.get_rng_state())
     return Observation(Outcome.RETURNED, "", structure, tuple(results), inputs, stray, drew_random)
 
 
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()[:400]}"
+def _refusal(error: Exception) -> Observation:
+    message = f"{type(error).__name__}: {str(error).strip()[:400]}"
+    unsupported = isinstance(error, NotImplementedError) or _NOT_IMPLEMENTED.search(message)
+    kind = ErrorKind.NUMERICAL if isinstance(error, torch.linalg.LinAlgError) else None  # type: ignore[attr-defined]
+    kind = ErrorKind.OUT_OF_MEMORY if _OUT_OF_MEMORY.search(message) else kind
+    return Observation(Outcome.UNSUPPORTED if unsupported else Outcome.RAISED, message, error_kind=kind)
+
+
+def _without_arguments(problem: str, error: Exception) -> Observation:
+    refusal = _refusal(error)
+    kind = refusal.error_kind or ErrorKind.ARGUMENTS
+    return Observation(Outcome.UNSUPPORTED, f"{problem}: {refusal.message}", error_kind=kind)

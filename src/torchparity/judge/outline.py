@@ -6,38 +6,55 @@ from typing import Any
 
 from torchparity.calls.build import GUARD
 from torchparity.calls.call import Call
-from torchparity.judge.comparison import Comparison
+from torchparity.calls.dtypes import DTYPES
+from torchparity.judge.comparison import Allowed, Comparison
 from torchparity.judge.observation import Snapshot
 from torchparity.judge.verdict import Difference, Place
 from torchparity.judge.wording import describe_type
 
 
+def may_return(comparison: Comparison) -> bool:
+    """Whether the CPU's `out=` form returns nothing, so that a target may as well return its outputs."""
+    return bool(comparison.call.signature.outs) and comparison.expected.structure == "NoneType"
+
+
 def types(comparison: Comparison) -> Iterator[Difference]:
     expected, actual = comparison.expected, comparison.actual
-    if expected.structure == actual.structure:
+    if expected.structure == actual.structure or may_return(comparison):
         return
-    if len(expected.results) != len(actual.results) or not comparison.ignored:
-        if not comparison.call.signature.outs or expected.structure != "NoneType":
-            yield Difference(
-                "type", expected.structure.replace("NoneType", "None"), actual.structure.replace("NoneType", "None")
-            )
+    pairs = list(enumerate(zip(expected.results, actual.results)))
+    mistyped = [(Place(False, number), want, got) for number, (want, got) in pairs if type(want) is not type(got)]
+    if len(expected.results) != len(actual.results) or len(pairs) == 1 or not mistyped:
+        ours, theirs = (side.structure.replace("NoneType", "None") for side in (expected, actual))
+        yield Difference("type", ours, theirs)
         return
-    for number, (want, got) in enumerate(zip(expected.results, actual.results)):
-        if type(want) is not type(got) and Place(False, number) not in comparison.ignored:
-            sides = ("Tensor" if isinstance(item, Snapshot) else repr(item) for item in (want, got))
-            yield Difference("type", next(sides), next(sides), place=Place(False, number))
+    for place, want, got in mistyped:
+        if place not in comparison.ignored:
+            ours, theirs = ("Tensor" if isinstance(item, Snapshot) else repr(item) for item in (want, got))
+            probe = "torch.is_tensor({0}) or type({0})"
+            yield Difference("type", ours, theirs, place=place, probe=probe)
 
 
 def metadata(comparison: Comparison, place: Place, want: Snapshot, got: Snapshot) -> Iterator[Difference]:
     if want.shape != got.shape:
+        comparison.malformed.add(place)
         yield Difference("shape", describe_type(want), describe_type(got), place=place)
-    is_widened = place in comparison.may_be_float32 and got.dtype == "float32" and "16" in want.dtype
+    is_widened = place in comparison.may_be_float32 and got.dtype == "float32" and DTYPES[want.dtype].size == 2
     if want.dtype != got.dtype and not is_widened:
+        comparison.malformed.add(place)
         yield Difference("dtype", describe_type(want), describe_type(got), place=place)
     from_host = place.is_input or any(tensor.host for _, tensor in comparison.call.tensors()[:1])
-    if got.left_behind and not (from_host or comparison.may_stay_on_cpu):
+    if got.left_behind and not (from_host or place in comparison.may_stay_on_cpu):
         where = "a tensor on its own device", "a tensor on the CPU"
         yield Difference("type", *where, place=place, probe="{}.device.type", condition="actual != 'cpu'")
+
+
+def missing_data(comparison: Comparison, place: Place, want: Snapshot, got: Snapshot) -> Iterator[Difference]:
+    """For a target that has data."""
+    if got.data is None and want.data is not None:
+        comparison.malformed.add(place)
+        sides = "a tensor with data", "a meta tensor"
+        yield Difference("type", *sides, place=place, probe="{}.is_meta", cause="no data")
 
 
 def mutations(comparison: Comparison) -> Iterator[Difference]:
@@ -80,7 +97,8 @@ def _is_close(want: Any, got: Any) -> bool:
 def numbers(comparison: Comparison) -> Iterator[Difference]:
     """Python numbers. One that was read out of a tensor is exact."""
     for number, (want, got) in enumerate(zip(comparison.expected.results, comparison.actual.results)):
-        if type(want) in (bool, int, float, complex) and type(got) is type(want) and not _is_close(want, got):
+        is_number = type(want) in (bool, int, float, complex) and type(got) is type(want)
+        if is_number and not _is_close(want, got) and not comparison.settled(Place(False, number)):
             close = (
                 "actual == expected or abs(actual - expected) <= 1e-15 * abs(expected) or str(actual) == str(expected)"
             )
@@ -99,14 +117,15 @@ def _describe_alias(call: Call, alias: tuple[int, int] | None) -> str:
 
 
 def layout(comparison: Comparison, place: Place, want: Snapshot, got: Snapshot, exact: bool) -> Iterator[Difference]:
-    if comparison.any_layout or comparison.is_gradient(place):  # autograd promises neither strides nor new storage
+    # Autograd promises neither strides nor new storage.
+    if Allowed.ANY_LAYOUT in comparison.allowed or comparison.is_gradient(place):
         return
     call, inputs = comparison.call, len(comparison.call.tensors())
     # Between results, only being the same tensor matters: they may well lie side by side in one buffer.
     aliases = [want.alias if want.alias and want.alias[0] < inputs else None, got.alias]
     if got.alias and got.alias[0] >= inputs and (got.alias[1] or got.alias == want.alias):
         aliases[1] = None
-    if comparison.may_copy and aliases[0] and not aliases[1]:
+    if Allowed.COPY_FOR_A_VIEW in comparison.allowed and aliases[0] and not aliases[1]:
         return
     if aliases[0] != aliases[1] and not (place.is_input and call.parameter(call.tensors()[place.number][0]).is_out):
         owner = next(alias[0] for alias in aliases if alias)

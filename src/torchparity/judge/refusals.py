@@ -10,15 +10,15 @@ from torchparity.calls.elements import torch_dtype
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Comparison
-from torchparity.judge.observation import Observation, Runner, Snapshot
-from torchparity.judge.second_opinions import SecondOpinions
-from torchparity.judge.verdict import PASSED, Difference, Status, Verdict, failed, skipped
+from torchparity.judge.observation import ErrorKind, Observation, Runner, Snapshot
+from torchparity.judge.second_opinions import second_opinions_of
+from torchparity.judge.verdict import Difference, Status, Verdict, failed, skipped
 from torchparity.judge.wording import describe_outcome
 from torchparity.reasons import Reason
 from torchparity.sources.siblings import adapt, functional_form
 
 
-def gist(message: str) -> str:
+def error_pattern(message: str) -> str:
     """An error without the sizes and dtypes in it, which change as a call shrinks."""
     first = message.partition("\n")[0]
     dtypes = r"(torch\.|c10::)?\b(u?int\d*|b?float\d*|complex\w*|bool|half|double|long|short|byte|(un)?signed|char)\b"
@@ -39,13 +39,13 @@ def _with_other_values(call: Call) -> list[Call]:
 
 def _outline(observation: Observation) -> object:
     if not observation.returned:
-        return observation.outcome, gist(observation.message)
+        return observation.outcome, error_pattern(observation.message)
     return [item.shape if isinstance(item, Snapshot) else item for item in observation.results]
 
 
 def depends_on_values(call: Call, expected: Observation, reference: Runner) -> bool:
     """Whether other values change the CPU's error or shapes, which a target without data cannot know."""
-    if "LinAlgError" in expected.message:
+    if expected.error_kind is ErrorKind.NUMERICAL:
         return True
     others = reference.observe(_with_other_values(call))
     if expected.returned:
@@ -87,14 +87,18 @@ def _is_lax_about_out(call: Call, reference: Runner) -> bool:
 def judge_refusal(comparison: Comparison, has_data: bool) -> Verdict:
     """The target raised where the CPU returned."""
     call, actual = comparison.call, comparison.actual
+    if call.signature.outs and (comparison.ignored or comparison.may_be_float32):
+        return skipped(Reason.SCRATCH_OUTPUTS)
     if _is_only_unchecked(call, comparison.reference) or _is_lax_about_out(call, comparison.reference):
-        return PASSED
+        return skipped(Reason.CPU_ACCEPTS_BY_ACCIDENT)
     needs_data = call.signature.tags & {"dynamic_output_shape", "data_dependent_output"}
     if not has_data and needs_data and depends_on_values(call, comparison.expected, comparison.reference):
         return Verdict(Status.UNSUPPORTED, Reason.SHAPE_NEEDS_VALUES)
-    expected = describe_outcome(comparison.expected)
-    difference = Difference("raises", expected, describe_outcome(actual), cause=gist(actual.message))
-    fault = SecondOpinions(comparison).fault()
+    expected, refusal = describe_outcome(comparison.expected), describe_outcome(actual)
+    if call.grad:
+        refusal = f"{refusal[:120]} (a target without gradients sets has_gradients = False)"
+    difference = Difference("raises", expected, refusal, cause=error_pattern(actual.message))
+    fault = second_opinions_of(comparison).fault
     return skipped(Reason.CPU_AT_FAULT, fault) if fault else failed(difference)
 
 
@@ -110,12 +114,12 @@ def judge_acceptance(comparison: Comparison, has_data: bool) -> Verdict:
     call, expected = comparison.call, comparison.expected
     if not has_data and depends_on_values(call, expected, comparison.reference):
         return skipped(Reason.ERROR_NEEDS_VALUES)
-    opinions = SecondOpinions(comparison)
-    if fault := opinions.fault():
+    opinions = second_opinions_of(comparison)
+    if fault := opinions.fault:
         return skipped(Reason.CPU_AT_FAULT, fault)
     if opinions.accepts_another_layout():
         return skipped(Reason.ONLY_TARGET_TAKES_LAYOUT)
     severity = "error" if _is_refused_for_its_index(call, comparison.reference) else "warning"
     sides = describe_outcome(expected), describe_outcome(comparison.actual)
-    difference = Difference("accepts", *sides, severity, cause=gist(expected.message))
+    difference = Difference("accepts", *sides, severity, cause=error_pattern(expected.message))
     return failed(difference)

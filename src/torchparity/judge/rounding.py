@@ -5,8 +5,8 @@ the result how much rounding errors in its terms can matter.
 """
 
 import math
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -14,23 +14,27 @@ import torch
 from torchparity.calls import roles
 from torchparity.calls.build import build_tensor
 from torchparity.calls.call import Call, Slot
-from torchparity.calls.capture import capture_tensor, with_plain_layouts
+from torchparity.calls.capture import capture_tensor
 from torchparity.calls.dtypes import DTYPES, DType, is_inexact
-from torchparity.calls.elements import from_bytes, to_bytes, torch_dtype
+from torchparity.calls.elements import from_bytes, to_bytes
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Symbol
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.judge.comparison import Comparison, same, snapshot_at
+from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison, same
+from torchparity.judge.moved_data import moves_data
 from torchparity.judge.observation import Conditions, Observation, widen
-from torchparity.judge.verdict import Place
 
 # "A few ULPs".
 ULPS = 4
-_TRIALS = 5
 # Far above float64's rounding, and far enough below float32's that a nudge seldom crosses a step.
 _NUDGE = 2.0**-28
-_WIDE = Conditions(wide=True)
+# How many times larger than an element, or than 1, a neighbour may be and still pass on its rounding error.
+_NEIGHBOURS = 1024
+WIDE = Conditions(wide=True)
 _WIDER = {"float": "float64", "complex": "complex128"}
+_FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]
+# No sum or product of these is one of them.
+_UNRELATED = [math.sqrt(number + math.pi) for number in range(61)]
 
 
 def within(actual: torch.Tensor, centre: torch.Tensor, tolerance: torch.Tensor, facts: DType) -> torch.Tensor:
@@ -43,18 +47,6 @@ def within(actual: torch.Tensor, centre: torch.Tensor, tolerance: torch.Tensor, 
     edge = facts.highest
     gap = (actual.clamp(-edge, edge) - centre.clamp(-edge, edge)).abs()
     return close | ((gap <= tolerance) & (actual.isinf() != centre.isinf()) & (tolerance > 0))
-
-
-def rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
-    return widen(values.to(torch_dtype(dtype)))
-
-
-def _finite_magnitude(values: torch.Tensor) -> torch.Tensor:
-    return values.abs().nan_to_num(0, 0, 0)
-
-
-def _largest(values: torch.Tensor) -> float:
-    return float(_finite_magnitude(values).max()) if values.numel() else 0.0
 
 
 def widened(call: Call) -> Call:
@@ -70,6 +62,12 @@ def widened(call: Call) -> Call:
     return call.replace_all(changes)
 
 
+def with_floats_changed(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+    """`change` is applied to each element of the float and complex data tensors."""
+    data = roles.with_role(call, Role.DATA)
+    return call.replace_all({slot: _rewrite(tensor, change) for slot, tensor in data if is_inexact(tensor.dtype)})
+
+
 def _rewrite(tensor: TensorSpec, change: Callable[[torch.Tensor], torch.Tensor]) -> TensorSpec:
     values = from_bytes(tensor.data, tensor.dtype)
     return tensor._replace(data=to_bytes(change(widen(values)).to(values.dtype)))
@@ -78,8 +76,12 @@ def _rewrite(tensor: TensorSpec, change: Callable[[torch.Tensor], torch.Tensor])
 def _scaled(values: torch.Tensor, size: float, seed: int, fixed: bool) -> torch.Tensor:
     """Each real number times `1 + size * r`, with r between 1/2 and 1 and of either sign unless `fixed`."""
     parts = torch.view_as_real(values) if values.is_complex() else values
-    draws = torch.rand(parts.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)) - 0.5
-    scaled = parts * (1 + size * (1 if fixed and not values.is_complex() else draws + draws.sign() / 2))
+    if fixed and not values.is_complex():
+        steps = torch.tensor(size, dtype=torch.float64)
+    else:
+        draws = torch.rand(parts.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)) - 0.5
+        steps = size * (draws + draws.sign() / 2)
+    scaled = parts * (1 + torch.where(parts.abs() > _FLOAT64.highest / 4, -steps.abs(), steps))  # never to infinity
     return torch.view_as_complex(scaled) if values.is_complex() else scaled
 
 
@@ -90,14 +92,12 @@ class Rounding:
         self._comparison = comparison
         self._call = comparison.call
         self._pointwise = self._call.signature.pointwise and not self._call.grad
+        self._nudged_runs = cache(self._run_nudged)
 
-    def facts(self, place: Place) -> DType:
-        """The result's dtype, with the precision of the narrowest float that went into it."""
-        snapshot = snapshot_at(self._comparison.expected, place)
-        assert snapshot is not None
-        involved = [DTYPES[name] for name in (snapshot.dtype, *self._input_dtypes)]
-        coarsest = max(involved, key=lambda facts: facts.eps)
-        return DTYPES[snapshot.dtype]._replace(eps=coarsest.eps, tiny=max(facts.tiny for facts in involved))
+    def precision(self, dtype: str) -> DType:
+        """A result's dtype, with the precision of the narrowest float that went into it."""
+        involved = [DTYPES[name] for name in (dtype, *self._input_dtypes)]
+        return DTYPES[dtype]._replace(eps=max(f.eps for f in involved), tiny=max(f.tiny for f in involved))
 
     @cached_property
     def _input_dtypes(self) -> list[str]:
@@ -105,34 +105,22 @@ class Rounding:
         # Integers are computed in the default dtype, whatever `out=` is.
         return inexact or (["float32"] if self._call.signature.outs and roles.dtypes_of(self._call) else [])
 
-    def few_ulps(self, place: Place, centre: torch.Tensor) -> torch.Tensor:
-        facts = self.facts(place)
-        return ULPS * facts.eps * (_finite_magnitude(centre) + facts.tiny)
-
-    def _values(self, observation: Observation, place: Place) -> torch.Tensor | None:
-        found, model = snapshot_at(observation, place), snapshot_at(self._comparison.expected, place)
-        assert model is not None
-        comparable = found and found.shape == model.shape and DTYPES[found.dtype].kind == DTYPES[model.dtype].kind
-        return found.flat() if found and comparable else None
-
-    @cached_property
-    def _plain(self) -> Call:
-        return self._call if self._comparison.is_large else with_plain_layouts(self._call)
+    def few_ulps(self, dtype: str, centre: torch.Tensor) -> torch.Tensor:
+        facts = self.precision(dtype)
+        return ULPS * facts.eps * (finite_magnitude(centre) + facts.tiny)
 
     @cached_property
     def _wide_call(self) -> Call:
-        call = widened(self._plain)
+        call = widened(self._comparison.plain_call)
         if self._pointwise and not any(is_inexact(name) for name in roles.dtypes_of(call)):
-            return call.replace_all({slot: _as_float(t) for slot, t in roles.with_role(call, Role.DATA)})
+            data = roles.with_role(call, Role.DATA)
+            return call.replace_all({slot: capture_tensor(build_tensor(tensor).double()) for slot, tensor in data})
         return call
 
     @cached_property
-    def _wide(self) -> Observation:
-        return self._comparison.reference.observe([self._wide_call], _WIDE)[0]
-
-    def precise(self, place: Place) -> torch.Tensor | None:
-        """The result in float64, where the CPU has one."""
-        return self._values(self._wide, place) if self._comparison.widens else None
+    def wide(self) -> Observation:
+        """The call in float64."""
+        return self._comparison.run(self._wide_call, WIDE)
 
     def _nudgeable(self, call: Call) -> list[Slot]:
         slots = [slot for slot, tensor in roles.with_role(call, Role.DATA) if is_inexact(tensor.dtype)]
@@ -150,92 +138,115 @@ class Rounding:
         return call.replace_all(changes)
 
     @cached_property
-    def _nudged_runs(self) -> list[Observation]:
-        """Pairs of runs, the second nudged an eighth as far. A pointwise operator's inputs are nudged one at a time."""
-        call, slots = self._wide_call, self._nudgeable(self._wide_call)
-        arguments = sorted({slot[0] for slot in slots})
-        trials = [[s for s in slots if s[0] == argument] for argument in arguments] if self._pointwise else []
-        trials += [slots] * (
-            _TRIALS if not self._pointwise else 2 * any(t.kind == "complex" for _, t in call.tensors())
-        )
-        calls = [
-            self._nudged(call, chosen, size, n) for n, chosen in enumerate(trials) for size in (_NUDGE, _NUDGE / 8)
-        ]
-        return self._comparison.reference.observe(calls, _WIDE)
+    def _trials(self) -> list[list[Slot]]:
+        """What each trial nudges. A pointwise operator's inputs are nudged one at a time."""
+        slots = self._nudgeable(self._wide_call)
+        if not self._pointwise:
+            return [slots] * (3 if self._comparison.is_large else 5)
+        trials = [[slot for slot in slots if slot[0] == argument] for argument in sorted({slot[0] for slot in slots})]
+        return [*trials, slots, slots] if any(t.kind == "complex" for _, t in self._call.tensors()) else trials
 
-    def _sensitivity(self, place: Place) -> torch.Tensor | None:
-        """About the size of each element's terms: the change in it, per relative change in the inputs."""
-        base = self._values(self._wide, place)
-        if base is None:
-            return None
-        total = torch.zeros(base.shape, dtype=torch.float64)
-        for far_run, near_run in zip(self._nudged_runs[::2], self._nudged_runs[1::2]):
-            far, near = self._values(far_run, place), self._values(near_run, place)
-            if far is not None and near is not None:
-                change = _finite_magnitude(far - base)
-                # A step, as in `floor`, is as high for the smaller nudge. It is no licence to land on its other side.
-                slope = torch.where(_finite_magnitude(near - base) <= change / 2, change / _NUDGE, 0)
-                total = total + slope if self._pointwise else torch.maximum(total, slope)
-        return total
+    def _run_nudged(self, trial: int) -> list[Observation]:
+        """Two runs, the second nudged an eighth as far."""
+        calls = [self._nudged(self._wide_call, self._trials[trial], size, trial) for size in (_NUDGE, _NUDGE / 8)]
+        return self._comparison.reference.observe(calls, WIDE)
+
+    @cached_property
+    def _terms(self) -> Callable[[int], int]:
+        """How many terms each of so many results may be the sum of."""
+        shapes = [tensor.shape for _, tensor in self._call.tensors() if tensor.shape]
+        if self._pointwise or not shapes or (max(map(math.prod, shapes)) > 256 and self._only_copies()):
+            return lambda results: 1
+        return lambda results: max(max(*shape, math.prod(shape) // max(results, 1)) for shape in shapes)
+
+    def _only_copies(self) -> bool:
+        """Whether this call only selects elements, as `topk` does. Then its long dimensions are not summed."""
+        call = widened(self._call.map_tensors(lambda t: t.with_values([1]) if is_inexact(t.dtype) else t))
+        data = {slot: t.with_values(_UNRELATED) for slot, t in roles.with_role(call, Role.DATA) if t.kind == "float"}
+        return bool(data) and moves_data([call.replace_all(data)], self._comparison.reference, WIDE, evidence=1)
+
+    @cached_property
+    def _absolute(self) -> Observation:
+        """The call on absolute values, which for a sum of products is the sum of the terms' sizes."""
+        return self._comparison.run(with_floats_changed(self._wide_call, finite_magnitude), WIDE)
 
     @cached_property
     def _jittered_runs(self) -> list[tuple[Observation, Observation]]:
         """The CPU in the call's own precision and in float64, on inputs a few ULPs away."""
-        call = self._plain
+        call = self._comparison.plain_call
         slots = [slot for slot in self._nudgeable(call) if slot in dict(call.tensors())]
         eps = max((DTYPES[name].eps for name in self._input_dtypes), default=0)
-        calls = [self._nudged(call, slots, eps * (trial + 2), trial) for trial in range(4)] if slots else []
+        trials = 0 if eps <= _FLOAT64.eps or not slots or self._comparison.is_large else 4
+        calls = [self._nudged(call, slots, eps * (trial + 2), trial) for trial in range(trials)]
         observe = self._comparison.reference.observe
-        return list(zip(observe(calls), observe([widened(jittered) for jittered in calls], _WIDE)))
+        return list(zip(observe(calls), observe([widened(jittered) for jittered in calls], WIDE)))
 
-    def _cpu_error(self, place: Place) -> torch.Tensor:
+    def _cpu_error(self, chunk: Chunk, scale: torch.Tensor) -> torch.Tensor:
         """How wrong the CPU itself is around here. No target has to be better."""
-        error = torch.zeros((), dtype=torch.float64)
-        for own_run, wide_run in [(self._comparison.expected, self._wide), *self._jittered_runs]:
-            own, wide = self._values(own_run, place), self._values(wide_run, place)
-            if own is not None and wide is not None and self._comparison.widens:
-                error = torch.maximum(error, _finite_magnitude(own - wide))
-        return error if self._pointwise else error.max()
+        error = torch.zeros(chunk.expected.shape, dtype=torch.float64)
+        for own_run, wide_run in [(self._comparison.expected, self.wide), *self._jittered_runs]:
+            own, wide = chunk.of(own_run), chunk.of(wide_run)
+            if own is not None and wide is not None:
+                gap = finite_magnitude(own - wide)
+                # A sum that is off by this much has overflowed, or met a bug.
+                error = torch.maximum(error, gap if self._pointwise else gap.where(gap <= scale / 8, 0))
+        if self._pointwise:
+            return error
+        # A kernel as sloppy as the CPU's is unlucky in other elements. Errors far beyond rounding don't carry over.
+        relative = finite_magnitude(error / scale)
+        usual = relative.where(relative <= min(64 * self.precision(chunk.want.dtype).eps, 1 / 16), 0).max()
+        return torch.maximum(error, usual * scale)
 
-    def _terms(self, results: int) -> int:
-        """How many terms one element may be the sum of."""
-        sizes = [
-            max(*tensor.shape, tensor.numel // max(results, 1)) for _, tensor in self._call.tensors() if tensor.shape
-        ]
-        return 1 if self._pointwise else max(sizes, default=1)
+    def bounds(self, chunk: Chunk) -> Iterator[torch.Tensor]:
+        """What any order of summation can add to a few ULPs. Each bound is wider than the last, and costs more runs."""
+        size, base = finite_magnitude(chunk.exact), chunk.of(self.wide)
+        if base is None:  # no float64 kernel to ask
+            yield self._bound(chunk, _NUDGE * (size if self._pointwise else self._neighbours(size)), _NUDGE * size)
+            return
+        # Sizes of terms are kept multiplied by the nudge, so that they can't overflow.
+        sensitivity = torch.zeros(size.shape, dtype=torch.float64)
+        is_rough = torch.tensor(False)
+        for trial in range(len(self._trials)):
+            far, near = (chunk.of(run) for run in self._nudged_runs(trial))
+            if far is not None and near is not None:
+                change = finite_magnitude(far - base)
+                # A step, as in `floor`, is as high for the smaller nudge. It is no licence to land on its other side.
+                slope = change.where(finite_magnitude(near - base) <= change / 2, 0)
+                sensitivity = sensitivity + slope if self._pointwise else torch.maximum(sensitivity, slope)
+                noise = finite_magnitude(far - base - 8 * (near - base))
+                is_rough = is_rough | (noise > 256 * _FLOAT64.eps * (size + slope / _NUDGE))
+                if trial < 2:
+                    yield self._bound(chunk, sensitivity, _NUDGE * size)
+        terms = _NUDGE * size
+        if not self._pointwise and (absolute := chunk.of(self._absolute)) is not None:
+            most = sensitivity * math.sqrt(self._terms(chunk.want.numel))
+            terms = torch.maximum(terms, torch.fmin(_NUDGE * absolute.abs(), most))
+        yield (bound := self._bound(chunk, sensitivity, terms))
+        # Where the float64 result moves in steps, or not at all, it has lost digits to cancellation itself.
+        largest = (
+            float(finite_magnitude(self._comparison.real_inputs).max()) if len(self._comparison.real_inputs) else 0
+        )
+        lost_digits = ULPS * _FLOAT64.eps * min(largest, 1e3) * (is_rough | (sensitivity == 0)).double()
+        scale = (size + sensitivity / _NUDGE).clamp(max=_FLOAT64.highest)
+        yield bound + lost_digits + 3 * self._cpu_error(chunk, scale)
 
-    def bound(self, place: Place, expected: torch.Tensor) -> torch.Tensor:
-        """What any order of summation, in the CPU's accumulator, can add to a few ULPs."""
-        facts = self.facts(place)
-        size = _finite_magnitude(expected)
-        sensitivity = self._sensitivity(place)
-        if sensitivity is None:  # no float64 kernel to ask
-            sensitivity = size if self._pointwise else size.max().expand(size.shape)
-        # Half-precision kernels accumulate in float32.
-        accumulator = min(facts.eps, DTYPES["float32"].eps)
-        terms = self._terms(expected.numel())
-        magnitude = torch.maximum(sensitivity * math.sqrt(terms), size)
-        bound: torch.Tensor = 2 * facts.eps * sensitivity + accumulator * (2 * sensitivity + terms / 2 * magnitude)
-        bound = bound + self._comparison.partial_roundings * facts.eps * magnitude
-        if not self._pointwise:
-            bound = bound + ULPS * accumulator * size.max()  # transforms and solvers spread error over all elements
-        if facts.eps > DTYPES["float64"].eps:  # the float64 result is rounded too, perhaps after cancellation
-            bound = bound + ULPS * DTYPES["float64"].eps * min(_largest(self._comparison.magnitudes), 1e3)
-        return bound + 3 * self._cpu_error(place) + self._comparison.allowance.get(place, 0.0)
+    def _neighbours(self, size: torch.Tensor) -> torch.Tensor:
+        """The largest element, as far as it can lend its error to each of the others."""
+        return size.max() if self._call.grad else torch.minimum(size.max(), _NEIGHBOURS * size.clamp(min=1))
 
-    @cached_property
-    def _absolute(self) -> Observation:
-        data = roles.with_role(self._plain, Role.DATA)
-        call = self._plain.replace_all({slot: _rewrite(t, torch.abs) for slot, t in data if t.kind == "float"})
-        return self._comparison.reference.observe([call])[0]
-
-    def may_overflow(self, place: Place) -> torch.Tensor | bool:
-        """Where the terms are finite but some order of adding them is not."""
-        absolute = None if self._pointwise else self._values(self._absolute, place)
-        if absolute is None or not self._comparison.magnitudes.isfinite().all():
-            return False
-        return ~absolute.isfinite()
+    def _bound(self, chunk: Chunk, sensitivity: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:
+        """`sensitivity` is the root of the sum of an element's squared terms, and `terms` the sum of their sizes."""
+        eps = self.precision(chunk.want.dtype).eps
+        accumulator = min(eps, _FLOAT32.eps)  # half-precision kernels accumulate in float32
+        summing = accumulator * self._terms(chunk.want.numel) / 2 + self._comparison.partial_roundings * eps
+        total = torch.maximum(terms, sensitivity if self._pointwise else 2 * sensitivity)
+        bound: torch.Tensor = 2 * (eps + accumulator) / _NUDGE * sensitivity + summing / _NUDGE * total
+        if self._pointwise:
+            return bound
+        # Constants and weights that are no inputs, as in log(1 + x), are rounded too.
+        return bound + ULPS * accumulator * self._neighbours(finite_magnitude(chunk.exact))
 
 
-def _as_float(tensor: TensorSpec) -> TensorSpec:
-    return capture_tensor(build_tensor(tensor).double())
+@once_per_comparison
+def rounding_of(comparison: Comparison) -> Rounding:
+    return Rounding(comparison)

@@ -5,18 +5,18 @@ from functools import cached_property
 
 import torch
 
-from torchparity.calls import roles
-from torchparity.calls.build import build_tensors
+from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
-from torchparity.calls.capture import capture_tensor, with_plain_layouts
+from torchparity.calls.capture import capture_tensor
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import dense_strides
-from torchparity.judge.comparison import Comparison, same, snapshot_at
-from torchparity.judge.contents import Contents
+from torchparity.judge.comparison import Chunk, Comparison, once_per_comparison, same, snapshot_at
+from torchparity.judge.contents import CHUNK, Contents
 from torchparity.judge.observation import Conditions, Observation, Snapshot
-from torchparity.judge.verdict import Difference, Place
+from torchparity.judge.verdict import Difference
 from torchparity.sources.siblings import adapt, functional_form
 
+UNINITIALISED = Difference("value", "", "its result depends on uninitialised memory", cause="uninitialised result")
 _OTHER_GARBAGE = (0xC3, 0xFF)
 # A multiple of every vector width, so that no element is left to a scalar tail.
 _VECTORS = 128
@@ -24,7 +24,34 @@ _VECTORS = 128
 
 def reads_storage(call: Call) -> bool:
     """Whether the operator's meaning depends on the layout."""
-    return "as_strided" in call.op or "resize" in call.op or call.signature.is_view
+    return operators.is_in(call.op, operators.STORAGE_READERS) or call.signature.is_view
+
+
+def is_elementwise(call: Call) -> bool:
+    """Whether each element of the result follows from those at the same position in single tensors."""
+    return call.signature.pointwise and not call.grad and all(slot[1] < 0 for slot, _ in call.tensors())
+
+
+def elements_alone(comparison: Comparison, positions: torch.Tensor | None = None) -> Call | None:
+    """An elementwise call with flat tensors, of all its elements or only some. None if its shapes don't fit."""
+    call = comparison.call
+    inputs = {slot: t for slot, t in comparison.tensors.items() if not call.parameter(slot).is_out}
+    if any(tensor.dim() for tensor in inputs.values()):
+        inputs = {slot: tensor for slot, tensor in inputs.items() if tensor.dim()}  # 0-d tensors promote differently
+    try:
+        tensors = torch.broadcast_tensors(*inputs.values())
+    except RuntimeError:
+        return None
+    if not tensors:
+        return None
+    if positions is not None:
+        sizes = tensors[0].shape  # not `torch.unravel_index`, which imports sympy
+        index = tuple(positions // sizes[dim + 1 :].numel() % size for dim, size in enumerate(sizes))
+        tensors = tuple(tensor[index] for tensor in tensors)
+    shape = (tensors[0].numel(),)
+    changes = {slot: capture_tensor(tensor)._replace(shape=shape) for slot, tensor in zip(inputs, tensors)}
+    changes |= {slot: out.plain()._replace(shape=shape) for slot, out in roles.with_role(call, Role.OUT)}
+    return call.replace_all(changes)
 
 
 class SecondOpinions:
@@ -33,41 +60,38 @@ class SecondOpinions:
 
     @cached_property
     def _with_other_garbage(self) -> list[Observation]:
-        observe = self._comparison.reference.observe
-        return [observe([self._call], Conditions(garbage=byte))[0] for byte in _OTHER_GARBAGE]
+        return [self._comparison.run(self._call, Conditions(garbage=byte)) for byte in _OTHER_GARBAGE]
 
     @cached_property
-    def _with_other_guards(self) -> Observation:
-        if reads_storage(self._call):
-            return self._comparison.expected
-        return self._comparison.reference.observe([self._call], Conditions(guard=0))[0]
-
     def fault(self) -> Difference | None:
         """Whether the CPU's answer as a whole depends on memory that is no part of the call."""
         expected = self._comparison.expected
-        if any(_outline(other) != _outline(expected) for other in self._with_other_garbage):
-            return Difference("value", "", "its outcome depends on uninitialised memory")
-        steady = all(_contents(other) == _contents(expected) for other in self._with_other_garbage)
-        other = self._with_other_guards
+        others = [other for other in self._with_other_garbage if not other.ran_out_of_memory]
+        if any(_outline(other) != _outline(expected) for other in others):
+            return Difference("value", "", "its outcome depends on uninitialised memory", cause="uninitialised outcome")
+        if (
+            reads_storage(self._call)
+            or (other := self._comparison.run(self._call, Conditions(guard=0))).ran_out_of_memory
+        ):
+            return None
+        steady = all(_contents(run) == _contents(expected) for run in others)
         if _outline(other) != _outline(expected) or (steady and _contents(other) != _contents(expected)):
-            return Difference("value", "", "it reads outside a tensor")
+            return Difference("value", "", "it reads outside a tensor", cause="reads outside")
         return None
 
-    def undefined(self, place: Place, expected: torch.Tensor) -> torch.Tensor:
-        """The elements that the CPU leaves uninitialised, or takes from memory that it doesn't own."""
-        mask = torch.zeros(expected.shape, dtype=torch.bool)
-        for observation in self._with_other_garbage:
-            snapshot = snapshot_at(observation, place)
-            if snapshot is None or (values := snapshot.flat()).shape != expected.shape:
-                return ~mask
-            mask |= ~same(values, expected)
+    def undefined(self, chunk: Chunk) -> torch.Tensor:
+        """The elements that change with what fresh memory holds."""
+        mask = torch.zeros(chunk.expected.shape, dtype=torch.bool)
+        for run in self._with_other_garbage:
+            if (values := chunk.of(run)) is not None:  # another outcome is the `fault`
+                mask |= ~same(values, chunk.expected)
         return mask
 
     @cached_property
     def _in_other_layouts(self) -> list[tuple[str, Observation]]:
         if reads_storage(self._call) or self._comparison.is_large:
             return []
-        plain = with_plain_layouts(self._call)
+        plain = self._comparison.plain_call
         calls = {
             "contiguous": plain,
             "stepped": plain.map_tensors(lambda t: t.with_strides(dense_strides(t.shape, range(t.rank), step=2))),
@@ -76,49 +100,49 @@ class SecondOpinions:
 
     @cached_property
     def _as_vectors(self) -> list[tuple[str, Observation]]:
-        """A pointwise call flattened and repeated: once to fill whole vectors, once stepped to avoid them."""
-        call = self._call
-        if not call.signature.pointwise or call.grad or "_foreach" in call.op or not 0 < call.numel <= 2**17:
+        """An elementwise call flattened and repeated: once to fill whole vectors, once stepped to avoid them."""
+        is_affordable = is_elementwise(self._call) and 0 < self._call.numel <= CHUNK and not self._comparison.is_large
+        if not is_affordable or (flat := elements_alone(self._comparison)) is None:
             return []
-        inputs = [(slot, t) for (slot, spec), t in zip(call.tensors(), build_tensors(call)) if not _is_out(call, slot)]
-        if any(tensor.dim() for _, tensor in inputs):
-            inputs = [(slot, tensor) for slot, tensor in inputs if tensor.dim()]  # 0-d tensors promote differently
-        try:
-            wide = torch.broadcast_tensors(*(tensor for _, tensor in inputs))
-        except RuntimeError:
-            return []
-        length = -(-wide[0].numel() // _VECTORS) * _VECTORS
-        changes = {slot: capture_tensor(tensor)._replace(shape=(length,)) for (slot, _), tensor in zip(inputs, wide)}
-        changes |= {slot: out.plain()._replace(shape=(length,)) for slot, out in roles.with_role(call, Role.OUT)}
-        stepped = {slot: tensor.with_strides((2,)) for slot, tensor in changes.items()}
-        answers = self._comparison.reference.observe([call.replace_all(changes), call.replace_all(stepped)])
-        return list(zip(("in a long tensor", "stepped"), answers))
+        length = -(-flat.numel // _VECTORS) * _VECTORS
+        long = flat.map_tensors(lambda tensor: tensor._replace(shape=(length,)) if tensor.rank else tensor)
+        stepped = long.map_tensors(lambda tensor: tensor.with_strides((2,)) if tensor.rank else tensor)
+        return list(zip(("in a long tensor", "stepped"), self._comparison.reference.observe([long, stepped])))
 
-    def answers(self, place: Place, count: int) -> Iterator[tuple[str, torch.Tensor]]:
-        model = snapshot_at(self._comparison.expected, place)
+    def answers(self, chunk: Chunk) -> Iterator[tuple[str, torch.Tensor]]:
+        """The chunk's elements when the CPU is asked in other ways, each with a few words that say how."""
         for how, observation in self._in_other_layouts + self._as_vectors:
-            snapshot = snapshot_at(observation, place)
-            if snapshot and model and snapshot.dtype == model.dtype and len(values := snapshot.flat()) >= count:
-                yield how, values[:count]
+            snapshot = snapshot_at(observation, chunk.place)
+            if snapshot and snapshot.dtype == chunk.want.dtype and snapshot.numel >= chunk.want.numel:
+                yield how, snapshot.flat(chunk.span)
 
     def accepts_another_layout(self) -> bool:
         return any(observation.returned for _, observation in self._in_other_layouts)
 
-    def rephrasings(self) -> Iterator[tuple[str, Observation]]:
+    @cached_property
+    def rephrasings(self) -> list[tuple[str, Observation]]:
         """The CPU's whole answer to calls that must mean the same."""
-        for how, observation in self._in_other_layouts[:1]:
-            yield f"when {how}", observation
+        found = [(f"when {how}", observation) for how, observation in self._in_other_layouts[:1]]
         if (op := functional_form(self._call.op)) and (call := adapt(self._call, op)):
-            yield "without out=", self._comparison.reference.observe([call])[0]
+            found.append(("without out=", self._comparison.run(call)))
+        expected = self._comparison.expected
+        return [(how, run) for how, run in found if _results(run) != _results(expected)]
+
+
+@once_per_comparison
+def second_opinions_of(comparison: Comparison) -> SecondOpinions:
+    return SecondOpinions(comparison)
 
 
 def _outline(observation: Observation) -> tuple[object, ...]:
-    return observation.outcome, [getattr(item, "shape", repr(item)) for item in observation.results]
+    return observation.outcome, [
+        item.shape if isinstance(item, Snapshot) else repr(item) for item in observation.results
+    ]
 
 
-def _contents(observation: Observation) -> list[Contents | None]:
-    return [item.data for item in (*observation.results, *observation.inputs) if isinstance(item, Snapshot)]
+def _results(observation: Observation) -> list[tuple[object, Contents | None]]:
+    return [(item.shape, item.data) for item in observation.results if isinstance(item, Snapshot)]
 
 
-def _is_out(call: Call, slot: tuple[int, int]) -> bool:
-    return call.parameter(slot).is_out
+def _contents(observation: Observation) -> list[tuple[object, Contents | None]]:
+    return _results(observation) + [(item.shape, item.data) for item in observation.inputs if item]

@@ -1,139 +1,225 @@
-"""Comparing the elements of one result."""
+"""Comparing the elements of one output, a chunk at a time."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-from torchparity.calls import roles
-from torchparity.calls.call import Call
+from torchparity.calls import elements, operators, roles
 from torchparity.calls.dtypes import DTYPES, is_inexact
+from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.judge.comparison import Comparison, same, snapshot_at
+from torchparity.judge.comparison import Allowed, Chunk, Comparison, rounded, same, snapshot_at
+from torchparity.judge.contents import CHUNK, chunks, differing_bits
 from torchparity.judge.moved_data import is_copied
-from torchparity.judge.observation import Snapshot
-from torchparity.judge.rounding import Rounding, rounded, within
-from torchparity.judge.second_opinions import SecondOpinions
+from torchparity.judge.observation import Snapshot, widen
+from torchparity.judge.rounding import ULPS, rounding_of, within
+from torchparity.judge.second_opinions import UNINITIALISED, elements_alone, is_elementwise, second_opinions_of
 from torchparity.judge.verdict import Difference, Place
-from torchparity.judge.wording import describe_element
+from torchparity.judge.wording import describe_element, shortest
+from torchparity.reasons import Reason
+
+# Which elements of a chunk may be as they are, and why they then count as unchecked.
+Excuse = tuple[Callable[[Comparison, Chunk], torch.Tensor], Reason]
 
 
-class ValueJudge:
-    """Strikes off the differing elements that each reason excuses, cheapest reason first."""
+class Ruling(NamedTuple):
+    """What became of some elements: a difference, or why none of them could be compared, or neither."""
 
-    def __init__(self, comparison: Comparison, opinions: SecondOpinions) -> None:
-        self._comparison, self._opinions = comparison, opinions
-        self._rounding = Rounding(comparison)
-
-    def compare(self, place: Place, want: Snapshot, got: Snapshot) -> Difference | None:
-        if got.data is None or want.data == got.data:
-            return None
-        expected, actual = want.flat(), got.flat()
-        pending = ~same(expected, actual) & ~self._comparison.freed(place)
-        tolerance = torch.zeros(expected.shape, dtype=torch.float64)
-        if pending.any() and is_inexact(want.dtype):
-            pending, tolerance = self._excuse_rounding(place, want, expected, actual, pending)
-        if pending.any():
-            pending = self._excuse_by_cpu(place, want, expected, actual, pending, tolerance)
-        if not pending.any():
-            return self._sign_of_zero(place, want, expected, actual)
-        unflushed = pending & ~self._flushed(place, want, expected, actual, tolerance)
-        position = int((unflushed if unflushed.any() else pending).nonzero()[0])
-        difference = _difference(place, want, expected, actual, position)._replace(tolerance=float(tolerance[position]))
-        return difference if unflushed.any() else difference._replace(severity="warning", cause="flushes subnormals")
-
-    def _excuse_rounding(
-        self, place: Place, want: Snapshot, expected: torch.Tensor, actual: torch.Tensor, pending: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        comparison, rounding, facts = self._comparison, self._rounding, DTYPES[want.dtype]
-        inexact = torch.tensor(not comparison.exact)
-        if comparison.moves_data() and not comparison.call.grad:
-            inexact = inexact & ~is_copied(comparison, expected, want.dtype)
-        tolerance = rounding.few_ulps(place, expected) * inexact
-        pending = pending & ~within(actual, expected, tolerance, facts)
-        if not (pending & inexact).any():
-            return pending, tolerance
-        precise = rounding.precise(place)
-        if precise is not None:
-            precise = rounded(precise, want.dtype).where(inexact, expected)
-            pending &= ~within(actual, precise, rounding.few_ulps(place, precise) * inexact, facts)
-        if not (pending & inexact).any():
-            return pending, tolerance
-        tolerance = (tolerance + rounding.bound(place, expected if precise is None else precise)) * inexact
-        for centre in (expected,) if precise is None else (expected, precise):
-            pending &= ~within(actual, centre, tolerance, facts)
-        if (pending & inexact & ~(actual.isfinite() & expected.isfinite())).any():
-            pending &= ~(inexact & rounding.may_overflow(place))
-        return pending, tolerance
-
-    def _excuse_by_cpu(
-        self,
-        place: Place,
-        want: Snapshot,
-        expected: torch.Tensor,
-        actual: torch.Tensor,
-        pending: torch.Tensor,
-        tolerance: torch.Tensor,
-    ) -> torch.Tensor:
-        comparison = self._comparison
-        if (undefined := pending & self._opinions.undefined(place, expected)).any():
-            comparison.reference_fault = Difference("value", "", "its result depends on uninitialised memory")
-            pending = pending & ~undefined
-        for how, other in self._opinions.answers(place, len(expected)) if pending.any() else ():
-            if (agrees := pending & within(actual, other, tolerance, DTYPES[want.dtype])).any():
-                both = _difference(place, want, expected, other, int(agrees.nonzero()[0]))
-                summary = f"it gives {both.expected}, but {both.actual} when {how}"
-                comparison.reference_fault = Difference("value", "", summary)
-                pending = pending & ~agrees
-        return pending
-
-    def _sign_of_zero(
-        self, place: Place, want: Snapshot, expected: torch.Tensor, actual: torch.Tensor
-    ) -> Difference | None:
-        """Only where no sum is involved: whether a sum of zeros is -0 depends on what it starts from."""
-        comparison = self._comparison
-        if DTYPES[want.dtype].kind != "float" or comparison.any_zero_sign or comparison.call.grad:
-            return None
-        flipped = (expected == 0) & (actual == 0) & (expected.signbit() != actual.signbit()) & ~comparison.freed(place)
-        if not flipped.any() or not (comparison.call.signature.pointwise or comparison.moves_data()):
-            return None
-        precise = self._rounding.precise(place)
-        others = [other for _, other in self._opinions.answers(place, len(expected))]
-        for other in others if precise is None else [*others, precise]:
-            flipped &= other.signbit() == expected.signbit()
-        if not flipped.any():
-            return None
-        position = int(flipped.nonzero()[0])
-        return _difference(place, want, expected, actual, position)._replace(
-            severity="warning",
-            cause="sign of zero",
-            probe=f"{{}}.cpu().flatten()[{position}].item()",
-            condition="str(actual) == str(expected)",
-        )
-
-    def _flushed(
-        self, place: Place, want: Snapshot, expected: torch.Tensor, actual: torch.Tensor, tolerance: torch.Tensor
-    ) -> torch.Tensor:
-        """The elements that flushing subnormal inputs or results to zero would explain."""
-        facts = DTYPES[want.dtype]
-        explained = (actual == 0) & (expected.abs() < facts.tiny) & bool(facts.eps)
-        if (flushed_call := _flush(self._comparison.call)) != self._comparison.call:
-            snapshot = snapshot_at(self._comparison.reference.observe([flushed_call])[0], place)
-            if snapshot and snapshot.shape == want.shape:
-                other = snapshot.flat()
-                explained |= within(actual, other, tolerance, facts)
-        return explained
+    difference: Difference | None = None
+    unchecked: Reason | None = None
 
 
-def _flush(call: Call) -> Call:
-    def flush(tensor: TensorSpec) -> TensorSpec:
-        tiny = DTYPES[tensor.dtype].tiny
-        if not any(0 < abs(value) < tiny for value in tensor.values if tensor.kind == "float"):
-            return tensor
-        return tensor.with_values([value * 0 if abs(value) < tiny else value for value in tensor.values])
+def compare(comparison: Comparison, place: Place, want: Snapshot, got: Snapshot, excuses: list[Excuse]) -> Ruling:
+    """The output is unchecked only if all its chunks are."""
+    warning = None
+    reasons: list[Reason | None] = []
+    can_narrow = is_elementwise(comparison.call) and Allowed.ANY_OUTCOME not in comparison.allowed
+    judge = _judge_alone if want.numel > CHUNK and can_narrow and not comparison.settled(place) else _judge_elements
+    for span in chunks(want.numel):
+        ours, theirs = want.raw(span), got.raw(span)
+        is_accepted = any(reason is None and mask.all() for mask, reason in comparison.settled(place, span))
+        if ours == theirs or is_accepted or _is_within_few_ulps(comparison, want.dtype, ours, theirs, got.dtype):
+            reasons.append(None)
+            continue
+        difference, reason = judge(comparison, excuses, Chunk.between(place, want, span, got.flat(span)))
+        difference = difference and _described(difference, want, got)
+        if difference and difference.severity == "error":
+            return Ruling(difference)
+        warning = warning or difference
+        reasons.append(reason)
+    return Ruling(warning, reasons[0] if reasons and all(reasons) else None)
 
-    return call.replace_all({slot: flush(tensor) for slot, tensor in roles.with_role(call, roles.Role.DATA)})
+
+def _is_exact(comparison: Comparison) -> bool:
+    return operators.is_in(comparison.call.op, operators.BITWISE_FLOAT)
 
 
-def _difference(
-    place: Place, want: Snapshot, expected: torch.Tensor, actual: torch.Tensor, position: int
-) -> Difference:
-    sides = (describe_element(want, values, position) for values in (expected, actual))
-    return Difference("value", next(sides), next(sides), place=place, position=position)
+def _only_moves(comparison: Comparison) -> bool:
+    return not comparison.call.grad and comparison.moves_data()
+
+
+def _is_within_few_ulps(comparison: Comparison, dtype: str, ours: bytes, theirs: bytes, their_dtype: str) -> bool:
+    """A quick test for the usual case, in few passes over narrow floats. It leaves zeros and NaN to the full one."""
+    facts = DTYPES[dtype]
+    if facts.kind != "float" or facts.size == 1 or dtype != their_dtype or _is_exact(comparison):
+        return False
+    expected, actual = (elements.from_bytes(side, dtype) for side in (ours, theirs))
+    if facts.size == 2:
+        expected, actual = expected.float(), actual.float()
+    is_close = (actual - expected).abs_() < expected.abs().mul_(ULPS * facts.eps)
+    return bool((is_close | ~differing_bits(ours, theirs, facts.size)).all()) and not _only_moves(comparison)
+
+
+def _judge_alone(comparison: Comparison, excuses: list[Excuse], chunk: Chunk) -> Ruling:
+    """For a large elementwise call. Evidence costs some twenty runs, so these are of only the elements that differ."""
+    differs = ~same(chunk.expected, chunk.actual)
+    if not chunk.expected.is_complex():
+        differs |= (chunk.expected == 0) & (chunk.expected.signbit() != chunk.actual.signbit())
+    if not len(positions := differs.nonzero().flatten() + chunk.span.start):
+        return Ruling()
+    call = elements_alone(comparison, positions)
+    if call is None or (want := snapshot_at(expected := comparison.run(call), chunk.place)) is None:
+        return _judge_elements(comparison, excuses, chunk)
+    small = Comparison(call, expected, expected, comparison.reference, comparison.moves_data)
+    small.allowed, small.partial_roundings = comparison.allowed, comparison.partial_roundings
+    part = Chunk.between(chunk.place, want, slice(0, want.numel), chunk.actual[differs])
+    difference, unchecked = _judge_elements(small, excuses, part)
+    comparison.reference_fault = comparison.reference_fault or small.reference_fault
+    if difference:
+        difference = difference._replace(position=int(positions[difference.position]))
+    return Ruling(difference, unchecked if differs.all() else None)
+
+
+def _judge_elements(comparison: Comparison, excuses: list[Excuse], chunk: Chunk) -> Ruling:
+    """Strikes off the differing elements that each reason excuses, the cheapest reasons first."""
+    pending, accepted = ~same(chunk.expected, chunk.actual), torch.tensor(False)
+    why = Reason.ROUNDING_DECIDES
+    for mask, reason in comparison.settled(chunk.place, chunk.span):
+        if reason is None:
+            accepted = accepted | mask
+        elif (pending & mask).any():
+            why = reason
+        pending = pending & ~mask
+    if pending.any() and is_inexact(chunk.want.dtype) and not _is_exact(comparison):
+        chunk, pending = _excuse_rounding(comparison, chunk, pending)
+    for excuse, reason in excuses:
+        if pending.any() and (excused := pending & excuse(comparison, chunk)).any():
+            pending, why = pending & ~excused, reason
+    if pending.any():
+        undefined, as_the_cpu = _excuse_by_cpu(comparison, chunk, pending)
+        pending, accepted = pending & ~undefined & ~as_the_cpu, accepted | as_the_cpu
+        why = Reason.CPU_AT_FAULT if undefined.any() else why
+    if not pending.any():
+        return Ruling(_sign_of_zero(comparison, excuses, chunk), None if _was_compared(chunk, accepted) else why)
+    unflushed = pending & ~_flushed(comparison, chunk)
+    difference = _difference(chunk, unflushed if unflushed.any() else pending)
+    return Ruling(
+        difference if unflushed.any() else difference._replace(severity="warning", cause="flushes subnormals")
+    )
+
+
+def _was_compared(chunk: Chunk, accepted: torch.Tensor) -> bool:
+    """Whether any element kept a promise, or has its leading digit right. Where some are finite, only those count."""
+    agrees = accepted | same(chunk.expected, chunk.actual) | same(chunk.exact, chunk.actual)
+    for centre in (chunk.expected, chunk.exact):
+        agrees = agrees | ((chunk.actual - centre).abs() < centre.abs() / 2)
+    finite = chunk.expected.isfinite()
+    return bool((agrees & finite).any() if finite.any() else agrees.any())
+
+
+def _excuse_rounding(comparison: Comparison, chunk: Chunk, pending: torch.Tensor) -> tuple[Chunk, torch.Tensor]:
+    """The chunk with its exact result and tolerance, as far as they were needed, and what is still pending."""
+    rounding, dtype = rounding_of(comparison), chunk.want.dtype
+    expected, actual, facts = chunk.expected, chunk.actual, DTYPES[dtype]
+    computed = ~is_copied(comparison, expected, dtype) if _only_moves(comparison) else torch.tensor(True)
+    few_ulps = rounding.few_ulps(dtype, expected) * computed
+    chunk = chunk._replace(tolerance=few_ulps)
+    pending = pending & ~within(actual, expected, few_ulps, facts)
+    if (pending & computed).any() and (wide := chunk.of(rounding.wide)) is not None:
+        chunk = chunk._replace(exact=rounded(wide, dtype).where(computed, expected))
+        pending &= ~within(actual, chunk.exact, rounding.few_ulps(dtype, chunk.exact) * computed, facts)
+        # Nearer than the CPU's. Any number is nearer to a finite result than NaN or infinity is.
+        cpu_error = (expected - wide).abs().nan_to_num(torch.inf, torch.inf)
+        pending &= ~(computed & wide.isfinite() & ((actual - wide).abs() < cpu_error))
+    for bound in rounding.bounds(chunk) if (pending & computed).any() else ():
+        chunk = chunk._replace(tolerance=few_ulps + bound.where(computed, 0))
+        for centre in (expected, chunk.exact):
+            pending &= ~within(actual, centre, chunk.tolerance, facts)
+        if not (pending & computed).any():
+            break
+    return chunk, pending
+
+
+def _excuse_by_cpu(comparison: Comparison, chunk: Chunk, pending: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The pending elements that the CPU leaves uninitialised, and those that it gives too if asked in another way."""
+    opinions, dtype = second_opinions_of(comparison), chunk.want.dtype
+    undefined, as_the_cpu = pending & opinions.undefined(chunk), torch.zeros_like(pending)
+    if undefined.any():
+        comparison.reference_fault = UNINITIALISED
+    for how, other in opinions.answers(chunk) if (pending & ~undefined).any() else ():
+        agrees = pending & ~undefined & ~as_the_cpu & within(chunk.actual, other, chunk.tolerance, DTYPES[dtype])
+        if agrees.any():
+            usual, now = (shortest(side[agrees][0].item(), dtype) for side in (chunk.expected, other))
+            summary = f"it gives {usual}, but {now} when {how}"
+            comparison.reference_fault = Difference("value", "", summary, cause="two answers")
+            as_the_cpu |= agrees
+    return undefined, as_the_cpu
+
+
+def _sign_of_zero(comparison: Comparison, excuses: list[Excuse], chunk: Chunk) -> Difference | None:
+    """Only where no sum is involved: whether a sum of zeros is -0 depends on what it starts from."""
+    call, expected, actual = comparison.call, chunk.expected, chunk.actual
+    if DTYPES[chunk.want.dtype].kind != "float" or Allowed.ANY_ZERO_SIGN in comparison.allowed or call.grad:
+        return None
+    flipped = (expected == 0) & (actual == 0) & (expected.signbit() != actual.signbit())
+    for mask, _ in comparison.settled(chunk.place, chunk.span):
+        flipped &= ~mask
+    if not flipped.any() or not (call.signature.pointwise or comparison.moves_data()):
+        return None
+    for excuse, _ in excuses:
+        flipped &= ~excuse(comparison, chunk)
+    others = [other for _, other in second_opinions_of(comparison).answers(chunk)]
+    wide = None if _is_exact(comparison) else chunk.of(rounding_of(comparison).wide)
+    for other in others if wide is None else [*others, wide]:
+        flipped &= other.signbit() == expected.signbit()
+    if not flipped.any():
+        return None
+    equal_text = "str(actual) == str(expected)"
+    return _difference(chunk, flipped)._replace(severity="warning", cause="sign of zero", condition=equal_text)
+
+
+def _flushed(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    """The elements that flushing subnormal inputs or results to zero would explain."""
+    call, facts = comparison.call, DTYPES[chunk.want.dtype]
+    explained = (chunk.actual == 0) & (chunk.expected.abs() < facts.tiny) & bool(facts.eps)
+    flushed = {slot: new for slot, old in roles.with_role(call, Role.DATA) if (new := _flush(old))}
+    if flushed and (other := chunk.of(comparison.run(call.replace_all(flushed)))) is not None:
+        explained |= within(chunk.actual, other, chunk.tolerance, facts)
+    return explained
+
+
+def _flush(tensor: TensorSpec) -> TensorSpec | None:
+    """None if it has no subnormal element."""
+    if tensor.kind != "float":
+        return None
+    stored = elements.from_bytes(tensor.data, tensor.dtype)
+    values = widen(stored)
+    subnormal = (values != 0) & (values.abs() < DTYPES[tensor.dtype].tiny)
+    flushed = (values * 0).where(subnormal, values).to(stored.dtype)
+    return tensor._replace(data=elements.to_bytes(flushed)) if subnormal.any() else None
+
+
+def _difference(chunk: Chunk, wrong: torch.Tensor) -> Difference:
+    """For the first wrong element. `_described` fills in the rest."""
+    first = int(wrong.nonzero()[0])
+    tolerance = float(chunk.tolerance.expand(wrong.shape)[first])
+    return Difference("value", "", "", place=chunk.place, position=chunk.span.start + first, tolerance=tolerance)
+
+
+def _described(difference: Difference, want: Snapshot, got: Snapshot) -> Difference:
+    position = difference.position or 0
+    probe = f"{{}}.cpu().flatten()[{position}].item()" if difference.condition else None
+    return difference._replace(
+        expected=describe_element(want, position), actual=describe_element(got, position), probe=probe
+    )

@@ -48,6 +48,8 @@ class Verdict(NamedTuple):
     difference: Difference | None = None
     # What the CPU itself did wrong.
     reference_fault: Difference | None = None
+    # What is wrong with the call's other outputs, at most one difference each.
+    further: tuple[Difference, ...] = ()
 
 
 PASSED = Verdict(Status.PASSED)

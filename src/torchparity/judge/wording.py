@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import torch
-
 from torchparity.calls.dtypes import DTYPES, REAL_PART
 from torchparity.calls.elements import encode
 from torchparity.judge.observation import Observation, Snapshot
@@ -28,12 +26,12 @@ def describe_type(snapshot: Snapshot) -> str:
     return f"{snapshot.dtype}{list(snapshot.shape)}"
 
 
-def describe_element(snapshot: Snapshot, values: torch.Tensor, position: int) -> str:
+def describe_element(snapshot: Snapshot, position: int) -> str:
     """A short tensor whole, otherwise the one element."""
-    if len(values) <= 4 and len(snapshot.shape) <= 1:
-        items = [shortest(value, snapshot.dtype) for value in values.tolist()]
+    if snapshot.numel <= 4 and len(snapshot.shape) <= 1:
+        items = [shortest(value, snapshot.dtype) for value in snapshot.flat().tolist()]
         return str(items if snapshot.shape else items[0])
-    value = shortest(values[position].item(), snapshot.dtype)
+    value = shortest(snapshot.flat(slice(position, position + 1)).item(), snapshot.dtype)
     return f"{value} at {list(unravel(position, snapshot.shape))}"
 
 

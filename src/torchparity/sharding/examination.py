@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cache
 from random import Random
 from typing import Any, NamedTuple, cast
@@ -18,9 +17,10 @@ from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.signature import signature
 from torchparity.judge.observation import USUAL, Conditions, Observation
 from torchparity.judge.observe import observe
-from torchparity.judge.promises import numerics
-from torchparity.judge.unspecified import TABLE, Unspecified, entries_for
+from torchparity.judge.promises import matrices, non_finite
+from torchparity.judge.unspecified import entries_for
 from torchparity.planning.derivation import derive
+from torchparity.reasons import Reason
 from torchparity.sharding import dtensor_internals
 from torchparity.sharding.conditions import NO_INFINITY, NO_NAN, Condition, facts_of_call, facts_of_shards
 from torchparity.sharding.notation import PARTIALS, REPLICATED, Placements, Rule, shard, sharded_dim
@@ -40,10 +40,11 @@ _SWITCHES = ("dropout_p", "dropout", "train", "training")
 _MOST_OUTPUTS, _MOST_MIXTURES = 12, 40
 # PyTorch promises nothing about NaN and infinity where the judge needs one of these.
 _OPEN_IF_NOT_FINITE = (
-    numerics.free_if_not_finite,
-    numerics.non_finite_may_spread,
-    numerics.infinity_may_be_nan,
-    numerics.free_if_scaled_by_zero_or_infinity,
+    non_finite.depends_on_it,
+    non_finite.spreads,
+    non_finite.infinite_or_nan,
+    non_finite.scaled_by_zero_or_infinity,
+    matrices.matrix_is_not_finite,
 )
 
 # For each output, the placements that it has had in every trial.
@@ -254,8 +255,8 @@ class _Examination:
 
     @staticmethod
     def _check_is_specified(call: Call) -> None:
-        for entry in _unconstrained_entries(call.signature.family):
-            if entry.when(call):
+        for entry in entries_for(call):
+            if entry.reason is Reason.ARGUMENTS_LEAVE_IT_OPEN:
                 raise Invalid(f"its arguments leave the result open: {entry.what}")
 
     def _in_focus(self, ranks: int) -> set[Placements]:
@@ -310,7 +311,7 @@ class _Examination:
                 yield root, trial, None
                 if not (wanted := wanted - 1):
                     break
-        if _casts_to_integer(self._call) or any(e.promise in _OPEN_IF_NOT_FINITE for e in entries_for(self._call)):
+        if _casts_to_integer(self._call) or any(e.frees in _OPEN_IF_NOT_FINITE for e in entries_for(self._call)):
             return
         for name in specials:
             if (special := values.special(name)) and (trial := self._variant(special, first)):
@@ -366,13 +367,6 @@ def with_other_gradients(call: Call) -> Call:
     rng = Random(b"".join(tensor.data[:64] for _, tensor in call.origin.tensors()))
     gradients = [(slot, tensor) for slot, tensor in inputs_of(call) if "grad" in call.parameter(slot).name]
     return call.replace_all({slot: redrawn(tensor, (-4, 4), rng) for slot, tensor in gradients})
-
-
-@cache
-def _unconstrained_entries(family: str) -> list[Unspecified]:
-    """The cases in which the judge accepts any result, apart from overlapping tensors, which never arise here."""
-    named = [entry for entry in TABLE if entry.promise is None and entry.families != "*"]
-    return [entry for entry in named if any(fnmatchcase(family, glob) for glob in entry.families.split())]
 
 
 @cache

@@ -120,14 +120,17 @@ def negative_bit(call: Call, rng: Random) -> Iterator[Call]:
 
 @variation(Axis.LAYOUT)
 def shared_storage(call: Call, rng: Random) -> Iterator[Call]:
-    """Two arguments are the same tensor, or neighbours in one storage, or overlap."""
+    """Two arguments are the same tensor, or neighbours in one storage, or alternate in it, or overlap."""
     tensors = [(slot, tensor) for slot, tensor in roles.with_role(call, Role.DATA, Role.OUT) if not tensor.host]
     pairs = [(a, b) for n, a in enumerate(tensors[:6]) for b in tensors[n + 1 : 6] if a[1].dtype == b[1].dtype]
-    ways = ("beside",) if roles.has_unchecked_preconditions(call) else ("same", "beside", "overlapping")
+    ways = ("beside",) if roles.has_unchecked_preconditions(call) else ("same", "beside", "interleaved", "overlapping")
     for ((slot, first), (other, second)), way in shuffled(((pair, way) for pair in pairs for way in ways), rng):
         first = first._replace(storage=1)
         if way == "same" and first.shape == second.shape:
             yield call.replace_all({slot: first, other: first})
-        elif way != "same" and first.numel > 1:
+        elif way == "interleaved" and first.rank and second.rank:
+            even, odd = stepped_tensor(first), stepped_tensor(second)._replace(storage=1, offset=first.offset + 1)
+            yield call.replace_all({slot: even, other: odd})
+        elif way in ("beside", "overlapping") and first.numel > 1:
             offset = first.offset + (first.extent if way == "beside" else 1)
             yield call.replace_all({slot: first, other: second._replace(storage=1, offset=offset)})

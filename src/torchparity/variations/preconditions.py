@@ -135,9 +135,17 @@ def _input_dtype_is_the_gradients(call: Call) -> bool:
     return bool(stated == Symbol(gradient) or (stated, gradient) == (Symbol("float16"), "float32"))
 
 
+def _heads_are_dense(call: Call) -> bool:
+    """`scaled_dot_product_attention` gives the flash kernel nothing empty, and only heads with a stride of 1."""
+    tensors = [tensor for name in ("query", "key", "value", "out") if (tensor := call.get(name))]
+    return all(tensor.numel and tensor.stride[-1:] == (1,) for tensor in tensors)
+
+
 # These hold for a backward kernel too, whatever its forward call was.
 _BY_FAMILY: dict[str, Callable[[Call], bool]] = {
     "_local_scalar_dense": _is_one_element,
+    "_scaled_dot_product_flash_attention_for_cpu": _heads_are_dense,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _heads_are_dense,
     "_softmax_backward_data": _input_dtype_is_the_gradients,
     "_log_softmax_backward_data": _input_dtype_is_the_gradients,
 }

@@ -1,5 +1,6 @@
 """The values axis."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -192,6 +193,20 @@ def ramp(call: Call, rng: Random) -> Iterator[Call]:
         fits = tensor.kind != "bool" and tensor.numel < DTYPES[tensor.dtype].highest
         rising = rng.random() < 0.7
         return tensor.with_values([1 if rising else tensor.numel])._replace(drift=1 if rising else -1) if fits else None
+
+    return each_and_all(call, data_tensors(call), rng, change)
+
+
+@variation(Axis.VALUES, draws=3)
+def equal_rows(call: Call, rng: Random) -> Iterator[Call]:
+    """The first matrix of a batch is singular, and ties in every column. The others must not suffer from it."""
+
+    def change(tensor: TensorSpec) -> TensorSpec | None:
+        if tensor.rank < 2 or tensor.shape[-2] < 2 or tensor.is_expanded or tensor.numel > 8192:
+            return None
+        rows, columns = tensor.shape[-2:]
+        values = list(itertools.islice(itertools.cycle(tensor.values), tensor.numel))
+        return tensor.with_values([*values[:columns] * rows, *values[rows * columns :]])
 
     return each_and_all(call, data_tensors(call), rng, change)
 

@@ -1,1 +1,1 @@
-"""Checks of what is still promised where PyTorch leaves a result open. `judge.unspecified` says where each applies."""
+"""What is still promised where PyTorch leaves a result open. `judge.unspecified` says where each function applies."""

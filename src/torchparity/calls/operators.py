@@ -1,0 +1,231 @@
+"""What is known of ATen's operators, by exact name. Imports no torch.
+
+A name is a family: `add` stands for `add`, `add_` and all their overloads. Each public constant is a frozenset of
+families or a dict with families as keys, and a test looks every name up in torch. Ask with `is_in` and `look_up`, which
+never take another library's operator for ATen's.
+"""
+
+from collections.abc import Container, Mapping
+from typing import TypeVar
+
+Fact = TypeVar("Fact")
+
+
+def family_of(op: str) -> str:
+    """`add` for `aten.add_.Tensor`: what the functional, in-place and out= forms have in common."""
+    base = op.split(".")[1]
+    if base.startswith("__"):
+        return "__" + base[3:] if base[2] == "i" and base not in ("__index__", "__invert__") else base
+    return base.removesuffix("_")
+
+
+def is_in(op: str, families: Container[str]) -> bool:
+    return op.startswith("aten.") and family_of(op) in families
+
+
+def look_up(op: str, table: Mapping[str, Fact]) -> Fact | None:
+    return table[family_of(op)] if is_in(op, table) else None
+
+
+def _families(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+# Memory and layout
+
+UNINITIALISED = _families("empty empty_like empty_permuted empty_strided new_empty new_empty_strided")
+RESIZES = _families("resize resize_as")
+# Their meaning depends on the layout, although the schema declares no view.
+STORAGE_READERS = RESIZES | _families("as_strided as_strided_copy as_strided_scatter")
+VIEW_OR_COPY = _families("reshape reshape_as flatten ravel einsum unsafe_split unsafe_split_with_sizes unsafe_chunk")
+DEVICE_NUMBER = _families("get_device")
+PACKED_SEQUENCES = _families("_pack_padded_sequence _pad_packed_sequence")
+
+# Casts
+
+# Their results follow from the bits of the dtype.
+BITWISE_FLOAT = _families("nextafter nan_to_num frexp view view_copy")
+# They convert what they write to the dtype of a tensor argument.
+CONVERTING = _families("""
+    _copy_from _foreach_copy _index_put_impl _to_copy _unsafe_index_put _unsafe_masked_index as_strided_scatter
+    constant_pad_nd copy diagonal_scatter fill fill_diagonal full_like index_fill index_put masked_fill new_full pad
+    pad_sequence _pad_packed_sequence put scatter select_scatter slice_scatter to to_padded_tensor type_as
+""")
+
+# Indexing and searching
+
+SEARCHES = _families("searchsorted bucketize histogram")
+MEMBERSHIP = _families("isin")
+UNCHECKED_READS = _families("_unsafe_index _unsafe_masked_index")
+UNCHECKED_WRITES = _families("_unsafe_index_put _unsafe_masked_index_put_accumulate")
+UNPOOLING = _families("max_unpool2d max_unpool3d")
+INDEXED_WRITES = UNPOOLING | _families("index_put _index_put_impl _unsafe_index_put index_copy put scatter")
+
+# Selecting by order
+
+SORTS = _families("sort argsort topk")
+ORDER_STATISTICS = _families("kthvalue median nanmedian cummax cummin")
+MODE = _families("mode")
+UNORDERED_UNIQUE = _families("_unique _unique2")
+UNIQUE = UNORDERED_UNIQUE | _families("unique_consecutive unique_dim unique_dim_consecutive")
+# Maximum pooling that returns indices, and how many dimensions it pools over.
+POOLED_DIMS = {
+    "max_pool1d_with_indices": 1,
+    "max_pool2d_with_indices": 2,
+    "max_pool3d_with_indices": 3,
+    "adaptive_max_pool1d": 1,
+    "adaptive_max_pool2d": 2,
+    "adaptive_max_pool3d": 3,
+    "fractional_max_pool2d": 2,
+    "fractional_max_pool3d": 3,
+}
+# The gradient goes to whichever of several equal elements was chosen.
+CHOOSING_AMONG_TIES = (SORTS | ORDER_STATISTICS | MODE).union(
+    POOLED_DIMS, _families("msort quantile nanquantile max_pool1d max_pool2d max_pool3d")
+)
+COMPARING = (CHOOSING_AMONG_TIES | UNIQUE) | _families("""
+    _aminmax _foreach_clamp_max _foreach_clamp_min _foreach_max _foreach_maximum _foreach_minimum _prelu_kernel amax
+    amin aminmax clamp clamp_max clamp_min clip fmax fmin hardtanh index_reduce leaky_relu max maximum min minimum prelu
+    relu relu6 rrelu rrelu_with_noise rrelu_with_noise_functional scatter_reduce segment_reduce threshold
+""")
+
+# Normalisations and moments
+
+BATCH_NORMS_WITH_STATISTICS = _families("""
+    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    _batch_norm_no_update
+""")
+NORMS_WITH_STATISTICS = BATCH_NORMS_WITH_STATISTICS | _families("""
+    _batch_norm_with_update _batch_norm_with_update_functional _fused_rms_norm native_group_norm native_layer_norm
+""")
+MOMENTS = NORMS_WITH_STATISTICS | _families("""
+    batch_norm batch_norm_stats batch_norm_update_stats batch_norm_gather_stats_with_counts group_norm instance_norm
+    layer_norm cov corrcoef std std_mean var var_mean
+""")
+NORM_BACKWARDS = _families("""
+    batch_norm_backward native_batch_norm_backward native_group_norm_backward native_layer_norm_backward
+""")
+MATRIX_NORMS = _families("linalg_matrix_norm linalg_norm nuclear_norm")
+DISTANCES = _families("cdist _cdist_forward _euclidean_dist")
+SUMS_OF_SQUARES = (MOMENTS | MATRIX_NORMS | DISTANCES) | _families("""
+    _foreach_norm _pdist_forward _weight_norm _weight_norm_interface cosine_embedding_loss cosine_similarity dist
+    embedding_renorm linalg__powsum linalg_vector_norm native_norm norm norm_except_dim pairwise_distance pdist renorm
+    rms_norm triplet_margin_loss
+""")
+
+# Products
+
+# With a `reduce` argument, only when that asks for a product.
+PRODUCTS = _families("prod cumprod scatter scatter_reduce index_reduce segment_reduce")
+SCALED_QUOTIENTS = _families("addcdiv _foreach_addcdiv")
+SCALED_PRODUCTS = SCALED_QUOTIENTS | _families("addcmul _foreach_addcmul addr")
+SCALED_MATRIX_PRODUCTS = _families("addmm addmv addbmm baddbmm _addmm_activation")
+
+# Transforms, convolutions and interpolation
+
+FOURIER_TRANSFORMS = _families("""
+    _fft_c2c _fft_c2r _fft_r2c fft_fft fft_fft2 fft_fftn fft_hfft fft_hfft2 fft_hfftn fft_ifft fft_ifft2 fft_ifftn
+    fft_ihfft fft_ihfft2 fft_ihfftn fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn istft stft
+""")
+CONVOLUTIONS = _families("""
+    _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
+    convolution_backward
+""")
+INTERPOLATIONS = _families("""
+    _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward
+    upsample_bicubic2d upsample_bicubic2d_backward upsample_bilinear2d upsample_bilinear2d_backward upsample_linear1d
+    upsample_linear1d_backward upsample_trilinear3d upsample_trilinear3d_backward
+""")
+GRID_SAMPLERS = _families("""
+    grid_sampler grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
+""")
+SPACED_POINTS = _families("linspace logspace")
+DISTANCE_BACKWARDS = _families("_cdist_backward")
+
+# Linear algebra
+
+# Factorisations whose factors are not unique, and which one each computes. `svd` returns V where the others return Vh.
+FACTORISATIONS = {
+    "_linalg_svd": "svd",
+    "linalg_svd": "svd",
+    "svd": "svd_v",
+    "linalg_qr": "qr",
+    "qr": "qr",
+    "geqrf": "geqrf",
+    "_linalg_eigh": "eigh",
+    "linalg_eigh": "eigh",
+    "linalg_eig": "eig",
+    "_linalg_eigvals": "eigvals",
+    "linalg_eigvals": "eigvals",
+    "linalg_lu": "lu",
+    "_lu_with_info": "lu_factor",
+    "linalg_lu_factor": "lu_factor",
+    "linalg_lu_factor_ex": "lu_factor",
+}
+LDL_FACTORISATIONS = _families("linalg_ldl_factor linalg_ldl_factor_ex")
+CHOLESKY = _families("cholesky linalg_cholesky linalg_cholesky_ex")
+INVERSES = _families("inverse linalg_inv linalg_inv_ex linalg_tensorinv")
+PSEUDOINVERSES = _families("pinverse linalg_pinv")
+SOLVERS = _families("_linalg_solve_ex linalg_solve linalg_solve_ex linalg_tensorsolve")
+LEAST_SQUARES = _families("linalg_lstsq")
+DETERMINANTS = _families("_linalg_det det linalg_det")
+LOG_DETERMINANTS = _families("_linalg_slogdet linalg_slogdet slogdet logdet")
+MATRIX_POWERS = _families("linalg_matrix_power matrix_power")
+RANKS = _families("linalg_matrix_rank")
+CONDITION_NUMBERS = _families("linalg_cond")
+# They take a tensor of any rank for one square matrix.
+TENSORS_AS_MATRICES = _families("linalg_tensorinv linalg_tensorsolve")
+# Their error grows with the condition number.
+INVERTING = CHOLESKY | INVERSES | PSEUDOINVERSES | SOLVERS | LEAST_SQUARES | MATRIX_POWERS | CONDITION_NUMBERS
+SENSITIVE_TO_RANK = INVERTING | DETERMINANTS | LOG_DETERMINANTS | RANKS
+LINEAR_ALGEBRA = (SENSITIVE_TO_RANK | LDL_FACTORISATIONS).union(
+    FACTORISATIONS,
+    _families("""
+        cholesky_inverse cholesky_solve linalg_eigvalsh linalg_householder_product linalg_ldl_solve linalg_lu_solve
+        linalg_matrix_exp linalg_solve_triangular linalg_svdvals lu_solve matrix_exp orgqr ormqr triangular_solve
+    """),
+)
+# The argument that holds the matrix, where it is not the first.
+MATRIX_ARGUMENT = {"triangular_solve": "A", "cholesky_solve": "input2", "lu_solve": "LU_data"}
+
+# Losses
+
+NEGATIVE_LOG_LIKELIHOODS = _families("nll_loss_forward nll_loss2d_forward")
+WEIGHTED_LOSSES = NEGATIVE_LOG_LIKELIHOODS | _families("nll_loss nll_loss2d nll_loss_nd cross_entropy_loss")
+
+# Results that only the same backend's backward kernel reads, by their numbers.
+
+SCRATCH_RESULTS = {
+    "_batch_norm_no_update": (3,),
+    "_batch_norm_with_update": (3,),
+    "_batch_norm_with_update_functional": (3,),
+    "mkldnn_rnn_layer": (3,),
+    "_ctc_loss": (1,),
+    "log_sigmoid_forward": (1,),
+    "multilabel_margin_loss_forward": (1,),
+    "_embedding_bag": (1, 2, 3),
+    "_embedding_bag_forward_only": (1, 2, 3),
+    "embedding_bag": (1, 2, 3),
+    "_linalg_det": (1, 2),
+    "_linalg_slogdet": (2, 3),
+    "_linalg_solve_ex": (1, 2),
+}
+
+# Random numbers
+
+RANDOM_UNIFORM = _families("uniform rand rand_like")
+RANDOM_INTEGERS = _families("random randint randint_like")
+RANDOM_PERMUTATIONS = _families("randperm")
+RANDOM_CATEGORIES = _families("multinomial")
+RANDOM_BITS = _families("bernoulli")
+RANDOM_NORMAL = _families("normal normal_functional randn randn_like")
+RANDOM_WHOLE = (RANDOM_INTEGERS | RANDOM_PERMUTATIONS | RANDOM_CATEGORIES | RANDOM_BITS) | _families(
+    "geometric poisson"
+)
+# Distributions without an upper limit, and their lower one.
+RANDOM_FROM = {"exponential": 0, "log_normal": 0, "poisson": 0, "binomial": 0, "_standard_gamma": 0, "geometric": 1}
+DROPOUTS = _families("dropout native_dropout feature_dropout")
+CHANNEL_DROPOUTS = _families("feature_dropout feature_alpha_dropout")
+RANDOM_SLOPES = _families("rrelu rrelu_with_noise rrelu_with_noise_functional")
+ATTENTION = _families("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu")
+RECURRENT_LAYERS = _families("gru lstm rnn_relu rnn_tanh")

@@ -1,0 +1,67 @@
+"""Algorithms whose error in one element is relative to other elements."""
+
+import torch
+
+from torchparity.calls import operators
+from torchparity.calls.dtypes import DTYPES, is_inexact
+from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison
+from torchparity.judge.observation import Observation
+from torchparity.judge.rounding import ULPS, WIDE, rounding_of, widened
+
+
+def largest_in(values: torch.Tensor, dims: int) -> torch.Tensor:
+    """The largest finite magnitude over the last dimensions, which are kept."""
+    sizes = finite_magnitude(values).double()
+    dims = min(dims, values.dim())
+    return sizes.amax(tuple(range(-dims, 0)), keepdim=True) if dims > 0 and values.numel() else sizes
+
+
+def relative_to_the_plane(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    """A plane is one channel of one image, or a whole result of rank 1."""
+    call, shape = comparison.call, chunk.want.shape
+    if not is_inexact(chunk.want.dtype):
+        return torch.tensor(False)
+    eps = rounding_of(comparison).precision(chunk.want.dtype).eps
+    roundings: float = ULPS * min(eps, DTYPES["float32"].eps)
+    if operators.is_in(call.op, operators.CONVOLUTIONS):
+        largest = largest_in(chunk.want.tensor(), call.get("weight").rank - 2 if len(shape) > 1 else 0)
+    elif len(shape) < 3:
+        largest = largest_in(chunk.want.tensor(), len(shape))
+    else:
+        # A coordinate is rounded, and with it the weight of a neighbour that may be far larger than any result.
+        source = next(iter(comparison.floats.values()), chunk.want.tensor())
+        is_aligned = source.dim() == len(shape) and source.shape[:2] == shape[:2] and source.numel()
+        largest = largest_in(source, len(shape) - 2) if is_aligned else finite_magnitude(comparison.real_inputs).max()
+        roundings = roundings * max(*shape[2:], *source.shape[2:]) + eps
+    return chunk.error <= chunk.tolerance + roundings * chunk.part(largest)
+
+
+@once_per_comparison
+def _distances_from_zero(comparison: Comparison) -> list[Observation]:
+    call = widened(comparison.plain_call)
+    calls = [call.set(**{name: call.get(name).with_values([0])}) for name in ("x1", "x2")]
+    return comparison.reference.observe(calls, WIDE)
+
+
+def relative_to_the_points(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    """The square of a Euclidean distance may be taken as |x|² + |y|² - 2xy."""
+    call = comparison.call
+    if comparison.is_gradient(chunk.place):
+        return torch.tensor(False)
+    first, second = (chunk.of(run) for run in _distances_from_zero(comparison))
+    if first is None or second is None:
+        return torch.tensor(False)
+    roundings: float = (ULPS + call.get("x1").shape[-1] ** 0.5) * 2 * DTYPES[chunk.want.dtype].eps
+    scale = torch.hypot(first, second)
+    return (chunk.actual >= 0) & (((chunk.actual / scale) ** 2 - (chunk.exact / scale) ** 2).abs() <= roundings)
+
+
+def weights_cancel(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    weights, targets = comparison.argument("weight").flatten(), comparison.argument("target").flatten()
+    is_mean = chunk.place in comparison.copies_of(0) or comparison.is_gradient(chunk.place)
+    if targets.is_floating_point() or not is_mean:  # probabilities are averaged over the batch instead
+        return torch.tensor(False)
+    used = weights[targets[targets != comparison.call.get("ignore_index")].long()]
+    error = len(used) * DTYPES[comparison.call.get("weight").dtype].eps * used.abs().sum()
+    cancels: torch.Tensor = (used.sum().abs() <= error) & (used < 0).any() & (used > 0).any()
+    return cancels & (used.sum().abs() <= used.abs().sum() / 16)
