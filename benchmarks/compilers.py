@@ -23,18 +23,17 @@ import torch
 
 from torchparity.calls.codec import from_json
 from torchparity.calls.signature import signature
-from torchparity.checks.compiled import CompiledCheck
-from torchparity.checks.finding import describe_call
+from torchparity.calls.source import describe_call
 from torchparity.checks.limits import Limits
+from torchparity.checks.operator_check import OperatorCheck
+from torchparity.findings.oracle import Oracle
 from torchparity.judge.observation import USUAL
-from torchparity.planning.budget import budget_for
 from torchparity.planning.planner import Planner
 from torchparity.settings import Effort, Settings
 from torchparity.sources.catalogue import load_catalogue
+from torchparity.targets.compilers.model import graph_key
 from torchparity.targets.compilers.requirements import COMPILERS
-from torchparity.workers.packing import Packer
-from torchparity.workers.sandbox import Sandbox
-from torchparity.workers.worker import Recipe
+from torchparity.workers.sides import Sides
 
 # Pointwise, reducing, indexing, writing, padding and backward operators. Each compiler gets some of them wrong.
 MIX = (
@@ -49,36 +48,34 @@ class Mix:
     def __init__(self, target: str, effort: Effort) -> None:
         torch.set_num_threads(1)
         settings, catalogue = Settings(target, effort=effort), load_catalogue()
-        self._reference = Sandbox(Recipe("cpu", memory=96 << 20), 5)
-        self._target = Sandbox(Recipe(target), settings.timeout)
+        self._sides = Sides(settings)
+        self._backend = self._sides.backend
         self.trials = []
         start = time.perf_counter()
         for op in (f"aten.{name}" for name in MIX.split()):
             seeds = [from_json(document) for document in json.loads(catalogue.seeds(op))]
-            check = CompiledCheck(op, seeds, self._target, self._reference, Limits(), settings)
-            packer = Packer(self._target)
-            cases = check.candidates(Planner(op, seeds, settings, self._reference).batches())
-            self.trials += [
-                (check, packer, trial) for trial in check.trials(cases, packer, budget_for(op, effort).plan)
-            ]
+            reference = self._sides.reference(op)
+            check = OperatorCheck(op, seeds, self._backend, reference, Limits(), settings)
+            oracle = Oracle(self._backend, reference, seeds)
+            for batch in check.trials(Planner(op, seeds, settings, reference).batches()):
+                self.trials += [(oracle, trial) for trial in batch]
         self.seconds = time.perf_counter() - start
-        self.one_for_each_graph = list({entry[1].key(entry[2].call): entry for entry in self.trials[::-1]}.values())
-        self.failing = [entry for entry in self.trials if entry[2].verdict.difference]
-        self._public = Packer(self._target)
+        self.one_for_each_graph = list({graph_key(entry[1].call): entry for entry in self.trials[::-1]}.values())
+        self.failing = [entry for entry in self.trials if entry[1].verdict.difference]
+        self._backend.start_operator()
 
     def alone(self, entry):
         """The same case in a graph of its own, through the public route, in a worker that stays warm."""
-        check, packer, trial = entry
-        return check.judged(packer, trial.call, trial.expected, self._public.by_public_route(trial.call, USUAL)[0])
+        oracle, trial = entry
+        return oracle.judged(trial.call, trial.expected, self._backend.observe_publicly([(trial.call, USUAL)])[0])
 
     def afresh(self, entry):
         """Likewise in a new worker. Code that writes out of bounds can make a warm one die on a later case."""
-        self._public.start_afresh()
+        self._backend.start_operator()
         return self.alone(entry)
 
     def close(self) -> None:
-        self._reference.close()
-        self._target.close()
+        self._sides.close()
 
 
 def _verdict(trial) -> str:
@@ -99,7 +96,7 @@ def compare(target: str, options: argparse.Namespace) -> None:
     for entry in sample:
         if (start := time.perf_counter()) > started + options.seconds:
             break
-        packed, single = entry[2], mix.alone(entry)
+        packed, single = entry[1], mix.alone(entry)
         times += [time.perf_counter() - start] * (id(entry) not in pointed)
         if _verdict(packed) != _verdict(single):
             print(f"  {_verdict(single)} in the warm worker, so again in a new one: {describe_call(packed.call)[:200]}")

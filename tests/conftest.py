@@ -1,7 +1,10 @@
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,31 +80,54 @@ def backend(tmp_path):
     return write
 
 
-# One import of torch serves many scripts, each in a fork of its own.
+# One import of torch serves many scripts, each in a fork of its own. Each leaves what it printed in a file.
 _RUN_SCRIPTS = """
-import os, resource, runpy, sys, torch
+import os, resource, runpy, sys, traceback, torch
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 torch.set_num_threads(1)
-for path in sys.argv[1:]:
+for number, path in enumerate(sys.argv[2:]):
     if (child := os.fork()) == 0:
-        os.dup2(2, 1)
+        log = os.open(os.path.join(sys.argv[1], str(number)), os.O_WRONLY | os.O_CREAT)
+        os.dup2(log, 1), os.dup2(log, 2)
+        status = 0
         try:
             runpy.run_path(path, run_name="__main__")
-        except (NameError, SyntaxError, ImportError):
-            os._exit(99)
+        except SystemExit as ending:
+            print(ending.code)
+            status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
         except BaseException:
-            os._exit(1)
-        os._exit(0)
+            traceback.print_exc()
+            status = 1
+        sys.stdout.flush(), sys.stderr.flush(), os._exit(status)
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """
 
 
 def script_statuses(paths, env=None):
-    """How each script exits. A script that is itself broken is an error, not a failure."""
+    """How each script exits. One that fails must fail as its heading says, or it is itself broken."""
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1"} | (env or {})
-    process = subprocess.run(
-        [sys.executable, "-c", _RUN_SCRIPTS, *paths], capture_output=True, text=True, env=environment
-    )
-    statuses = dict(zip(paths, map(int, process.stdout.split()), strict=True))
-    assert [path for path, status in statuses.items() if status == 99] == []
+    with tempfile.TemporaryDirectory() as logs:
+        process = subprocess.run(
+            [sys.executable, "-c", _RUN_SCRIPTS, logs, *paths], capture_output=True, text=True, env=environment
+        )
+        statuses = dict(zip(paths, map(int, process.stdout.split()), strict=True))
+        for number, (path, status) in enumerate(statuses.items()):
+            if status:
+                assert_fails_as_promised(path, status, Path(logs, str(number)).read_text(errors="replace"))
     return statuses
+
+
+def assert_fails_as_promised(path, status, output):
+    about, results = Path(path).read_text().splitlines()[:2]
+    kind, actual = re.search(r": (\w+); ", about)[1], results.partition("; target: ")[2]
+    if kind == "crash" and (name := re.search(r"SIG\w+", actual)):
+        fails = status == -signal.Signals[name[0]] or f"terminated with signal {name[0]}" in output
+    elif kind == "crash":
+        fails = actual == f"exited with status {status}" or "the process ended during the call" in output
+    elif kind == "raises":
+        fails = actual.partition(": ")[2].partition("#")[0][:40] in output and actual.partition(":")[0] in output
+    elif kind == "hang":  # of ranks, one may end with its own error while the other waits
+        fails = "Timeout (" in output or ("a rank waits" in actual and "ProcessRaisedException" in output)
+    else:
+        fails = ("accepted a call that the CPU refuses" if kind == "accepts" else "AssertionError") in output
+    assert fails, f"{path} promises {kind} ({actual}), but exits {status} with:\n{output[-2000:]}"

@@ -32,5 +32,5 @@ def test_a_missing_dtype_is_unsupported(check):
 def test_a_broken_copy_is_one_finding(check):
     run = check(*TOY, "--op", "flip,cumsum,aten.clone.default", env={"TOY_FAULTS": "strided_copy"})
     assert {finding["op"] for finding in run.findings} == {"aten.copy_.default"}
-    assert len(run.findings) <= 2
+    assert len(run.findings) <= 3  # a wrong read, a wrong write, and a write outside the view
     assert "copying such a tensor is broken" in run.output

@@ -15,7 +15,9 @@ from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json, to_json
 from torchparity.calls.placement import REDUCTIONS, Placement, local_part
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.judge.observation import USUAL
+from torchparity.findings.grouping import profile_of
+from torchparity.findings.trigger import Sort, Trigger
+from torchparity.judge.observation import USUAL, Observation, Outcome
 from torchparity.judge.observe import observe
 from torchparity.planning.distribution import distribute
 from torchparity.planning.planner import Case
@@ -53,6 +55,23 @@ def test_shards_are_torchs_chunks(size, ranks):
     shards = [local_part(whole, [Placement(ranks, 0)], [rank]).tolist() for rank in range(ranks)]
     chunks = [chunk.tolist() for chunk in whole.chunk(ranks)]
     assert shards == chunks + [[]] * (ranks - len(chunks))
+
+
+def test_a_trigger_on_one_arguments_placement_covers_no_other():
+    def profile(*placements):
+        tensors = [
+            TensorSpec.of([1], "float32", (4, 4))._replace(placements=(Placement(2, dim),)) for dim in placements
+        ]
+        return profile_of(Call.of("aten.mm.default", *tensors), Observation(Outcome.RAISED))
+
+    sort, needed = Sort("value", "error"), profile(None, 1).traits - profile(None, None).traits
+    trigger = Trigger(sort, needed)
+    assert [trigger.covers(profile(*dims)) for dims in ((None, 1), (0, 1), (1, None), (None, 0))] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_only_dtensor_declines_and_not_a_kernel_or_a_broken_assertion():
@@ -117,7 +136,7 @@ def test_known_bugs_are_found_and_sound_rules_pass(check):
     ops = "aten.cumsum.default,aten.mse_loss.default,aten.mm.default,aten.relu.default"
     run = check("dtensor", "--op", ops, "--effort", "quick", "--world-size", 3)
     assert {(finding["op"], *finding["traits"]) for finding in run.findings} >= {
-        ("aten.cumsum.default", "negative dim", "sharded", "sharded along dim")
+        ("aten.cumsum.default", "negative dim", "self sharded", "sharded", "sharded along dim")
     }
     assert {finding["op"] for finding in run.findings} == {"aten.cumsum.default", "aten.mse_loss.default"}
 

@@ -6,10 +6,10 @@ from in_process import InProcess, judge_for
 from made_up import FLIP, finding
 
 from torchparity.calls.call import Call
+from torchparity.calls.source import describe_call
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.checks.finding import describe_call
 from torchparity.findings.extent import Tally
-from torchparity.findings.shrinker import Trial
+from torchparity.findings.oracle import Trial
 from torchparity.planning.planner import Case
 from torchparity.results import Counts
 
@@ -25,10 +25,10 @@ def tally_of(kernel, calls=CALLS):
     tally, judge = Tally(), judge_for(FLIP)
     (cases,) = tally.planned([list(map(Case, calls, InProcess().observe(calls)))])
     for case, actual in zip(cases, InProcess(kernel).observe(calls)):
-        verdict = judge(*case, actual)
+        verdict = judge(case.call, case.expected, actual)
         tally.add(case, verdict)
         if verdict.difference:
-            tally.add_failure(Trial(*case, actual, verdict))
+            tally.add_failure(Trial(case.call, case.expected, actual, verdict))
     return tally
 
 

@@ -6,10 +6,16 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
 from conftest import script_statuses
+
+from torchparity.calls.call import Call
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.workers.sandbox import Sandbox
+from torchparity.workers.worker import Recipe
 
 FLIP = ("--op", "aten.flip.default")
 
@@ -61,8 +67,12 @@ def test_a_race_is_reported_with_its_frequency(check, backend):
 def test_a_stale_cache_is_shrunk_to_two_calls(check, backend):
     target = backend("return op(args[0], plans.setdefault((args[0].shape, len(args[1])), args[1]))", top="plans = {}")
     run = check(target, *FLIP)
-    assert only_finding(run)["traits"] == ["earlier call"]
-    assert run.script(run.findings[0]).read_text().count("def earlier") == 1
+    assert {finding["kind"]: finding["traits"] for finding in run.findings} == {
+        key: ["earlier call"] for key in ("value", "raises", "accepts")
+    }
+    scripts = [run.script(finding) for finding in run.findings]
+    assert all(script_statuses(scripts).values())
+    assert [script.read_text().count("def earlier") for script in scripts] == [1, 1, 1]
 
 
 def test_a_target_that_starts_threads_is_never_forked_after_loading(check, backend):
@@ -128,3 +138,43 @@ def test_gradients_import_nothing_heavy_into_a_worker(check, backend):
     """Every task has new workers, so importing sympy in each would double the time of a sweep."""
     run = check(backend("assert 'sympy' not in sys.modules"), "--op", "aten.softmax.int", "--effort", "quick")
     assert run.findings == []
+
+
+def test_a_script_fails_for_a_target_that_exits_with_status_0(check, backend):
+    run = check(backend("if args[0].is_neg(): sys.exit()"), *FLIP, "--effort", "quick")
+    assert only_finding(run)["actual"] == "exited with status 0"
+    backend("pass")
+    assert set(script_statuses([run.script(run.findings[0])]).values()) == {0}
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("os.abort()", "runs no call at all"),
+        (
+            "if os.path.exists('wedged') or (args[0].is_neg() and open('wedged', 'w')): os.abort()",
+            "runs no call at all",
+        ),
+        ("os.kill(os.getppid(), 9); time.sleep(9)", "The process that starts the workers was killed"),
+        ("raise OSError(28, os.strerror(28))", "Cannot write to the temporary folder"),
+    ],
+    ids=["always dies", "dies from some point on", "fork server killed", "disk full"],
+)
+def test_broken_surroundings_get_one_message(check, backend, source, message):
+    run = check(backend(source), "--op", "flip,roll,cumsum", "--effort", "quick", "--jobs", 1)
+    assert (run.status, run.output.count(message), "Traceback" in run.output) == (2, 1, False), run.output
+
+
+def test_a_talkative_target_has_its_log_capped(tmp_path, backend):
+    target = backend("""
+if args[0].is_neg():
+    for _ in range(12):
+        os.write(2, b"x" * 2**21); time.sleep(0.1)
+    os.write(2, b" %d" % (os.fstat(2).st_size >> 20))
+    os._exit(1)
+""")
+    with closing(Sandbox(Recipe(str(tmp_path / target)), 30)) as sandbox:
+        (answer,) = sandbox.observe(
+            [Call.of("aten.flip.default", TensorSpec.of([1], "float32")._replace(neg=True), (0,))]
+        )
+    assert int(answer.log.rpartition(" ")[2]) < 12

@@ -17,9 +17,9 @@ from torchparity.reports.folder import OutputFolder, read_results
 from torchparity.results import OperatorResult
 from torchparity.runs.configuration import MAY_DIFFER_BETWEEN_SHARDS, Shard, describe, difference
 from torchparity.runs.journal import Entry, Journal
-from torchparity.runs.loaded_code import loaded_code
 from torchparity.runs.run import folder_for_check
 from torchparity.settings import Settings
+from torchparity.workers.loaded_code import loaded_code
 
 VERDICT_FILES = {"results.json", "summary.md", "junit.xml", "report.html"}
 WARNING = finding(FLIP, "stride", severity="warning", attachments={".mlir": "module {}"})

@@ -8,16 +8,15 @@ from conftest import BACKENDS, script_statuses, torchparity
 
 from torchparity.calls.call import Call
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.checks.compiled import CompiledCheck
 from torchparity.checks.limits import Limits
+from torchparity.checks.operator_check import OperatorCheck
 from torchparity.planning.budget import budget_for
 from torchparity.planning.planner import Case
 from torchparity.settings import Effort, Settings
 from torchparity.targets.compilers import diagnostics
 from torchparity.targets.compilers.model import at_other_sizes, graph_key
 from torchparity.variations import VARIATIONS, Axis
-from torchparity.workers.sandbox import Sandbox
-from torchparity.workers.worker import Recipe
+from torchparity.workers.sides import Sides
 
 pytestmark = pytest.mark.xdist_group("packing")
 TOY = BACKENDS / "toy_compiler.py"
@@ -69,12 +68,22 @@ def test_hangs_are_found_in_the_compiler_and_in_its_code(check):
     assert found == {("aten.abs.default", "hang", "lowering"), ("aten.neg.default", "hang", "run")}
 
 
+def test_a_failure_is_kept_whatever_the_public_route_does(check):
+    ops = "aten.neg.default,aten.abs.default"
+    run = check(f"{TOY}:WrongInPacks", "--op", ops, "--effort", "quick", "--dtype", "float32", "--jobs", "1")
+    found = {(finding["op"], finding["kind"], finding["severity"]): finding for finding in run.findings}
+    assert found.keys() == {("aten.abs.default", "raises", "error"), ("aten.neg.default", "value", "warning")}
+    assert all(script_statuses([run.script(found["aten.abs.default", "raises", "error"])]).values())
+    assert all(counts["failed"] > 20 and not counts["skipped"] for counts in run.results["ops"].values())
+
+
 def test_deep_effort_runs_a_graph_at_other_sizes(tmp_path):
     op, name = "aten.neg.default", f"{TOY}:Specialising"
     calls = [Call.of(op, TensorSpec.of([1, 2], "float32", (length,))) for length in (3, 40)]
-    with closing(Sandbox(Recipe("cpu"), 30)) as reference, closing(Sandbox(Recipe(name), 30)) as target:
-        check = CompiledCheck(op, calls, target, reference, Limits(), Settings(name, effort=Effort.DEEP))
-        (finding,) = check.run([list(map(Case, calls, reference.observe(calls)))]).findings
+    settings = Settings(name, effort=Effort.DEEP)
+    with closing(Sides(settings)) as sides:
+        check = OperatorCheck(op, calls, sides.backend, sides.reference(op), Limits(), settings)
+        (finding,) = check.run([list(map(Case, calls, sides.reference(op).observe(calls)))]).findings
     assert finding.kind == "shape" and "symbolic shapes" in finding.traits
     (tmp_path / "script.py").write_text(finding.script)
     assert all(script_statuses([tmp_path / "script.py"]).values())

@@ -17,7 +17,7 @@ from torchparity.calls.call import Call
 from torchparity.calls.dtypes import COMMON
 from torchparity.calls.elements import dtype_name, to_bytes
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.findings.shrinker import Trial
+from torchparity.findings.oracle import Trial
 from torchparity.findings.sides import describe_sides
 from torchparity.judge.observation import Observation, Outcome, Snapshot
 from torchparity.judge.verdict import Difference, Place, failed

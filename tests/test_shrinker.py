@@ -1,15 +1,16 @@
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from in_process import InProcess, judge_for
+from inline_backend import oracle_for
 from strategies import tensor_specs
 
 from torchparity.calls.call import Call
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.findings.search import minimize
 from torchparity.findings.sequences import shortest_prelude
-from torchparity.findings.shrinker import Shrinker, Trial
+from torchparity.findings.shrinker import Shrinker
 from torchparity.planning.traits import COMMONPLACE
 
 OP = "aten.clone.default"
-JUDGE = judge_for(OP)
 
 # When the target goes wrong, and the traits that say so.
 FAULTS = [
@@ -22,16 +23,11 @@ FAULTS = [
 
 
 def shrink(spec, is_wrong):
-    target = InProcess(lambda op, x: op(x).unsqueeze(0) if is_wrong(x) else op(x))
-
-    def attempt(call, expected):
-        (actual,) = target.observe([call])
-        return Trial(call, expected, actual, JUDGE(call, expected, actual))
-
+    oracle = oracle_for(OP, lambda op, x: op(x).unsqueeze(0) if is_wrong(x) else op(x))
     call = Call.of(OP, spec)
-    failure = attempt(call, *InProcess().observe([call]))
+    failure = oracle.attempt(call, *oracle.reference.observe([call]))
     assume(failure.verdict.difference)
-    return Shrinker(failure, attempt, InProcess(), most_tries=1500, most_failures=1).run()
+    return Shrinker(failure, oracle).run()
 
 
 @settings(max_examples=60)
@@ -52,6 +48,28 @@ def test_a_size_threshold_is_found_exactly(spec, threshold):
     shrunk = shrink(spec.plain().with_shape((4099,)), lambda x: x.numel() >= threshold)
     assert shrunk.trial.call.numel == threshold
     assert "long" in shrunk.needed
+
+
+@settings(max_examples=3)
+@given(st.integers(25, 50))
+def test_a_size_that_is_spread_over_dimensions_is_still_the_trigger(rows):
+    spec = TensorSpec.of([1], "float32", (rows, 50))
+    assert "long" in shrink(spec, lambda x: x.dim() == 2 and min(x.shape) > 20).needed
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=4, unique=True))
+def test_the_search_offers_no_call_twice_and_looks_ahead_without_losing_any(accepted):
+    def smaller(call):
+        return (call.set(diagonal=n) for n in range(call.get("diagonal")))
+
+    def accept(call, upcoming):
+        offered.append(call.get("diagonal"))
+        assert all(other.get("diagonal") > offered[-1] for other in upcoming)
+        return offered[-1] in accepted
+
+    offered = []
+    best = minimize(Call.of("aten.tril.default", TensorSpec.of([1], "float32"), 10), [smaller], accept)
+    assert (best.get("diagonal"), offered) == (min(accepted), list(range(min(accepted) + 1)))
 
 
 @given(st.sets(st.integers(0, 499), min_size=1, max_size=3))

@@ -1,6 +1,7 @@
 """`watch`, as a command and as a context manager."""
 
 import math
+import re
 import sys
 
 import pytest
@@ -116,10 +117,56 @@ def test_a_fault_that_needs_one_real_value_shrinks_to_it(tmp_path):
     (tmp_path / "saturating_kernels.py").write_text("def run(op, args, kwargs):\n    return op(*args).clamp_(max=5000)")
     x = torch.rand(300, 200, generator=torch.Generator().manual_seed(0))
     x[217, 33] = 4000
-    with api.watch(f"{tmp_path / 'saturating_kernels.py'}:run") as results:
+    with api.watch(f"{tmp_path / 'saturating_kernels.py'}:run", out=tmp_path / "out") as results:
         x.mul_(2)
-    assert [finding.call for finding in results.findings] == ["mul_(tensor([4000.0]), 2)"]
+    assert [finding.call for finding in results.findings] == ["mul_(float32[1], 2)"]
+    (private,) = tmp_path.glob("out/repros/*.private-values.pt")
+    assert torch.load(private)["storages"][0].tolist() == [4000]
     assert x[217, 33] == 8000
+
+
+SECRETIVE = """import torch
+token = "hf_SECRET"; torch.tensor([1.0, 7654.25, 2.0], device="cpu").abs(); token += "hf_SECRET"
+"""
+
+
+def test_nothing_private_reaches_a_report(tmp_path, backend):
+    (tmp_path / "train.py").write_text(SECRETIVE)
+    target = backend("if op is torch.ops.aten.abs.default and (args[0] == 7654.25).any(): return args[0] * 2")
+    run = torchparity("watch", "--target", tmp_path / target, "--", sys.executable, tmp_path / "train.py", cwd=tmp_path)
+    (private,) = run.folder.glob("repros/*private*")
+    shared = "".join(path.read_text() for path in run.folder.rglob("*") if path.is_file() and path != private)
+    assert not re.search(rf"7654|15308|hf_SECRET|{re.escape(str(tmp_path))}", shared + run.output)
+    assert (run.status, private.stat().st_mode & 0o77) == (1, 0)
+    assert 'File "train.py", line 2, in <module>' in run.output
+    script = run.script(run.findings[0])
+    assert script_statuses([script]) == {script: 1}
+    backend("pass")
+    assert script_statuses([script]) == {script: 0}
+
+
+def test_legal_differences_buy_no_later_fault_a_pass(tmp_path):
+    (tmp_path / "tiring_kernels.py").write_text("""import itertools, torch
+calls = itertools.count()
+def run(op, args, kwargs):
+    if op is not torch.ops.aten.sort.default:
+        raise NotImplementedError
+    values, indices = op(args[0].flip(0))
+    return values, (len(indices) - 1 - indices) * (next(calls) != 5)
+""")
+    with api.watch(f"{tmp_path / 'tiring_kernels.py'}:run") as results:
+        for _ in range(7):
+            torch.tensor([2.0, 1.0, 2.0, 1.0]).sort()
+    (finding,) = results.errors
+    assert results.ops["aten.sort.default"].passed == 5 and finding.sites
+
+
+def test_a_difference_that_cannot_be_judged_is_no_pass(tmp_path, backend):
+    program = "import torch, torchparity.live.watching.watcher as w; w._MOST_JUDGED_BYTES = 4; torch.ones(2).neg()"
+    target = backend("if op is torch.ops.aten.neg.default: return args[0] + 1")
+    run = torchparity("watch", "--target", target, "--", sys.executable, "-c", program, cwd=tmp_path)
+    assert (run.status, list(run.results["internal_errors"])) == (2, ["aten.neg.default"])
+    assert "No difference" not in run.output and "passed" not in (run.folder / "summary.md").read_text()
 
 
 def test_a_target_without_data_is_refused():

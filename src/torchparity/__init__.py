@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from torchparity.results import Counts, Finding, ReferenceFault, Results
     from torchparity.runs.api import check
     from torchparity.sources.given import add_sample
-    from torchparity.targets.base import Script, Target
+    from torchparity.targets.base import Target
     from torchparity.targets.compilers.base import Compiler
+    from torchparity.targets.script import Script
 
 __all__ = [
     "Compiler",
@@ -34,7 +35,7 @@ _HOMES = {
     "check": "runs.api",
     "TorchparityError": "errors",
     "Compiler": "targets.compilers.base",
-    "Script": "targets.base",
+    "Script": "targets.script",
     "Target": "targets.base",
     "watch": "live.watching.starting",
 }

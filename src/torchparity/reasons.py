@@ -1,4 +1,7 @@
-"""Why a case was not checked. Code decides by the member; its text is what reports show. Imports no torch."""
+"""Why a case was not checked. Code decides by the member; its text is what reports show. Imports no torch.
+
+A `{}` in the text stands for a detail, such as a dtype.
+"""
 
 import enum
 
@@ -29,3 +32,31 @@ class Reason(enum.StrEnum):
     NOT_IMPLEMENTED = "the target does not implement it"
     NO_GRADIENTS = "the target has no gradients"
     CANNOT_HOLD_ARGUMENTS = "the target cannot hold such arguments"
+    MISSING_DTYPE = "the target has no {}"
+    NO_LOWERING = "the compiler has no lowering for it"
+    COMPILER_OUT_OF_MEMORY = "the compiler ran out of the memory that it is allowed"
+    INVALID_AT_THESE_SIZES = "the graph is not valid at these sizes"
+
+    # Running it would only show again what is already reported, or cost too much.
+    BROKEN_COPY = "copying such a tensor is broken"
+    KNOWN_FATAL = "it matches a {} that was already found"
+    KEPT_HANGING = "the cases before it kept hanging"
+    TOO_SLOW = "it is too slow for --timeout on the CPU too"
+    EARLIER_CALL_FATAL = "an earlier call was fatal"
+    OUR_BUG = "torchparity itself failed on it"
+
+    # A recorded or watched call can't be repeated.
+    NEVER_RUN = "{}"
+    NOT_RECORDED = "some calls were not recorded: {}"
+    NO_SUCH_OPERATOR = "torch {} has no such operator"
+    NOT_IMPORTED = "it is a custom operator that no --import defines"
+    DAMAGED_RECORDING = "its recorded arguments are damaged, or don't fit this torch's schema"
+    RECORDED_TOO_LARGE = "a recorded call holds more than {} GiB"
+    RECORDED_REFUSED = "the CPU refuses a recorded call, or the values made up for it"
+    FORWARD_UNKNOWN = "a recorded backward call needs values from a forward call that is not known"
+    CPU_CANNOT_REPEAT = "the CPU cannot repeat it: {}"
+    ONLY_SHAPES_COMPARED = "its values are random, so only shapes and dtypes were compared"
+    TF32 = "TF32 is on"
+    AFTER_A_FINDING = "it differs too"
+    TARGET_NOT_LOADED = "the target did not load: {}"
+    NOT_JUDGED = "it differs, and could not be judged: {}"

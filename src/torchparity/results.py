@@ -101,6 +101,13 @@ class Counts:
     def unsupported_dtypes(self) -> set[str]:
         return {dtype for dtype, tally in self.dtypes.items() if tally["unsupported"] == tally.total()}
 
+    def add(self, status: str, reason: str = "", cases: int = 1) -> None:
+        """`status` names the field to raise."""
+        self.cases += cases
+        setattr(self, status, getattr(self, status) + cases)
+        if reason and cases:
+            self.not_checked[str(reason)] += cases
+
     @property
     def checked(self) -> bool:
         return bool(self.compared or self.failed)

@@ -61,6 +61,20 @@ class Stalling(torchparity.Compiler):
         return run
 
 
+class WrongInPacks(torchparity.Compiler):
+    """Wrong on the checker's own route. Its public route is sound for `neg`, and broken for anything else."""
+
+    _costs = FEW_GRAPHS
+
+    def compile(self, graph, inputs):
+        return lambda *inputs: [y * 2 for y in graph(*inputs)]
+
+    def compile_module(self, model, inputs, symbolic=False):
+        if (model(torch.ones(()))[0] != -1).all():
+            raise RuntimeError("no exporter")
+        return model
+
+
 class Specialising(torchparity.Compiler):
     """Bakes in the length that it was compiled for."""
 

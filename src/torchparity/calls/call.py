@@ -19,6 +19,10 @@ class Call(NamedTuple):
     grad: bool = False
     # For a backward operator, the forward call whose gradient made this one.
     origin: "Call | None" = None
+    # A compiler builds it for any size, from an example of other sizes.
+    dynamic: bool = False
+    # Its tensors hold a user's real values, which no report may show.
+    private: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple.__new__, (Call, tuple(self))  # unpickles without running Python code
@@ -36,7 +40,7 @@ class Call(NamedTuple):
 
     def key(self) -> tuple[Any, ...]:
         """Equal for equal calls only, which `==` is not: it takes 1 for 1.0."""
-        return (self.op, self.grad, *map(_exact, self.args))
+        return (self.op, self.grad, self.dynamic, *map(_exact, self.args))
 
     def named(self) -> Iterator[tuple[int, Parameter, Any]]:
         for position, (parameter, value) in enumerate(zip(signature(self.op).parameters, self.args)):
@@ -69,7 +73,7 @@ class Call(NamedTuple):
         args = list(self.args)
         for (position, item), value in changes.items():
             args[position] = value if item < 0 else (*args[position][:item], value, *args[position][item + 1 :])
-        return Call(self.op, tuple(args), self.grad, self.origin)
+        return Call(self.op, tuple(args), self.grad, self.origin, self.dynamic, self.private)
 
     def set(self, **named: Any) -> "Call":
         position = signature(self.op).position
@@ -82,6 +86,12 @@ class Call(NamedTuple):
     def mesh(self) -> tuple[int, ...]:
         """The shape of the device mesh that the tensors are placed on. Empty if they aren't."""
         return next((tuple(p.ranks for p in t.placements) for _, t in self.tensors() if t.placements), ())
+
+    @property
+    def dtypes(self) -> frozenset[str]:
+        """Of all its tensors, and those that its arguments name."""
+        named = (value.name for _, parameter, value in self.named() if parameter.type == "ScalarType" and value)
+        return frozenset((*named, *(tensor.dtype for _, tensor in self.tensors())))
 
     @property
     def numel(self) -> int:

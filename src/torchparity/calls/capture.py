@@ -1,15 +1,19 @@
 """A Call from the real arguments of an operator."""
 
+import math
 from typing import Any
 
 import torch
 
 from torchparity.calls import elements, torch_internals
-from torchparity.calls.build import build_tensors
+from torchparity.calls.build import build_tensors, stored_values
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.signature import DEVICE, Parameter, Symbol, signature
 from torchparity.calls.tensor_spec import TensorSpec
+
+# Up to this many elements, a tensor that drifts is spelt out.
+_FEW = 8
 
 
 class NotPlainData(Exception):
@@ -58,3 +62,15 @@ def with_plain_layouts(call: Call) -> Call:
         for (slot, spec), tensor in zip(call.tensors(), build_tensors(call))
     }
     return call.replace_all(changes)
+
+
+def trimmed(call: Call) -> Call:
+    """Without the values that no element uses, so that equal calls are equal."""
+
+    def trim(tensor: TensorSpec) -> TensorSpec:
+        length = max(math.prod(tensor.stored_shape), 1) * DTYPES[tensor.dtype].size
+        if tensor.drift and 0 < tensor.numel <= _FEW:
+            return tensor.with_data(elements.to_bytes(stored_values(tensor)))
+        return tensor._replace(data=tensor.data[:length]) if len(tensor.data) > length else tensor
+
+    return call.map_tensors(trim)

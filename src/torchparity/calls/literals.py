@@ -1,18 +1,31 @@
-"""Arguments as Python source."""
+"""Numbers and tensors as Python source."""
 
 import math
 from typing import Any
 
 from torchparity.calls import elements
 from torchparity.calls.build import GUARD, new_storage, stored_values
-from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.dtypes import DTYPES, REAL_PART
 from torchparity.calls.signature import DEVICE, Symbol
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.judge.wording import shortest
 
 # Up to this many elements are written out one by one.
 _LITERAL = 8
 _IMPLIED_DTYPES = ("float32", "int64", "bool", "complex64")
+
+
+def shortest(value: Any, dtype: str) -> Any:
+    """The number with the fewest digits that is the same in `dtype`."""
+    if dtype == "bool":
+        return bool(value)
+    if dtype in REAL_PART:
+        return complex(shortest(value.real, REAL_PART[dtype]), shortest(value.imag, REAL_PART[dtype]))
+    if not DTYPES[dtype].eps or dtype == "float64" or not math.isfinite(value) or (value % 1 == 0 and abs(value) < 1e9):
+        return value
+    exact = elements.encode([value], dtype)
+    candidates = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    fitting = (candidate for candidate in candidates if abs(candidate) <= DTYPES[dtype].highest)
+    return next((candidate for candidate in fitting if elements.encode([candidate], dtype) == exact), value)
 
 
 def number(value: Any) -> str:
@@ -27,6 +40,8 @@ def number(value: Any) -> str:
 
 def argument(value: Any, device: str) -> str:
     """Anything but a tensor."""
+    if type(value) is tuple:
+        return f"[{', '.join(argument(item, device) for item in value)}]"
     if type(value) is Symbol:
         return device if value == DEVICE else f"torch.{value.name}"
     return number(value)

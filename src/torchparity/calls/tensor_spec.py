@@ -99,6 +99,10 @@ class TensorSpec(NamedTuple):
         """One repetition of the values that are in use."""
         return elements.decode(self.data, self.dtype)[: math.prod(self.stored_shape)]
 
+    def first_values(self, count: int) -> tuple[Any, ...]:
+        """Like `values[:count]`, without decoding all of a large tensor."""
+        return self._replace(data=self.data[: count * DTYPES[self.dtype].size]).values
+
     def with_values(self, values: Iterable[elements.Number]) -> "TensorSpec":
         return self.with_data(elements.encode(values, self.dtype))
 

@@ -37,8 +37,7 @@ def command(
         for given in ready.given:
             catalogue.add(given)
         op = op or _main_overload(catalogue, name)
-        custom = () if op.startswith("aten.") else (catalogue.given[op],)
-        (matrix,) = executor.run(iter([Request(op, catalogue.seeds(op), settings.dtypes or COMMON, custom)]))
+        (matrix,) = executor.run(iter([Request(op, catalogue.seeds(op), settings.dtypes or COMMON)]))
     click.echo("\n".join(FORMATS[style](matrix, target, ready.torch)))
 
 

@@ -9,12 +9,10 @@ import click
 from torchparity.cli._output import WithOutputFolder
 from torchparity.errors import TorchparityError
 from torchparity.live.launch import NOT_FOLLOWED, errors_in, lost_writes, run_program, shell_status, spool_for
-from torchparity.live.watching.log import gather, interrupted_calls
-from torchparity.live.watching.naming import anchored, anchored_target
+from torchparity.live.watching.log import Log, gather, interrupted_calls
+from torchparity.live.watching.naming import LANE, anchored, anchored_target
 from torchparity.live.watching.report import report
-from torchparity.live.watching.suspects import LANE
 from torchparity.reports.folder import OutputFolder
-from torchparity.results import Results
 from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
 
@@ -27,7 +25,8 @@ from torchparity.settings import Settings
 def command(target: str | None, imports: tuple[str, ...], out: Path, program: tuple[str, ...]) -> None:
     """Run COMMAND, repeat each of its device operators on the CPU, and report the first that differs.
 
-    Exits with the program's status if that is not 0. Otherwise 1 if an operator differs, and 2 if none was compared.
+    Exits with the program's status if that is not 0. Otherwise 1 if an operator differs, and 2 if none was compared or
+    a difference could not be judged.
     """
     folder, started = click.get_current_context().with_resource(OutputFolder(out)), time.monotonic()
     settings = Settings(anchored_target(target) or "cpu", imports=tuple(map(anchored, imports)))
@@ -37,34 +36,37 @@ def command(target: str | None, imports: tuple[str, ...], out: Path, program: tu
     options = {"target": target and settings.target, "imports": settings.imports}
     with spool_for("torchparity.live.watching.starting:in_program", **options) as spool:
         status = shell_status(run_program(program, spool))
-        results, errors, interrupted = gather(spool), errors_in(spool), interrupted_calls(spool)
+        log, errors, interrupted = gather(spool), errors_in(spool), interrupted_calls(spool)
         loss = lost_writes(spool)
     for line in [*errors, *(f"A process of the program ended during {call}" for call in interrupted)]:
         click.echo(line, err=True)
     try:
-        _conclude(results, target, folder, time.monotonic() - started, loss, complete=not status)
+        _conclude(log, target, folder, time.monotonic() - started, loss, complete=not status)
     except TorchparityError as error:
         if not status:
             raise
         click.echo(f"Error: {error}", err=True)
-    sys.exit(status or int(bool(results and results.findings)))
+    sys.exit(status or int(bool(log and log.results.findings)))
 
 
 def _conclude(
-    results: Results | None,
+    log: Log | None,
     target: str | None,
     folder: OutputFolder,
     seconds: float,
     loss: TorchparityError | None,
     complete: bool,
 ) -> None:
-    if results is None:
+    if log is None:
         raise loss or TorchparityError(f"Nothing of the program was watched. {NOT_FOLLOWED}")
+    results = log.results
     results.target, results.seconds, results.complete = target or results.target, seconds, complete and not loss
     if results.findings or not loss:  # or it would say that there is no difference
-        report(results, folder)
+        report(log, folder)
     if loss:
         raise loss
+    if results.internal_errors:
+        raise TorchparityError("Not every call could be judged. results.json has the details, under `internal_errors`.")
     if not results.checked_anything:
         hint = "" if target or results.ops else " It ran no operator on a device; for a CPU program, give --target."
         raise TorchparityError(f"Nothing of the program was compared.{hint}")

@@ -10,15 +10,14 @@ from torchparity.calls.call import Call, Slot
 from torchparity.calls.codec import from_json
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Symbol
+from torchparity.calls.source import describe_call
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.checks.finding import describe_call
 from torchparity.dtype_matrix.tables import CRASHED, HUNG, REFUSED, Cell, Matrix, Request, Table
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation, Outcome, Snapshot
 from torchparity.planning.derivation import derive, root_of
 from torchparity.runs.lane import Lane
 from torchparity.runs.serving import serve
-from torchparity.sources.custom_operators import declare
 from torchparity.variations.dtype import retype
 from torchparity.workers.sandbox import Sandbox
 
@@ -26,10 +25,9 @@ from torchparity.workers.sandbox import Sandbox
 class MatrixLane(Lane):
     def check(self, request: Any) -> Iterator[Any]:
         assert isinstance(request, Request)
-        reference = self._reference_with_imports() if request.custom else self._reference
-        for given in request.custom:
-            declare(given)  # type: ignore[arg-type]
-        if self._target.facts.on_ranks or self._target.run("supports", [request.op])[0] is False:
+        self._sides.declare(request.op)
+        backend, reference = self._sides.backend, self._sides.reference(request.op)
+        if backend.facts.has_placements or not backend.supports(request.op):
             raise TorchparityError(f"{self._settings.target} has no dtypes of its own for {request.op}.")
         call = _plainest(request.op, [from_json(document) for document in json.loads(request.seeds)], reference)
         if not (axes := _axes(call)):
@@ -48,7 +46,9 @@ class MatrixLane(Lane):
             calls = [_with_dtypes(base, {column: own or ""}) for base, (_, own) in zip(calls, pairs)]
         cells = [
             Cell(*pair, _dtypes_in(varied), _word(cpu), _word(target), cpu.message, target.message)
-            for pair, varied, cpu, target in zip(pairs, calls, reference.observe(calls), self._target.observe(calls))
+            for pair, varied, cpu, target in zip(
+                pairs, calls, reference.observe(calls), self._sides.backend.observe_each(calls)
+            )
         ]
         return Table(tuple(map(call.label, rows)), column and call.label(column), cells)
 

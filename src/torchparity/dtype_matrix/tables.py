@@ -10,8 +10,6 @@ class Request(NamedTuple):
     # The operator's seeds, as JSON.
     seeds: bytes
     dtypes: tuple[str, ...]
-    # Its GivenSeeds, if it is a custom operator.
-    custom: tuple[object, ...]
 
 
 class Cell(NamedTuple):

@@ -1,172 +1,206 @@
-"""From one failing case to a small example that fails in a fresh process."""
+"""Making sure that a failure is the target's, and finding what a script must do to meet it in a new process.
+
+A failure is given up only if the CPU is at fault. One that doesn't come back is still reported, as a warning.
+"""
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
 
 from torchparity.calls.call import Call
+from torchparity.calls.capture import trimmed
+from torchparity.errors import TorchparityError
 from torchparity.findings import sequences
-from torchparity.findings.shrinker import Attempt, Shrinker, Shrunk, Trial
-from torchparity.findings.simplifications import trimmed
+from torchparity.findings.example import Example, Frequency, Shrunk
+from torchparity.findings.oracle import Oracle, Trial
+from torchparity.findings.shrinker import Attempt, Shrinker
 from torchparity.judge.judge import judge_reference
 from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
-from torchparity.judge.verdict import Difference, Verdict, skipped
+from torchparity.judge.verdict import Difference, Status, Verdict, failed, skipped
 from torchparity.reasons import Reason
-from torchparity.workers.sandbox import Sandbox
 
-_REPEATS = 8
-_REPEATS_FOR_A_RACE = 200
-_MOST_TRIES = 1500
-_LONGEST_PRELUDE = 4
-# While shrinking, anything this slow is taken for the same hang. The result is confirmed with the real timeout.
-_SHORT_TIMEOUT = 0.5
-_NOT_AGAIN = skipped("it failed once, and not again in a new process")
+_REPEATS, _REPEATS_FOR_A_RACE, _REPEATS_FOR_A_RARE_RACE = 8, 200, 10_000
+_SECONDS_FOR_A_RARE_RACE, _FAILURES_FOR_A_FREQUENCY = 5.0, 20
+# A larger call is repeated only a few times.
+_MOST_ELEMENTS_REPEATED = 20_000
+# Up to this many earlier calls are each made as like the failing one as they can be.
+_SHORT_PRELUDE = 4
+# A failure that any so many calls bring about is no fault of an operator.
+_CALLS_FOR_WEAR = 32
+_OTHER_GARBAGE = Conditions(garbage=0xC3)
 
 
-class Example(NamedTuple):
-    shrunk: Shrunk
-    # Calls that must come first.
-    prelude: tuple[Call, ...] = ()
-    # (failures, runs) if it doesn't always fail.
-    frequency: tuple[int, int] | None = None
-    # Whether it fails only if fresh memory holds something other than zeros.
-    needs_dirty_memory: bool = False
+def _cpu_at_fault(kind: str, what: str) -> Verdict:
+    return skipped(Reason.CPU_AT_FAULT, Difference(kind, "", what))
 
 
 class Confirmer:
-    def __init__(
-        self, target: Sandbox, reference: Sandbox, judge: Callable[[Call, Observation, Observation], Verdict]
-    ) -> None:
-        self._target, self._reference, self._judge = target, reference, judge
+    def __init__(self, oracle: Oracle) -> None:
+        self._oracle, self._backend, self._reference = oracle, oracle.backend, oracle.reference
 
-    def shrink(self, failure: Trial, attempt: Attempt | None = None, most_tries: int = _MOST_TRIES) -> Shrunk:
-        """In whatever worker is at hand, so the result still has to be confirmed."""
-        hangs = failure.actual.outcome is Outcome.HUNG
-        timeout = self._target.timeout
-        self._target.timeout = min(timeout, _SHORT_TIMEOUT) if hangs else timeout
-        try:
-            return Shrinker(failure, attempt or self._attempt, self._reference, most_tries, 30 if hangs else 120).run()
-        finally:
-            self._target.timeout = timeout
+    def confirm(self, example: Example, failure: Trial, history: list[Call]) -> Example | Verdict:
+        """The example to report for `failure`, which shrank to `example`, or the verdict that replaces it.
 
-    def confirm(self, failure: Trial, shrunk: Shrunk, history: list[Call]) -> Example | Verdict:
-        """An example, or the verdict that replaces the failure."""
-        if doubt := self.doubt_the_cpu(shrunk.trial):
-            return doubt
-        trials = self._afresh(shrunk.trial, _REPEATS)
-        if all(trial.fails_like(shrunk.trial) for trial in trials):
-            return self._example(shrunk._replace(trial=trials[0]))
-        if doubt := self.doubt_the_cpu(failure):
-            return doubt
-        trials = self._afresh(failure, _REPEATS_FOR_A_RACE if failure.call.numel < 20_000 else _REPEATS)
-        failures = [trial.fails_like(failure) for trial in trials]
-        if len(set(failures[1:])) > 1:
-            return self._intermittent(trials[failures.index(True)])
-        if failures[0]:  # shrinking was misled by what its worker had run before
-            return self._example(self.shrink(trials[0], self._after([]), most_tries=300))
-        return self._sequence(failure, [failure.call] if any(failures) else history)
+        `history` is what the failure's worker had run before it.
+        """
+        if verdict := self._blame_on_cpu(example.trial):
+            return verdict
+        *fresh, last = self._afresh(example.trial, _REPEATS, then=_OTHER_GARBAGE)
+        if all(trial.fails_with_kind_of(example.trial) for trial in fresh or [last]):
+            return self._steady(example, (fresh or [last])[0], last)
+        if verdict := self._blame_on_cpu(failure):
+            return verdict
+        if found := self._from_the_start(failure, history):
+            return found
+        first = (fresh or [last])[0]
+        if first.verdict.status is Status.FAILED and first.difference.severity == "error":
+            return example._replace(trial=first, first_seen=example.trial, frequency=None)
+        if first.verdict.status is Status.UNSUPPORTED and failure.difference.kind in ("raises", "accepts"):
+            return first.verdict  # only the wording of the refusal had hidden that
+        return self._intermittent(failure, Frequency(1, 1))
 
-    def _judged(self, call: Call, expected: Observation, actual: Observation) -> Trial:
-        return Trial(call, expected, actual, self._judge(call, expected, actual))
+    def _from_the_start(self, failure: Trial, history: list[Call]) -> Example | Verdict | None:
+        """For a failure whose shrunk form doesn't always fail. None if the failure itself doesn't come back either."""
+        repeats = _REPEATS_FOR_A_RACE if failure.call.numel < _MOST_ELEMENTS_REPEATED else _REPEATS
+        trials = self._afresh(failure, repeats)
+        pattern = [trial.fails_with_kind_of(failure) for trial in trials]
+        if not any(pattern):
+            return self._sequence(failure, history)
+        if pattern[0] and len(set(pattern[1:])) <= 1:  # shrinking was misled by what its worker had run before
+            example = self._shrink(trials[0], self._after([]), most_tries=300)
+            return self._steady(example, example.trial, example.trial)
+        others = ([trial.fails_with_kind_of(failure) for trial in self._afresh(failure, repeats)] for _ in range(2))
+        if all(other == pattern for other in others):  # it counts its calls
+            if found := self._sequence(failure, [failure.call] * pattern.index(True)):
+                return found
+        return self._intermittent(failure, Frequency(1 + sum(pattern), 1 + len(pattern)))
 
-    def _attempt(self, call: Call, expected: Observation, conditions: Conditions = USUAL) -> Trial:
-        if verdict := judge_reference(expected):
-            return Trial(call, expected, expected, verdict)
-        return self._judged(call, expected, self._target.run_until_lost("observe", [call], conditions)[0])
-
-    def _afresh(self, model: Trial, repeats: int) -> list[Trial]:
-        """The call again and again, starting in a new worker. Deaths are dear, so a few of them end it."""
-        self._target.refresh()
-        deaths = 1 if model.actual.outcome is Outcome.HUNG else 3
+    def _afresh(self, model: Trial, repeats: int, then: Conditions = USUAL) -> list[Trial]:
+        """The call again and again, the last time under `then`, in a new process. A few deaths are enough."""
+        runs = [(model.call, USUAL)] * (repeats - 1) + [(model.call, then)]
         answers: list[Observation] = []
-        while len(answers) < repeats and sum(answer.fatal for answer in answers) < deaths:
-            answers += self._target.run_until_lost("observe", [model.call] * (repeats - len(answers)), USUAL)
-        trials = [self._judged(model.call, model.expected, answers[0])]
-        for answer in answers[1:]:
-            trials.append(
-                trials[-1] if answer == trials[-1].actual else self._judged(model.call, model.expected, answer)
-            )
+        for _ in range(1 if model.actual.outcome is Outcome.HUNG or self._backend.is_metered else 3):
+            answers += self._backend.observe_afresh(runs[len(answers) :])
+            if len(answers) == repeats or not answers[-1].fatal:
+                break
+        trials: list[Trial] = []
+        for number, answer in enumerate(answers):
+            is_same = number > 0 and answer == answers[number - 1]
+            trial = trials[-1] if is_same else self._oracle.judged(model.call, model.expected, answer)
+            trials.append(trial.with_fault_of(model))
         return trials
 
-    def doubt_the_cpu(self, trial: Trial) -> Verdict | None:
+    def _shrink(self, failure: Trial, attempt: Attempt, most_tries: int) -> Example:
+        """With attempts that each take a new process or many runs, which a budget has no room for."""
+        if self._backend.is_metered:
+            return Example(failure)
+        return Shrinker(failure, self._oracle, attempt=attempt, most_tries=most_tries).run()
+
+    def _blame_on_cpu(self, trial: Trial) -> Verdict | None:
         """A call that corrupts the CPU's heap, or is just slow, may seem to be the target's fault."""
         self._reference.refresh()
         start = time.monotonic()
         answers = self._reference.observe([trial.call])
-        if trial.actual.outcome is Outcome.HUNG and time.monotonic() - start > self._target.timeout / 4:
-            return skipped("it is too slow for --timeout on the CPU too")
+        if trial.actual.outcome is Outcome.HUNG and time.monotonic() - start > self._backend.timeout / 4:
+            return skipped(Reason.TOO_SLOW)
         if trial.actual.outcome is Outcome.DIED:
-            for garbage in (USUAL.garbage, 0xC3, 0):
-                answers += self._reference.run_until_lost("observe", [trial.call] * 40, Conditions(garbage))
+            for garbage in (USUAL.garbage, _OTHER_GARBAGE.garbage, 0):
+                answers += self._reference.run_until_lost([trial.call] * 40, Conditions(garbage))
         if fault := next(filter(None, map(judge_reference, answers)), None):
             return fault
-        if not trial.actual.fatal and not self._judged(trial.call, answers[0], trial.actual).fails_like(trial):
-            return skipped(Reason.CPU_AT_FAULT, Difference("value", "", "it gives another answer in a new process"))
+        if not trial.actual.fatal and not self._oracle.judged(trial.call, answers[0], trial.actual).fails_like(trial):
+            return _cpu_at_fault("value", "it gives another answer in a new process")
         return None
 
-    def _example(self, shrunk: Shrunk) -> Example:
-        trial = shrunk.trial
-        if trial.difference.kind not in ("value", "crash", "raises"):
-            return Example(shrunk)
-        if trial.actual.fatal:
-            return Example(
-                shrunk, needs_dirty_memory=not self._attempt(trial.call, trial.expected, Conditions(0)).actual.fatal
+    def _steady(self, example: Example, trial: Trial, with_other_garbage: Trial) -> Example:
+        """An example that always fails, as `trial` did in a new process."""
+        call, actual = trial.call, trial.actual
+        if actual.fatal:
+            can_ask = actual.outcome is Outcome.DIED and self._backend.is_prepared(call)
+            is_dirty = can_ask and not self._oracle.attempt(call, trial.expected, Conditions(garbage=0)).actual.fatal
+        else:
+            may_vary = "nondeterministic_seeded" in call.signature.tags or trial.difference.kind not in (
+                "value",
+                "raises",
             )
-        (other,) = self._target.observe([trial.call], Conditions(garbage=0xC3))
-        is_random = "nondeterministic_seeded" in trial.call.signature.tags
-        return Example(shrunk, needs_dirty_memory=repr(other) != repr(trial.actual) and not is_random)
+            is_dirty = not may_vary and repr(with_other_garbage.actual) != repr(actual)
+        trial = trial._replace(actual=actual._replace(stage=example.trial.actual.stage))
+        return example._replace(trial=trial, frequency=None, needs_dirty_memory=is_dirty)
 
-    def _intermittent(self, failure: Trial) -> Example | Verdict:
+    def _intermittent(self, failure: Trial, seen: Frequency) -> Example | Verdict:
+        """Shrunk if it fails often enough for that. A failure that never comes back is a warning."""
+
         def attempt(call: Call, expected: Observation) -> Trial:
-            first = self._attempt(call, expected)
-            if first.verdict.difference or first.actual is expected:
+            first = self._oracle.attempt(call, expected)
+            if first.verdict.status is not Status.PASSED:
                 return first
-            answers = self._target.run_until_lost("observe", [call] * (_REPEATS_FOR_A_RACE // 4), USUAL)
-            trials = (self._judged(call, expected, answer) for answer in answers if answer != first.actual)
-            return next((trial for trial in trials if trial.verdict.difference), first)
+            return next(iter(self._oracle.repeat(first, _REPEATS_FOR_A_RACE // 4, 1.0)[0]), first)
 
         def is_steady_on_cpu(trial: Trial) -> bool:
-            answers = self._reference.run_until_lost("observe", [trial.call] * _REPEATS_FOR_A_RACE, USUAL)
+            repeats = _REPEATS_FOR_A_RACE if trial.call.numel < _MOST_ELEMENTS_REPEATED else _REPEATS
+            answers = self._reference.run_until_lost([trial.call] * repeats, USUAL)
             others = (answer for answer in answers if answer != trial.expected)
-            return not any(self._judged(trial.call, trial.expected, other).verdict.difference for other in others)
+            return not any(
+                self._oracle.judged(trial.call, trial.expected, other).verdict.difference for other in others
+            )
 
-        shrunk = self.shrink(failure, attempt, most_tries=400) if is_steady_on_cpu(failure) else None
-        if shrunk is None or not is_steady_on_cpu(shrunk.trial):
-            return skipped(Reason.CPU_AT_FAULT, Difference("value", "", "it gives different answers to the same call"))
-        failures = [trial.fails_like(shrunk.trial) for trial in self._afresh(shrunk.trial, _REPEATS_FOR_A_RACE)]
-        return Example(shrunk, frequency=(sum(failures), len(failures))) if any(failures) else _NOT_AGAIN
+        example = self._shrink(failure, attempt, most_tries=400) if seen.failures > 4 else Example(failure)
+        if not (is_steady_on_cpu(failure) and is_steady_on_cpu(example.trial)):
+            return _cpu_at_fault("value", "it gives different answers to the same call")
+        if self._backend.is_prepared(example.trial.call):
+            self._backend.restart()
+            repeats = _REPEATS_FOR_A_RARE_RACE if failure.call.numel < _MOST_ELEMENTS_REPEATED else _REPEATS
+            again, runs = self._oracle.repeat(
+                example.trial, repeats, _SECONDS_FOR_A_RARE_RACE, _FAILURES_FOR_A_FREQUENCY
+            )
+            if failures := sum(trial.fails_with_kind_of(failure) for trial in again):
+                return example._replace(frequency=Frequency(1 + failures, 1 + runs))
+            seen = Frequency(seen.failures, seen.runs + runs)
+        if seen.failures == 1:
+            failure = failure._replace(verdict=failed(failure.difference._replace(severity="warning")))
+        return Example(failure, Shrunk.NOT_AT_ALL, frequency=seen)
 
     def _after(self, prelude: list[Call], original: Call | None = None) -> Attempt:
-        """Attempts in a new worker, after the prelude has been changed along with the `original` call."""
+        """Attempts in a new process, after the prelude has been changed along with the `original` call."""
 
         def attempt(call: Call, expected: Observation) -> Trial:
-            if verdict := judge_reference(expected):
-                return Trial(call, expected, expected, verdict)
             calls = [*(sequences.follow(earlier, original or call, call) for earlier in prelude), call]
-            self._target.refresh()
-            answers = self._target.run_until_lost("observe", calls, USUAL)
+            answers = self._backend.observe_afresh([(each, USUAL) for each in calls])
             if len(answers) < len(calls):
-                return Trial(call, expected, answers[-1], skipped("an earlier call was fatal"))
-            return self._judged(call, expected, answers[-1])
+                return Trial(call, expected, answers[-1], skipped(Reason.EARLIER_CALL_FATAL))
+            return self._oracle.judged(call, expected, answers[-1])
 
         return attempt
 
-    def _sequence(self, failure: Trial, history: list[Call]) -> Example | Verdict:
+    def _sequence(self, failure: Trial, history: list[Call]) -> Example | Verdict | None:
+        """None unless the failure comes back after `history`."""
+
         def fails_after(prelude: list[Call]) -> bool:
-            return self._after(prelude)(failure.call, failure.expected).fails_like(failure)
+            return self._after(prelude)(failure.call, failure.expected).fails_with_kind_of(failure)
 
         if not history or not fails_after(history):
-            return _NOT_AGAIN
+            return None
+        self._require_stamina(failure, history, fails_after)
         prelude = sequences.shortest_prelude(history, fails_after)
+        replayed = [*prelude, failure.call] * min(20, 1 + 2000 // len(prelude))
         self._reference.refresh()
-        if self._reference.run_until_lost("observe", [*prelude, failure.call] * 20, USUAL)[-1].fatal:
-            return skipped(
-                Reason.CPU_AT_FAULT, Difference("crash", "", "it dies after other calls have corrupted its memory")
-            )
-        if len(prelude) <= _LONGEST_PRELUDE:
+        if self._reference.run_until_lost(replayed, USUAL)[-1].fatal:
+            return _cpu_at_fault("crash", "it dies after other calls have corrupted its memory")
+        if len(prelude) <= _SHORT_PRELUDE:
             prelude = sequences.closest_prelude(prelude, failure.call, fails_after)
-        elif failure.actual.fatal:
-            return skipped("a worker died of memory corruption that no few calls cause")
-        shrunk = self.shrink(failure, self._after(prelude, failure.call), most_tries=300)
-        followed = (sequences.follow(earlier, failure.call, shrunk.trial.call) for earlier in prelude)
-        return Example(shrunk, tuple(map(trimmed, followed)))
+        elif len(prelude) <= _CALLS_FOR_WEAR and not failure.call.private:
+            prelude = sequences.simplest_prelude(prelude, fails_after)
+        example = self._shrink(failure, self._after(prelude, failure.call), most_tries=300)
+        followed = (sequences.follow(earlier, failure.call, example.trial.call) for earlier in prelude)
+        return example._replace(prelude=tuple(map(trimmed, followed)))
+
+    def _require_stamina(self, failure: Trial, history: list[Call], fails_after: sequences.Predicate) -> None:
+        """Ends the run if the target stops working once its process has done enough of anything."""
+        if failure.actual.returned or len(history) <= _CALLS_FOR_WEAR or fails_after(history[-_CALLS_FOR_WEAR:]):
+            return
+        harmless = [failure.call] * len(history)
+        answers = self._backend.observe_afresh([(call, USUAL) for call in [*harmless, failure.call]])
+        lasted = next((count for count, answer in enumerate(answers) if answer.outcome is not answers[0].outcome), None)
+        if (lasted or 0) > _CALLS_FOR_WEAR or (failure.actual.ran_out_of_memory and not answers[0].ran_out_of_memory):
+            raise TorchparityError(
+                f"{self._backend.facts.name} wears out, as with a leak: after about {lasted or len(history):,} calls "
+                f"in one process, a call of {failure.call.op} that works in a new one fails. {failure.actual.message}"
+            )

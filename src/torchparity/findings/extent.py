@@ -17,7 +17,7 @@ import torch
 from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
-from torchparity.findings.shrinker import Trial
+from torchparity.findings.oracle import Trial
 from torchparity.judge.observation import Observation, Snapshot
 from torchparity.judge.verdict import Difference, Status, Verdict
 from torchparity.planning.planner import Case
@@ -98,7 +98,7 @@ class Tally:
             if never_run:
                 never_run -= _traits_and_sizes(case)
         missing = counts.unsupported_dtypes
-        others = [case for case in refused if missing.isdisjoint(_dtypes_involved(case.call))]
+        others = [case for case in refused if missing.isdisjoint(case.call.dtypes)]
         # The most telling example is one that no trait explains.
         untold = [case for case in others if never_run.isdisjoint(_traits_and_sizes(case))] or others
         example = describe(min(untold, key=lambda case: case.call.numel or math.inf).call) if untold else ""
@@ -107,15 +107,10 @@ class Tally:
 
 
 def _traits_and_sizes(case: Case) -> set[str]:
-    traits, numel = traits_of(*case), case.call.numel
+    traits, numel = traits_of(case.call, case.expected), case.call.numel
     if "empty" in traits:  # kernels return early, so this says nothing of layouts or values
         return {"empty"}
     return {*traits, *(f"over {size} elements" for size in _SIZES if numel > size)}
-
-
-def _dtypes_involved(call: Call) -> set[str]:
-    named = {value.name for _, parameter, value in call.named() if parameter.type == "ScalarType" and value}
-    return named | {tensor.dtype for _, tensor in call.tensors()}
 
 
 def _error(trial: Trial) -> float | None:

@@ -1,156 +1,139 @@
-"""One cause is one finding: deciding which failures of an operator are new."""
+"""One fault is one finding: which failures of an operator belong together."""
 
-from collections import Counter
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call
-from torchparity.findings.confirmation import Confirmer, Example
-from torchparity.findings.shrinker import Shrunk, Trial
-from torchparity.findings.trigger import COMES_AND_GOES, NEEDS_EARLIER_CALL, Trigger
+from torchparity.findings.example import Example, Shrunk
+from torchparity.findings.oracle import Trial
+from torchparity.findings.trigger import COMES_AND_GOES, NEEDS_EARLIER_CALL, NOT_SHRUNK, Profile, Sort, Trigger
 from torchparity.judge.observation import Observation, Outcome
-from torchparity.judge.verdict import Verdict
-from torchparity.planning.traits import COMMONPLACE, traits_of
+from torchparity.planning.traits import COMMONPLACE, LONG, located_traits, special
 
-# For one operator, kind and severity. Failures past this are counted with the finding that they are most like.
-MOST_SHRINKS = 12
-# After this many deaths from one cause, the cases that match it are no longer run.
+# After this many deaths from one fault, the cases that its trigger covers are no longer run.
 _MOST_DEATHS = 25
 
 
-class Profile(NamedTuple):
-    traits: frozenset[str]
-    dtypes: frozenset[str]
-
-    @classmethod
-    def of(cls, call: Call, expected: Observation) -> "Profile":
-        return cls(frozenset(traits_of(call, expected)), frozenset(roles.dtypes_of(call)))
+def profile_of(call: Call, expected: Observation) -> Profile:
+    located = frozenset((name, parameter) for name, _, parameter in located_traits(call, expected))
+    return Profile(frozenset(name for name, _ in located), located, frozenset(roles.dtypes_of(call)), call.numel)
 
 
-@dataclass
+def sort_of(trial: Trial) -> Sort:
+    return Sort(trial.difference.kind, trial.difference.severity, trial.actual.stage)
+
+
+def trigger_of(example: Example) -> Trigger:
+    trial = example.first_seen or example.trial
+    if example.is_stateful:  # what the call itself needs says little of hidden state
+        return Trigger(sort_of(trial), frozenset({NEEDS_EARLIER_CALL if example.prelude else COMES_AND_GOES}))
+    if example.shrunk is Shrunk.NOT_AT_ALL:
+        return Trigger(sort_of(trial), frozenset({NOT_SHRUNK}))
+    traits = frozenset(example.needed) - COMMONPLACE
+    located = frozenset(entry for entry in profile_of(trial.call, trial.expected).located if entry[0] in traits)
+    size = trial.call.numel if LONG in traits else 0
+    return Trigger(sort_of(trial), traits, located, frozenset(example.failing), frozenset(example.passing), size)
+
+
+@dataclass(eq=False)
 class Group:
+    """A finding in the making."""
+
     example: Example
     trigger: Trigger
-    # Triggers of failures that shrank to this group's.
-    variants: list[Trigger]
-    cases: int = 1
+    cases: int = 0
+    # The lines of the recorded calls among its failures. None if there is no such call.
+    sites: list[str] | None = None
+    profile: Profile = field(init=False)
 
-    def matches(self, kind: str, severity: str, profile: Profile) -> bool:
-        same_sort = (self.trigger.kind, self.trigger.severity) == (kind, severity)
-        return same_sort and any(trigger.covers(*profile) for trigger in (self.trigger, *self.variants))
+    def __post_init__(self) -> None:
+        self.profile = profile_of(self.example.trial.call, self.example.trial.expected)
 
-    @property
-    def profile(self) -> Profile:
-        trial = self.example.shrunk.trial
-        return Profile.of(trial.call, trial.expected)
+    def count(self, cases: int, sites: list[str] | tuple[str, ...] | None) -> None:
+        self.cases += cases
+        if sites is not None:
+            self.sites = list(dict.fromkeys([*(self.sites or ()), *sites]))
 
-    @property
-    def is_stateful(self) -> bool:
-        return bool(self.example.prelude or self.example.frequency)
+    def covers(self, sort: Sort, profile: Profile) -> bool:
+        return self.trigger.sort == sort and self.trigger.covers(profile)
 
-
-def trigger_of(shrunk: Shrunk) -> Trigger:
-    difference = shrunk.trial.difference
-    traits = frozenset(shrunk.needed) - COMMONPLACE
-    return Trigger(difference.kind, difference.severity, traits, frozenset(shrunk.failing), frozenset(shrunk.passing))
+    def explains(self, other: "Group") -> bool:
+        """A trigger that needs nothing special covers every call, but explains none that was shown to need more."""
+        proven = special(other.example.needed.keys() - other.example.unproven)
+        return self.covers(other.trigger.sort, other.profile) and bool(special(self.trigger.traits) or not proven)
 
 
 class Groups:
     """The findings of one operator so far."""
 
     def __init__(self, op: str) -> None:
-        self.groups: list[Group] = []
+        self.all: list[Group] = []
         self._op = op
 
-    def findings(self) -> list[Group]:
+    def reported(self) -> list[Group]:
         """Without the warnings about values that a wrong value in the same circumstances explains."""
-        errors = [group.trigger.traits for group in self.groups if group.trigger[:2] == ("value", "error")]
+        errors = [group.trigger for group in self.all if group.trigger.sort[:2] == ("value", "error")]
         return [
             group
-            for group in self.groups
-            if group.trigger[:2] != ("value", "warning") or not any(traits <= group.profile.traits for traits in errors)
+            for group in self.all
+            if group.trigger.sort[:2] != ("value", "warning")
+            or not any(error.traits <= group.profile.traits for error in errors)
         ]
 
-    def would_be_fatal(self, call: Call, expected: Observation) -> str | None:
+    def covering(self, sort: Sort, profile: Profile) -> Group | None:
+        """The most specific finding whose trigger covers a failure."""
+        matches = (group for group in self.all if group.covers(sort, profile))
+        return max(matches, key=lambda group: len(group.trigger.traits), default=None)
+
+    def stateful(self, kind: str) -> Group | None:
+        return next(
+            (group for group in self.all if group.example.is_stateful and group.trigger.sort.kind == kind), None
+        )
+
+    def known_fatal(self, call: Call, expected: Observation) -> str | None:
         """The kind of a crash or hang that is known well enough not to be provoked again."""
-        for group in self.groups:
-            outcome = group.example.shrunk.trial.actual.outcome
-            is_dear = outcome is Outcome.HUNG or (outcome is Outcome.DIED and group.cases >= _MOST_DEATHS)
-            if is_dear and not group.is_stateful and group.trigger.covers(*Profile.of(call, expected)):
-                return group.trigger.kind
+        for group in self.all:
+            outcome = group.example.trial.actual.outcome
+            is_costly = outcome is Outcome.HUNG or (outcome is Outcome.DIED and group.cases >= _MOST_DEATHS)
+            if is_costly and group.trigger.covers(profile_of(call, expected)):
+                return group.trigger.sort.kind
         return None
 
-    def matching(self, sort: tuple[str, str], profile: Profile) -> Group | None:
-        return next((group for group in self.groups if group.matches(*sort, profile)), None)
+    def explaining(self, example: Example) -> Group | None:
+        """The finding that a shrunk failure is another example of. None too if it shows that less size is enough."""
+        new = Group(example, trigger_of(example))
+        if example.is_stateful:
+            return self.stateful(new.trigger.sort.kind)
+        if same := self._with_identifier(new.trigger):
+            return same if 2 * new.trigger.size >= same.trigger.size else None
+        matches = (group for group in self.all if group.explains(new))
+        return max(matches, key=lambda group: len(group.trigger.traits), default=None)
 
-    def most_like(self, sort: tuple[str, str], profile: Profile) -> Group | None:
-        alike = [group for group in self.groups if group.trigger[:2] == sort]
-        return min(alike, key=lambda group: len(group.trigger.traits - profile.traits), default=None)
+    def file(self, example: Example, failure: Profile) -> Group:
+        """The finding, old or new, for a failure that shrank to `example`. That may widen its trigger."""
+        trigger = trigger_of(example)
+        if (group := self.explaining(example)) is None:
+            group, same = Group(example, trigger), self._with_identifier(trigger)
+            for old in [
+                old for old in self.all if old is same or (group.explains(old) and not old.example.is_stateful)
+            ]:
+                self.all.remove(old)  # a special case of the new one
+                group.count(old.cases, old.sites)
+                group.trigger = _widened(group.trigger, old.trigger)
+            self.all.append(group)
+        group.trigger = _widened(group.trigger, trigger)
+        if len(failure.dtypes) == 1 and group.trigger.passing and not group.trigger.covers_dtype(*failure.dtypes):
+            group.trigger = _widened(group.trigger, group.trigger._replace(failing=failure.dtypes))
+        return group
 
-    def absorb(self, shrunk: Shrunk) -> bool:
-        """Whether an old finding explains the shrunk failure."""
-        trigger, trial = trigger_of(shrunk), shrunk.trial
-        same_id = (g for g in self.groups if g.trigger.identifier(self._op) == trigger.identifier(self._op))
-        group = next(same_id, None) or self.matching(trigger[:2], Profile.of(trial.call, trial.expected))
-        if group is None:
-            return False
-        self.add_variant(group, trigger)
-        return True
-
-    def add_variant(self, group: Group, trigger: Trigger) -> None:
-        if trigger.traits == group.trigger.traits:
-            failing = group.trigger.failing | trigger.failing
-            group.trigger = group.trigger._replace(failing=failing, passing=group.trigger.passing - failing)
-        group.variants.append(trigger)
-        group.cases += 1
-
-    def open(self, example: Example, trigger: Trigger) -> None:
-        new = Group(example, trigger, [])
-        for old in list(self.groups):
-            if new.matches(old.trigger.kind, old.trigger.severity, old.profile) and not old.is_stateful:
-                self.groups.remove(old)  # a special case of the new one
-                new.cases += old.cases
-                new.variants += [old.trigger, *old.variants]
-        self.groups.append(new)
+    def _with_identifier(self, trigger: Trigger) -> Group | None:
+        wanted = trigger.identifier(self._op)
+        return next((group for group in self.all if group.trigger.identifier(self._op) == wanted), None)
 
 
-class Grouper(Groups):
-    """Investigates each failure that no finding explains."""
-
-    def __init__(self, op: str, confirmer: Confirmer) -> None:
-        super().__init__(op)
-        self._confirmer = confirmer
-        self._shrinks: Counter[tuple[str, str]] = Counter()
-
-    def add(self, failure: Trial, history: list[Call]) -> Verdict:
-        """Count the failure with a finding, new or old. Returns another verdict if it doesn't hold up."""
-        sort = failure.difference.kind, failure.difference.severity
-        profile = Profile.of(failure.call, failure.expected)
-        group = self.matching(sort, profile)
-        stateful = next((group for group in self.groups if group.is_stateful), None)
-        if group is None and self._shrinks[sort] >= (3 if stateful else MOST_SHRINKS):
-            group = stateful or self.most_like(sort, profile)
-        if group is None:
-            return self._investigate(failure, history, sort, stateful)
-        group.cases += 1
-        return failure.verdict
-
-    def _investigate(
-        self, failure: Trial, history: list[Call], sort: tuple[str, str], stateful: Group | None
-    ) -> Verdict:
-        self._shrinks[sort] += 1
-        shrunk = self._confirmer.shrink(failure)
-        if not self.absorb(shrunk):
-            example = self._confirmer.confirm(failure, shrunk, history)
-            if isinstance(example, Verdict):
-                return example
-            if not (example.prelude or example.frequency):
-                if not self.absorb(example.shrunk):
-                    self.open(example, trigger_of(example.shrunk))
-            elif stateful:  # hidden state shows in many ways, and what the call itself needs says little
-                stateful.cases += 1
-            else:
-                traits = frozenset({NEEDS_EARLIER_CALL if example.prelude else COMES_AND_GOES})
-                self.open(example, Trigger(*sort, traits))
-        return failure.verdict
+def _widened(trigger: Trigger, other: Trigger) -> Trigger:
+    """With the parameters and dtypes in which the same traits failed in another example."""
+    if other.traits != trigger.traits:
+        return trigger
+    failing = trigger.failing | other.failing
+    return trigger._replace(located=trigger.located | other.located, failing=failing, passing=trigger.passing - failing)

@@ -1,171 +1,222 @@
-"""From all the failures of one operator on a compiler to findings that the public route confirms."""
+"""From all the failures of one operator to its findings.
+
+Each failure ends in one of three ways. A finding's trigger covers it; or it is shrunk, and then starts or widens a
+finding; or, once no more can be shrunk, it joins a finding that says so. None is dropped, unless the CPU is at fault.
+"""
 
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torchparity.calls.call import Call
-from torchparity.checks.operator_check import complexity
-from torchparity.findings.compiled_causes import Causes, special
-from torchparity.findings.compiled_shrinking import GraphShrinker, Judging
-from torchparity.findings.confirmation import Confirmer, Example
-from torchparity.findings.grouping import Group, Profile
-from torchparity.findings.shrinker import Trial
-from torchparity.judge.observation import USUAL, Conditions
-from torchparity.judge.verdict import Status, Verdict, skipped
+from torchparity.findings.confirmation import Confirmer
+from torchparity.findings.example import Example, Frequency
+from torchparity.findings.grouping import Group, Groups, profile_of, sort_of, trigger_of
+from torchparity.findings.oracle import Oracle, Trial
+from torchparity.findings.shrinker import Shrinker
+from torchparity.findings.trigger import Profile, Sort
+from torchparity.judge.verdict import Verdict, skipped
+from torchparity.planning.budget import Budget
 from torchparity.planning.graphs import dtype_class
-from torchparity.targets.compilers.facts import Stage
-from torchparity.workers.packing import Packer
-from torchparity.workers.sandbox import Sandbox
+from torchparity.planning.traits import special
+from torchparity.reasons import Reason
 
-_NOT_ALONE = skipped("it failed once, and not again in a new process")
-_NOT_PUBLICLY = skipped("it did not fail through the compiler's public route")
-_NOT_LOOKED_INTO = skipped("it failed, but no such failure could be confirmed")
-_MOST_WARNINGS = 2
-_OTHER_GARBAGE = Conditions(garbage=0xC3)
+# Once a failure has needed hidden state, others are run alone: this many, and then those with a trait that is new.
+_ALWAYS_RUN_ALONE = 64
+# So many failures of a sort are tried as the example of those that were not shrunk.
+_MOST_UNSHRUNK_EXAMPLES = 3
 
 
-class _Failure(NamedTuple):
+@dataclass(eq=False)
+class _Failure:
     trial: Trial
+    sort: Sort
     profile: Profile
-    stage: Stage
+    sites: tuple[str, ...] | None
+    # Its worker's history, and how much of that came before it.
+    history: list[Call]
+    position: int
+    is_first_of_call: bool
+    # What it shrank to.
+    example: Example | None = None
 
     @property
-    def sort(self) -> tuple[str, str]:
-        return self.trial.difference.kind, self.trial.difference.severity
+    def complexity(self) -> tuple[bool, bool, int, int]:
+        """The plainest failure shrinks fastest, and its trigger explains the most others."""
+        return self.sort.severity != "error", self.sort.stage is not None, len(self.profile.traits), self.profile.size
 
     @property
-    def symptom(self) -> tuple[str, ...]:
-        """Failures that differ in this are unlikely to share a cause. A compiler's error says more than a dtype."""
-        difference = self.trial.difference
-        is_explained = difference.kind in ("raises", "accepts") or difference.severity != "error"
-        return *self.sort, self.stage, difference.cause if is_explained else dtype_class(self.trial.call)
+    def symptom(self) -> tuple[Sort, str]:
+        """Failures that differ in this are unlikely to share a fault. An error's words say more than a dtype."""
+        has_words = self.sort.kind in ("raises", "accepts") or self.sort.severity != "error"
+        return self.sort, self.trial.difference.cause if has_words else dtype_class(self.trial.call)
 
 
 class Investigation:
-    def __init__(self, op: str, packer: Packer, judge: Judging, reference: Sandbox, confirmer: Confirmer) -> None:
-        self._causes = {stage: Causes(op) for stage in Stage}
-        self._packer, self._judge, self._reference, self._confirmer = packer, judge, reference, confirmer
-        self._failures: list[_Failure] = []
-        # How many cases passed: in all, and with each trait.
-        self._passes = 0
-        self._passed: Counter[str] = Counter()
-        # By a failure's number: the verdict that replaces it, or the finding that it shrank to.
-        self._withdrawn: dict[int, Verdict] = {}
-        self._shrunk: dict[int, Group] = {}
+    """Shrinks, confirms and groups the failures of one operator.
 
-    def add(self, trial: Trial) -> None:
-        self._failures.append(_Failure(trial, Profile.of(trial.call, trial.expected), self._packer.stage(trial.call)))
+    Where calls are cheap, it does so as they come. On a metered backend they wait for the end of the plan, so that they
+    share the budget, and confirming comes last, since it discards what was compiled.
+    """
+
+    def __init__(self, op: str, oracle: Oracle, budget: Budget, count: Callable[[Trial, bool], None]) -> None:
+        """Each failure goes to `count` in the end, with its final verdict and whether it is its call's first."""
+        self.groups = Groups(op)
+        self._oracle, self._backend, self._budget, self._count = oracle, oracle.backend, budget, count
+        self._confirmer = Confirmer(oracle)
+        self._open: list[_Failure] = []
+        self._passed: list[Trial] = []
+        self._shrinks: Counter[tuple[Sort, str]] = Counter()
+        # How many failures passed when run alone, and all their traits and dtypes.
+        self._passed_alone, self._harmless_alone = 0, set[str]()
+
+    def add(self, trial: Trial, sites: tuple[str, ...] | None, history: list[Call], position: int) -> None:
+        """A call whose outputs are wrong in different ways is one failure for each, so that none hides another."""
+        profile, by_sort = profile_of(trial.call, trial.expected), dict[Sort, Trial]()
+        for each in trial.for_each_difference():
+            by_sort.setdefault(sort_of(each), each)
+        for number, (sort, each) in enumerate(by_sort.items()):
+            self._open.append(_Failure(each, sort, profile, sites, history, position, is_first_of_call=number == 0))
 
     def add_pass(self, trial: Trial) -> None:
-        self._passes += 1
-        self._passed.update(Profile.of(trial.call, trial.expected).traits)
+        if self._backend.is_metered:
+            self._passed.append(trial)
 
-    def conclude(self, budget: float, most_shrinks: int, count: Callable[[Trial], None]) -> None:
-        """Each failure goes to `count` with its final verdict."""
-        self._failures.sort(key=lambda failure: (failure.stage is not Stage.RUN, *complexity(failure.trial)))
-        limit = self._packer.spent + budget
-        self._shrink_in_turns(limit, most_shrinks)
-        self._look_behind_vague_triggers(limit, most_shrinks // 2)
-        groups = [group for causes in self._causes.values() for group in causes.groups]
-        doubts = {id(group): self._confirm(group) for group in groups}
-        for group in groups:
-            group.cases = 0
-        for number, failure in enumerate(self._failures):
-            owner = self._shrunk.get(number)
-            owner = owner if id(owner) in doubts else self._match(failure) or self._most_like(failure)
-            verdict = self._withdrawn.get(number) or (doubts[id(owner)] if owner else _NOT_LOOKED_INTO)
-            if owner and not verdict:
-                owner.cases += 1
-            count(failure.trial._replace(verdict=verdict or failure.trial.verdict))
-        for causes in self._causes.values():
-            causes.groups = [group for group in causes.groups if not doubts[id(group)]]
+    def advance(self) -> None:
+        """Call it after each batch."""
+        if not self._backend.is_metered:
+            self._open.sort(key=lambda failure: failure.complexity)
+            self._settle()
+            while failure := next(filter(self._may_shrink, self._open), None):
+                self._look_into(failure)
+                self._settle()
 
-    def findings(self) -> list[tuple[Stage, Group]]:
-        return [(stage, group) for stage, causes in self._causes.items() for group in causes.findings()]
+    def conclude(self) -> None:
+        """Call it after the last batch. Then `groups` is final."""
+        if self._backend.is_metered:
+            self._open.sort(key=lambda failure: failure.complexity)
+            limit = max(self._backend.spent, self._budget.plan) + self._budget.findings
+            self._shrink_in_turns(limit)
+            self._look_behind_vague_triggers(limit)
+            self._confirm_all()
+            self._settle()
+        while self._open:
+            self._report_unshrunk([failure for failure in self._open if failure.sort == self._open[0].sort])
 
-    def explains(self, trial: Trial) -> bool:
-        sort, profile = (trial.difference.kind, trial.difference.severity), Profile.of(trial.call, trial.expected)
-        return any(causes.matching(sort, profile) for causes in self._causes.values())
+    def _group_of(self, failure: _Failure) -> Group | None:
+        return (failure.example and self.groups.explaining(failure.example)) or self.groups.covering(
+            failure.sort, failure.profile
+        )
 
-    def _match(self, failure: _Failure) -> Group | None:
-        return self._causes[failure.stage].matching(failure.sort, failure.profile)
+    def _settle(self) -> None:
+        for failure in list(self._open):
+            if group := self._group_of(failure):
+                self._close(failure, group)
 
-    def _most_like(self, failure: _Failure) -> Group | None:
-        return self._causes[failure.stage].most_like(failure.sort, failure.profile)
+    def _close(self, failure: _Failure, outcome: Group | Verdict) -> None:
+        self._open.remove(failure)
+        if isinstance(outcome, Group):
+            outcome.count(1, failure.sites)
+        trial = failure.trial if isinstance(outcome, Group) else failure.trial._replace(verdict=outcome)
+        self._count(trial, failure.is_first_of_call)
 
-    def _shrink_in_turns(self, limit: float, most_shrinks: int) -> None:
-        """Symptoms take turns, so that a common one doesn't use up the budget. Every kind is shrunk at least once."""
-        queues: dict[tuple[str, ...], list[int]] = {}
-        for number, failure in sorted(enumerate(self._failures), key=lambda entry: entry[1].sort[1] != "error"):
-            queues.setdefault(failure.symptom, []).append(number)
-        left = {"error": most_shrinks, "warning": _MOST_WARNINGS}
-        while queues:
-            for symptom, queue in list(queues.items()):
-                queue[:] = [number for number in queue if not self._match(self._failures[number])]
-                first = self._failures[queue[0]] if queue else None
-                if first is None or left[first.sort[1]] <= (0 if self._most_like(first) else -most_shrinks):
-                    del queues[symptom]
-                    continue
-                sort = first.sort
-                left[sort[1]] -= 1
-                share = 0.1 if sort[1] != "error" else 0.4 if len(queues) > 1 else 0.6
-                self._shrink(queue.pop(0), (limit - self._packer.spent) * share)
+    def _may_shrink(self, failure: _Failure) -> bool:
+        """Errors and warnings each have a quota. The first failure of a sort is shrunk in any case."""
+        severity = failure.sort.severity
+        quota = self._budget.error_shrinks if severity == "error" else self._budget.warning_shrinks
+        used = [(sort, count) for (sort, _), count in self._shrinks.items() if sort.severity == severity]
+        is_first = all(sort != failure.sort for sort, _ in used)
+        return failure.example is None and (is_first or sum(count for _, count in used) < quota)
 
-    def _look_behind_vague_triggers(self, limit: float, most_shrinks: int) -> None:
-        """Where a trigger needs nothing special, a trait that fails unusually often may be another cause."""
-        explored: set[tuple[tuple[str, str], str]] = set()
-        for _ in range(most_shrinks):
-            if not (vague := {n: failure for n, failure in enumerate(self._failures) if self._is_vaguely_explained(n)}):
-                return
-            failed = Counter((f.sort, trait) for f in vague.values() for trait in sorted(special(f.profile.traits)))
-            rates = {key: n / (n + self._passed[key[1]] + 1) for key, n in failed.items() if key not in explored}
-            usual = len(vague) / (len(vague) + self._passes)
-            if not rates or max(rates.values()) < min(2 * usual, 0.6):
+    def _look_into(self, failure: _Failure) -> None:
+        outcome: Example | Verdict = skipped(Reason.OUR_BUG)
+        with self._oracle.surviving_our_bugs():
+            example = self._example_of(failure)
+            is_new = not self._backend.is_metered and self.groups.explaining(example) is None
+            outcome = self._confirm(example, failure) if is_new else example
+        if isinstance(outcome, Verdict):
+            self._close(failure, outcome)
+        else:
+            failure.example = outcome
+            self.groups.file(outcome, failure.profile)
+
+    def _confirm(self, example: Example, failure: _Failure) -> Example | Verdict:
+        return self._confirmer.confirm(example, failure.trial, failure.history[: failure.position])
+
+    def _example_of(self, failure: _Failure) -> Example:
+        trial, stateful = failure.trial, self.groups.stateful(failure.sort.kind)
+        # In a pack, another case's stray write may have spoilt it.
+        shares_a_process = self._backend.is_metered and not trial.actual.fatal and self._backend.is_prepared(trial.call)
+        if (stateful or shares_a_process) and self._passes_alone(failure):
+            self._shrinks[failure.symptom] += stateful is None
+            return Example(trial, frequency=Frequency(1, 2))
+        self._shrinks[failure.symptom] += 1
+        alike = (other.profile for other in self._open if other.trial.fails_like(trial))
+        return Shrinker(trial, self._oracle, alike).run()
+
+    def _passes_alone(self, failure: _Failure) -> bool:
+        features = failure.profile.traits | failure.profile.dtypes
+        if self._passed_alone < _ALWAYS_RUN_ALONE or not features <= self._harmless_alone:
+            self._backend.restart()
+            if self._oracle.attempt(failure.trial.call, failure.trial.expected).fails_with_kind_of(failure.trial):
+                return False
+        self._passed_alone += 1
+        self._harmless_alone |= features
+        return True
+
+    def _look_within(self, failure: _Failure, limit: float, share: float) -> None:
+        """With that share of what is left of the budget."""
+        self._oracle.limit = self._backend.spent + (limit - self._backend.spent) * share
+        self._look_into(failure)
+
+    def _shrink_in_turns(self, limit: float) -> None:
+        """Symptoms take turns, so that a common one doesn't use up the budget."""
+        while waiting := [f for f in self._open if self._may_shrink(f) and not self._group_of(f)]:
+            failure = min(waiting, key=lambda failure: self._shrinks[failure.symptom])
+            is_last = all(other.symptom == failure.symptom for other in waiting)
+            self._look_within(failure, limit, 0.1 if failure.sort.severity != "error" else 0.6 if is_last else 0.4)
+
+    def _look_behind_vague_triggers(self, limit: float) -> None:
+        """Where a trigger needs nothing special, a trait that fails unusually often may be another fault."""
+        explored: set[tuple[Sort, str]] = set()
+        passed = Counter(name for trial in self._passed for name in profile_of(trial.call, trial.expected).traits)
+        for _ in range(self._budget.error_shrinks // 2):
+            errors = (failure for failure in self._open if failure.example is None and failure.sort.severity == "error")
+            vague = [f for f in errors if (group := self._group_of(f)) and not special(group.trigger.traits)]
+            failed = Counter((f.sort, trait) for f in vague for trait in sorted(special(f.profile.traits)))
+            rates = {key: n / (n + passed[key[1]] + 1) for key, n in failed.items() if key not in explored}
+            if not rates or max(rates.values()) < min(2 * len(vague) / (len(vague) + len(self._passed)), 0.6):
                 return
             sort, trait = max(rates, key=rates.__getitem__)
             explored.add((sort, trait))
-            number = next(n for n, failure in vague.items() if failure.sort == sort and trait in failure.profile.traits)
-            self._shrink(number, (limit - self._packer.spent) * 0.4)
+            self._look_within(next(f for f in vague if f.sort == sort and trait in f.profile.traits), limit, 0.4)
 
-    def _is_vaguely_explained(self, number: int) -> bool:
-        if number in self._shrunk or number in self._withdrawn or self._failures[number].sort[1] != "error":
-            return False
-        group = self._match(self._failures[number])
-        return group is not None and not special(group.trigger.traits)
+    def _confirm_all(self) -> None:
+        """A finding that doesn't hold up gives way to what its failure really is. Its other failures are open again."""
+        for group in (group for group in list(self.groups.all) if group in self.groups.all):
+            failure = next(failure for failure in self._open if failure.example is group.example)
+            outcome: Example | Verdict = skipped(Reason.OUR_BUG)
+            with self._oracle.surviving_our_bugs():
+                outcome = self._confirm(group.example, failure)
+            if isinstance(outcome, Example) and trigger_of(outcome) == trigger_of(group.example):
+                group.example = outcome
+                continue
+            self.groups.all.remove(group)
+            if isinstance(outcome, Verdict):
+                self._close(failure, outcome)
+            else:
+                failure.example = outcome
+                self.groups.file(outcome, failure.profile)
 
-    def _shrink(self, number: int, allowance: float) -> None:
-        failure = self._failures[number]
-        trial = failure.trial
-        if self._packer.is_free(trial.call) and not self._fails_alone(trial):
-            self._withdrawn[number] = _NOT_ALONE
-            return
-        alike = [other.profile for other in self._failures if other.trial.fails_like(trial)]
-        shrunk = GraphShrinker(trial, self._packer, self._judge, self._reference, allowance, alike).run()
-        self._shrunk[number] = self._causes[failure.stage].file(shrunk)
-
-    def _fails_alone(self, trial: Trial) -> bool:
-        """Another case's stray write may have spoilt it."""
-        if trial.actual.fatal:  # which is only ever reported by a fresh process
-            return True
-        (actual,) = self._packer.observe([trial.call], afresh=True)
-        return self._judge(trial.call, trial.expected, actual).fails_like(trial)
-
-    def _confirm(self, group: Group) -> Verdict | None:
-        """Make its example what the script will see, or return the verdict that replaces it."""
-        shrunk = group.example.shrunk
-        if doubt := self._confirmer.doubt_the_cpu(shrunk.trial):
-            return doubt
-        call: Call = shrunk.trial.call
-        self._packer.start_afresh()
-        first, *again = self._packer.by_public_route(call, USUAL, _OTHER_GARBAGE)
-        self._packer.start_afresh()
-        trial = self._judge(call, shrunk.trial.expected, first)
-        if trial.verdict.status is not Status.FAILED:
-            return _NOT_PUBLICLY if trial.verdict.status is Status.PASSED else trial.verdict
-        if (trial.difference.kind, trial.difference.severity) != group.trigger[:2]:
-            return _NOT_PUBLICLY
-        is_random = "nondeterministic_seeded" in call.signature.tags
-        is_dirty = first.returned and any(repr(other) != repr(first) for other in again) and not is_random
-        group.example = Example(shrunk._replace(trial=trial), needs_dirty_memory=is_dirty)
-        return None
+    def _report_unshrunk(self, failures: list[_Failure]) -> None:
+        """Failures of one sort that no trigger covers become one finding, with the plainest as its example."""
+        outcome: Group | Verdict = skipped(Reason.OUR_BUG)
+        for failure in failures[:_MOST_UNSHRUNK_EXAMPLES]:
+            with self._oracle.surviving_our_bugs():
+                example = self._confirm(Example(failure.trial), failure)
+                outcome = example if isinstance(example, Verdict) else self.groups.file(example, failure.profile)
+            self._close(failures.pop(0), outcome)
+            if isinstance(outcome, Group) and not outcome.example.is_stateful:
+                break
+        for failure in failures:
+            self._close(failure, outcome)

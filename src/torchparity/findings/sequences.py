@@ -1,14 +1,22 @@
 """Failures that need earlier calls in the same process, such as those of a stale cache."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torchparity.calls.call import Call
+from torchparity.calls.roles import has_unchecked_preconditions
 from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.findings import simplifications as steps
+from torchparity.findings.search import minimize
+from torchparity.variations.preconditions import meets_preconditions
 
-_MOST_TRIES = 120
+_MOST_TRIES, _TRIES_FOR_EACH_CALL = 120, 60
+_PASSES = (steps.layouts, steps.dtypes, steps.arguments, steps.shapes, steps.values)
+# Whether the failure is there after these calls.
+Predicate = Callable[[list[Call]], bool]
 
 
-def shortest_prelude(history: list[Call], still_fails: Callable[[list[Call]], bool]) -> list[Call]:
+def shortest_prelude(history: list[Call], still_fails: Predicate) -> list[Call]:
     """Drop ever smaller runs of calls, for as long as the failure stays."""
     tries, size = 0, max(len(history) // 2, 1)
     while tries < _MOST_TRIES:
@@ -26,7 +34,7 @@ def shortest_prelude(history: list[Call], still_fails: Callable[[list[Call]], bo
     return history
 
 
-def closest_prelude(prelude: list[Call], call: Call, still_fails: Callable[[list[Call]], bool]) -> list[Call]:
+def closest_prelude(prelude: list[Call], call: Call, still_fails: Predicate) -> list[Call]:
     """Make each earlier call as like `call` as it can be, so that the difference which remains is what matters."""
     for number in range(len(prelude)):
         while True:
@@ -36,6 +44,23 @@ def closest_prelude(prelude: list[Call], call: Call, still_fails: Callable[[list
             if (closer := next(filter(still_fails, options), None)) is None:
                 break
             prelude = closer
+    return prelude
+
+
+def simplest_prelude(prelude: list[Call], still_fails: Predicate) -> list[Call]:
+    """Shrink each earlier call as far as its share of the tries allows. Backward calls stay, since they are fragile."""
+    prelude, tries = list(prelude), 0
+
+    def accept(number: int, candidate: Call, _: object) -> bool:
+        nonlocal tries
+        if (tries := tries + 1) > _TRIES_FOR_EACH_CALL or not meets_preconditions(candidate):
+            return False
+        return still_fails([*prelude[:number], candidate, *prelude[number + 1 :]])
+
+    for number, call in enumerate(prelude):
+        if not has_unchecked_preconditions(call):
+            tries = 0
+            prelude[number] = minimize(call, _PASSES, partial(accept, number))
     return prelude
 
 

@@ -1,217 +1,223 @@
 """Shrinking a failing call, and learning from the steps that made it pass what triggers it."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call
+from torchparity.calls.capture import trimmed
 from torchparity.calls.dtypes import COMMON
 from torchparity.findings import simplifications as steps
-from torchparity.judge.observation import Observation
-from torchparity.judge.verdict import Difference, Status, Verdict
-from torchparity.planning.derivation import derive, is_sealed, root_of
-from torchparity.planning.traits import BY_PRODUCTS, COMMONPLACE, Traits, traits_of
+from torchparity.findings.example import Example, Shrunk
+from torchparity.findings.oracle import Oracle, Trial
+from torchparity.findings.passes import Passes
+from torchparity.findings.search import minimize
+from torchparity.findings.trigger import Profile
+from torchparity.judge.judge import judge_reference
+from torchparity.judge.observation import Observation, Outcome
+from torchparity.judge.verdict import Status
+from torchparity.planning.graphs import dtype_class
+from torchparity.planning.traits import BY_PRODUCTS, COMMONPLACE, LONG, Traits, is_rank, traits_of
 from torchparity.variations.dtype import retype
 from torchparity.variations.placements import is_distributable, with_full_shards
 from torchparity.variations.preconditions import meets_preconditions
-from torchparity.workers.sandbox import Sandbox
-
-_TRIES_FOR_EVIDENCE = 200
-
-
-class Trial(NamedTuple):
-    call: Call
-    expected: Observation
-    actual: Observation
-    verdict: Verdict
-
-    @property
-    def difference(self) -> Difference:
-        assert self.verdict.difference is not None
-        return self.verdict.difference
-
-    def fails_like(self, other: "Trial") -> bool:
-        mine, theirs = self.verdict.difference, other.difference
-        if mine is None or (mine.kind, mine.severity) != (theirs.kind, theirs.severity):
-            return False
-        return mine.cause == theirs.cause
-
-
-class Shrunk(NamedTuple):
-    trial: Trial
-    # The traits without which a neighbouring call passed.
-    needed: Traits
-    # The dtypes in which the example fails, and those in which it is valid and passes.
-    failing: tuple[str, ...]
-    passing: tuple[str, ...]
-    # False if shrinking stopped short, so that some of the traits may not be needed after all.
-    is_minimal: bool = True
-    # Those of `needed` that are there only because no step got rid of them.
-    unproven: frozenset[str] = frozenset()
-
 
 # Runs a call whose CPU result is known on the target, and judges it.
 Attempt = Callable[[Call, Observation], Trial]
 
+# The most candidates, deaths and hangs that one failure gets: where calls are cheap, and where they are metered.
+_LIMITS = {False: (1500, 120, 30), True: (400, 40, 3)}
+_TRIES_FOR_EVIDENCE = 200
+# A candidate counts as one try more for each so many elements.
+_ELEMENTS_A_TRY = 16_000
+_LARGE = 64
+
 
 class Shrinker:
-    """Takes the first simpler call that fails in the same way, until there is none."""
+    """Takes the first simpler call that fails in the same way, until there is none or the oracle's budget ends.
+
+    The traits that the result has, and that a passing neighbour lacks, are what the failure needs. On a metered backend
+    a neighbour may be too costly to try. There every trait that remains is taken to matter, unless one of the failures
+    in `alike` does without it.
+    """
 
     def __init__(
-        self, failure: Trial, attempt: Attempt, reference: Sandbox, most_tries: int, most_failures: int
+        self,
+        failure: Trial,
+        oracle: Oracle,
+        alike: Iterable[Profile] = (),
+        attempt: Attempt | None = None,
+        most_tries: int | None = None,
     ) -> None:
-        self._best, self._attempt, self._reference = failure, attempt, reference
-        self._traits = traits_of(failure.call, failure.expected)
-        # A failure may cost a process, or a timeout.
-        self._tries, self._failures = most_tries, most_failures
-        self._known: dict[Any, Trial | None] = {}
-        self._left_behind = {failure.call.key()}
-        self._derived: dict[Any, Call | None] = {}
+        self._oracle, self._backend, self._attempt = oracle, oracle.backend, attempt or oracle.attempt
+        self._best, self._traits, self._alike = failure, traits_of(failure.call, failure.expected), list(alike)
+        tries, deaths, hangs = _LIMITS[self._backend.is_metered]
+        self._tries, self._losses = most_tries or tries, hangs if failure.actual.outcome is Outcome.HUNG else deaths
+        self._passes = Passes(failure.call, oracle.reference, lambda: self._traits, lambda: self._tries > 0)
+        self._on_cpu: dict[Any, Observation] = {}
+        # By a call's key. None for one that is no step from the best so far.
+        self._trials: dict[Any, Trial | None] = {}
+        self._ran_out = False
 
-    def run(self) -> Shrunk:
-        lost: list[set[str]] = []
-        improved = True
-        while improved:
-            improved, lost = False, []
-            for simplify in self._passes():
-                while self._take_a_step(simplify, lost):
-                    improved = True
-        if self._tries <= 0:  # the last round was cut short, and with it the evidence
-            self._tries = _TRIES_FOR_EVIDENCE
-            for simplify in self._passes():
-                for candidate in itertools.islice(simplify(self._best.call), _TRIES_FOR_EVIDENCE // 8):
-                    self._note_if_passing(self._try(candidate), lost)
-        best = self._best.call
-        for probe in itertools.chain(self._through_root(steps.without_ones)(best), with_full_shards(best)):
-            self._note_if_passing(self._try(probe, despite_traits=True), lost)
-        for failure in self._known.values():
-            if failure and failure.fails_like(self._best):
-                present = traits_of(failure.call, failure.expected).keys()
-                lost = [traits & present for traits in lost if traits & present]
-        # Where one step removed two traits and another removed just one of them, only that one is shown to matter.
-        telling = [traits - COMMONPLACE for traits in lost if traits - COMMONPLACE]
-        needed = set().union(*(traits for traits in telling if not any(other < traits for other in telling)))
-        needed.update(*(traits for traits in lost if len(traits) == 1))
-        shown = {name: phrase for name, phrase in self._traits.items() if name in needed}
-        return Shrunk(self._best, shown, *self._dtypes())
+    def run(self) -> Example:
+        metered, passes = self._backend.is_metered, self._passes
+        with self._backend.reproducing(self._best.call, self._best.actual):
+            if self._best.call.private:  # real values don't repeat, so first find the block that matters
+                minimize(self._best.call, [steps.halves], lambda call, _: self._accept(call, despite_traits=True))
+            if metered:
+                minimize(self._best.call, [self._one_element, self._shortcuts], self._accept, once=True)
+            # Under a budget dtypes go last: on the smallest shapes, their graphs also tell which dtypes fail.
+            minimize(self._best.call, passes.in_order(dtypes_last=metered), self._accept)
+            proven = self._needed()
+            example = Example(self._best, Shrunk.PARTLY if self._ran_out else Shrunk.FULLY, proven)
+            failing, passing = self._dtypes()
+        needed = self._presumed(proven, failing, example.shrunk) if metered else proven
+        return example._replace(
+            needed=needed, unproven=frozenset(needed) - set(proven), failing=failing, passing=passing
+        )
 
-    def _passes(self) -> list[steps.Pass]:
-        structural = [steps.list_lengths, steps.shapes, steps.arguments, steps.values]
-        call = self._best.call
-        if is_sealed(call):
-            return [steps.placements, steps.layouts, steps.dtypes, steps.incoming_gradients]
-        last = [steps.incoming_gradients] if call.origin else []
-        return [steps.placements, steps.layouts, steps.dtypes, self._refit, *map(self._through_root, structural), *last]
+    def _one_element(self, call: Call) -> Iterator[Call]:
+        return steps.like_the_wrong_element(self._best)
 
-    def _take_a_step(self, simplify: steps.Pass, lost: list[set[str]]) -> bool:
-        for candidate in simplify(self._best.call):
-            trial = self._try(candidate)
-            if trial and trial.fails_like(self._best) and (key := trial.call.key()) not in self._left_behind:
-                self._left_behind.add(key)
-                self._best, self._traits = trial, traits_of(trial.call, trial.expected)
-                return True
-            self._note_if_passing(trial, lost)
-        return False
+    def _shortcuts(self, call: Call) -> Iterator[Call]:
+        if self._oracle.can_afford(1):
+            yield from self._passes.shortcuts(call, self._best.expected, self._expected)
 
-    def _note_if_passing(self, trial: Trial | None, lost: list[set[str]]) -> None:
-        if trial and self._passes_validly(trial):
-            if missing := self._traits.keys() - traits_of(trial.call, trial.expected).keys():
-                lost.append(missing)
+    def _accept(self, candidate: Call, upcoming: Iterable[Call] = (), despite_traits: bool = False) -> bool:
+        trial = self._try(candidate, upcoming, despite_traits)
+        if is_better := bool(trial and trial.fails_like(self._best)):
+            assert trial is not None
+            self._best, self._traits = trial.with_fault_of(self._best), traits_of(trial.call, trial.expected)
+        return is_better
 
-    def _passes_validly(self, trial: Trial) -> bool:
-        """That both sides refuse a call says nothing about a failure on a valid one."""
-        informative = trial.expected.returned or not self._best.expected.returned
-        return trial.verdict.status is Status.PASSED and informative
-
-    def _try(self, candidate: Call, despite_traits: bool = False) -> Trial | None:
-        call = steps.trimmed(candidate)
-        key = call.key()
-        if key in self._known or key in self._left_behind:
-            return self._known.get(key)
-        if self._tries <= 0 or self._failures <= 0 or not self._is_sound(call):
+    def _try(self, call: Call, upcoming: Iterable[Call] = (), despite_traits: bool = False) -> Trial | None:
+        if (key := call.key()) in self._trials:
+            return self._trials[key]
+        if self._tries <= 0 or self._losses <= 0 or not self._is_sound(call):
             return None
-        self._tries -= 1 + min(call.numel // 16_000, 20)
-        (expected,) = self._reference.observe([call])
-        trial = None
-        if self._is_a_step(call, expected, despite_traits):
+        self._tries -= 1 + min(call.numel // _ELEMENTS_A_TRY, 20 + call.numel // 2**17)
+        trial, expected = None, self._expected(call, despite_traits)
+        if expected is not None and self._prepare(call, upcoming):
             trial = self._attempt(call, expected)
-            self._failures -= trial.actual.fatal
-        self._known[key] = trial
+            self._losses -= trial.actual.fatal
+        self._trials[key] = trial
         return trial
 
     def _is_sound(self, call: Call) -> bool:
-        return meets_preconditions(call) and (not self._best.call.mesh or bool(call.mesh and is_distributable(call)))
+        fits = not self._best.call.mesh or bool(call.mesh and is_distributable(call))
+        return fits and self._backend.fit(call) == call and meets_preconditions(call)
 
-    def _is_a_step(self, call: Call, expected: Observation, despite_traits: bool = False) -> bool:
-        # A valid call can't shrink to an invalid one, unless all that matters is that the target dies.
-        if self._best.expected.returned and not expected.returned:
-            return False
+    def _expected(self, call: Call, despite_traits: bool = False) -> Observation | None:
+        """The CPU's answer, if the call is one that the failure may shrink to."""
+        if not self._is_sound(call):
+            return None
+        if (expected := self._on_cpu.get(key := call.key())) is None:
+            (expected,) = self._oracle.reference.observe([call])
+            if call.numel <= _ELEMENTS_A_TRY:
+                self._on_cpu[key] = expected
+        if judge_reference(expected) or (self._best.expected.returned and not expected.returned):
+            return None
         gained = traits_of(call, expected).keys() - self._traits.keys() - BY_PRODUCTS
-        return despite_traits or all(name.endswith("=False") for name in gained)
+        return expected if despite_traits or all(name.endswith("=False") for name in gained) else None
+
+    def _prepare(self, call: Call, upcoming: Iterable[Call]) -> bool:
+        """False if the call is too costly. Likely next candidates join it, until they double the cost."""
+        backend, oracle = self._backend, self._oracle
+        if backend.is_prepared(call):
+            return True
+        if not oracle.can_afford(1):
+            self._ran_out = True
+            return False
+        batch = {backend.key(call): call}
+        for other in upcoming:
+            if len(batch) > backend.costs.pack // backend.costs.graph or not oracle.can_afford(len(batch) + 1):
+                break
+            if backend.key(other) not in batch and not backend.is_prepared(other) and self._expected(other):
+                batch[backend.key(other)] = other
+        backend.prepare(batch.values())
+        return True
+
+    def _passes_validly(self, trial: Trial | None) -> bool:
+        """That both sides refuse a call says nothing about a failure on a valid one."""
+        if trial is None or trial.verdict.status is not Status.PASSED:
+            return False
+        return trial.expected.returned or not self._best.expected.returned
+
+    def _needed(self) -> Traits:
+        """The traits that a passing neighbour lacks, and that no failing one does."""
+        best, most = self._best.call, None
+        if self._tries <= 0:  # the search was cut short, so few of the neighbours have been tried
+            self._tries, most = _TRIES_FOR_EVIDENCE, _TRIES_FOR_EVIDENCE // 8
+        simpler = (call for simplify in self._passes.in_order() for call in itertools.islice(simplify(best), most))
+        neighbours = [self._try(trimmed(call)) for call in simpler]
+        others = itertools.chain(self._passes.through_root(steps.without_ones)(best), with_full_shards(best))
+        neighbours += [self._try(trimmed(call), despite_traits=True) for call in others]
+        passing = (trial for trial in neighbours if trial and self._passes_validly(trial))
+        lost = [self._lost_by(trial) for trial in passing]
+        for failure in self._trials.values():
+            if failure and failure.fails_like(self._best):
+                present = traits_of(failure.call, failure.expected).keys()
+                lost = [traits & present for traits in lost]
+        # Where one step removed two traits and another removed just one of them, only that one is shown to matter.
+        rare = [traits - COMMONPLACE for traits in lost if traits - COMMONPLACE]
+        needed = set().union(*(traits for traits in rare if not any(other < traits for other in rare)))
+        needed.update(*(traits for traits in lost if len(traits) == 1))
+        return {name: phrase for name, phrase in self._traits.items() if name in needed}
+
+    def _lost_by(self, neighbour: Trial) -> set[str]:
+        """What the best example has and this one lacks. Past a few elements, that may be only size."""
+        lost, size = self._traits.keys() - traits_of(neighbour.call, neighbour.expected).keys(), self._best.call.numel
+        is_only_smaller = not lost - COMMONPLACE and size > _LARGE and neighbour.call.numel < size
+        return lost | {LONG} if is_only_smaller else lost
+
+    def _presumed(self, proven: Traits, failing: tuple[str, ...], shrunk: Shrunk) -> Traits:
+        """Besides the proven traits, those that shrinking did not get rid of. Sizes count only if it was cut short."""
+        left = {name for name in self._traits.keys() - BY_PRODUCTS if not name.endswith("=False")}
+        sizes = {name for name in left if name == LONG or is_rank(name)}
+        needed = proven.keys() | (left - sizes)
+        dtypes = set(failing) or roles.dtypes_of(self._best.call)
+        for profile in self._alike:
+            if needed - COMMONPLACE <= profile.traits and profile.dtypes <= dtypes:
+                sizes &= profile.traits
+        needed |= sizes if shrunk is Shrunk.PARTLY else set()
+        return {name: phrase for name, phrase in self._traits.items() if name in needed}
 
     def _dtypes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        own = roles.dtypes_of(self._best.call)
-        if len(own) != 1:
+        """The dtypes in which the example fails, and those in which it passes. Both are empty if it mixes dtypes."""
+        call, backend = self._best.call, self._backend
+        if len(own := roles.dtypes_of(call)) != 1:
             return (), ()
+        others = {dtype: trimmed(retype(call, dtype)) for dtype in COMMON if dtype not in own}
+        others = {dtype: other for dtype, other in others.items() if self._expected(other, despite_traits=True)}
+        costly = [other for other in others.values() if not backend.is_prepared(other)]
+        if self._oracle.can_afford(len(costly) // 2):  # worth a little debt: this is what tells two findings apart
+            backend.prepare(costly)
         self._tries = max(self._tries, 0) + 25 * len(COMMON)
-        trials = {dtype: self._try(retype(self._best.call, dtype), True) for dtype in COMMON if dtype not in own}
-        if (truths := trials.get("bool")) and not truths.fails_like(self._best):
+        if self._best.actual.outcome is not Outcome.HUNG:
+            self._losses = max(self._losses, len(COMMON))
+        failing, passing = [*own], []
+        for dtype, other in others.items():
+            trial = self._in_dtype(other) if backend.is_prepared(other) else None
+            if trial and trial.fails_like(self._best):
+                failing.append(dtype)
+            elif self._passes_validly(trial):
+                passing.append(dtype)
+            elif backend.is_metered:
+                is_open = trial is None or trial.verdict.status is Status.SKIPPED
+                (failing if is_open and self._has_failed_like(other) else passing).append(dtype)
+        return tuple(failing), tuple(passing)
+
+    def _in_dtype(self, call: Call) -> Trial | None:
+        trial = self._try(call, despite_traits=True)
+        if trial and roles.dtypes_of(call) == {"bool"} and not trial.fails_like(self._best):
             # Guard elements are true, and so are most numbers, which can hide a stray read or write.
-            data = roles.with_role(truths.call, roles.Role.DATA)
-            falsehoods = self._try(truths.call.replace_all({slot: t.with_values([False]) for slot, t in data}), True)
-            trials["bool"] = falsehoods or truths
-        failing = [dtype for dtype, trial in trials.items() if trial and trial.fails_like(self._best)]
-        passing = [dtype for dtype, trial in trials.items() if trial and self._passes_validly(trial)]
-        return (*own, *failing), tuple(passing)
+            falsehoods = {slot: t.with_values([False]) for slot, t in roles.with_role(call, roles.Role.DATA)}
+            return self._try(trimmed(call.replace_all(falsehoods)), despite_traits=True) or trial
+        return trial
 
-    def _through_root(self, simplify: steps.Pass) -> steps.Pass:
-        """A backward or `out=` call is simplified by simplifying the call that it follows from."""
-
-        def candidates(call: Call) -> Iterator[Call]:
-            root = root_of(call)
-            if root is call:
-                yield from simplify(call)
-                return
-            for simpler in simplify(root):
-                if (derived := self._derive(call.op, simpler)) is not None:
-                    if "resized out" in self._traits:
-                        yield _with_flat_outs(transplant(call, derived, keep_out_shapes=False))
-                    yield transplant(call, derived, keep_out_shapes="resized out" in self._traits)
-            if simplify is steps.shapes and call.origin is None:
-                yield from simplify(call)  # the functional form may refuse what the `out=` form takes
-
-        return candidates
-
-    def _derive(self, op: str, root: Call) -> Call | None:
-        if (key := root.key()) not in self._derived:
-            self._derived[key] = derive(op, [root], self._reference)[0] if self._tries > 0 else None
-        return self._derived[key]
-
-    def _refit(self, call: Call) -> Iterator[Call]:
-        if "resized out" in self._traits:
-            if derived := self._derive(call.op, root_of(call)):
-                yield transplant(call, derived, keep_out_shapes=False)
-            outs = roles.with_role(call, roles.Role.OUT)
-            yield call.replace_all({slot: out.plain().with_shape((0,)) for slot, out in outs})
-
-
-def _with_flat_outs(call: Call) -> Call:
-    outs = roles.with_role(call, roles.Role.OUT)
-    return call.replace_all({slot: out.with_shape((out.numel,)) for slot, out in outs})
-
-
-def transplant(old: Call, new: Call, keep_out_shapes: bool) -> Call:
-    """`new` with the dtypes, layouts and output mask that were given to `old` directly."""
-    before = dict(old.tensors())
-    changes: dict[Any, Any] = {}
-    for slot, tensor in new.tensors():
-        if model := before.get(slot):
-            keep = keep_out_shapes and new.parameter(slot).is_out
-            changes[slot] = model if keep else tensor.with_dtype(model.dtype).with_layout_of(model)
-    if "input_dtype" in new.signature.position:
-        new = new.set(input_dtype=old.get("input_dtype"))
-    if "output_mask" in new.signature.position:
-        both = zip(old.get("output_mask"), new.get("output_mask"))
-        new = new.set(output_mask=tuple(before and after for before, after in both))
-    return new.replace_all(changes)._replace(grad=old.grad)
+    def _has_failed_like(self, call: Call) -> bool:
+        """For a dtype that could not be tried, the plan's failures decide, and only within a class of dtypes."""
+        traits, dtypes = self._traits.keys() - COMMONPLACE, roles.dtypes_of(call)
+        failed = any(profile.dtypes == dtypes and traits <= profile.traits for profile in self._alike)
+        return failed and dtype_class(call) == dtype_class(self._best.call)

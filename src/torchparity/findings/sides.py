@@ -5,12 +5,13 @@ from typing import Any
 from torchparity.calls import elements
 from torchparity.calls.build import build_tensors
 from torchparity.calls.dtypes import DTYPES
-from torchparity.findings.shrinker import Trial
+from torchparity.calls.literals import shortest
+from torchparity.findings.oracle import Trial
 from torchparity.judge.comparison import snapshot_at
 from torchparity.judge.contents import contents_of
 from torchparity.judge.observation import Snapshot
 from torchparity.judge.verdict import Place
-from torchparity.judge.wording import describe_type, shortest, unravel
+from torchparity.judge.wording import describe_type, unravel
 
 _MOST_ROWS, _MOST_COLUMNS = 8, 6
 

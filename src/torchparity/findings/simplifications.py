@@ -14,6 +14,9 @@ from torchparity.calls.placement import Placement
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Symbol
 from torchparity.calls.tensor_spec import Shape, TensorSpec
+from torchparity.findings.oracle import Trial
+from torchparity.judge.comparison import snapshot_at
+from torchparity.judge.wording import unravel
 from torchparity.planning.traits import SMALL
 from torchparity.variations.arguments import CHOICES, FIXED
 from torchparity.variations.dtype import retype
@@ -30,9 +33,9 @@ from torchparity.variations.reshaping import (
     shapes_of,
 )
 
-Pass = Callable[[Call], Iterator[Call]]
 # Up to this many elements a tensor's values are spelt out; beyond it they stay a repeated pattern.
 _SPELT_OUT = 2 * PERIOD
+_MOST_GROUPS_HALVED = 12
 
 
 def _contiguous(tensor: TensorSpec) -> TensorSpec:
@@ -61,6 +64,7 @@ _LAYOUT_STEPS: tuple[Callable[[TensorSpec], TensorSpec], ...] = (
 
 def layouts(call: Call) -> Iterator[Call]:
     yield call._replace(grad=False)
+    yield call._replace(dynamic=False)
     yield call.map_tensors(lambda tensor: tensor._replace(storage=0))
     for step in _LAYOUT_STEPS:
         yield call.map_tensors(step)
@@ -124,12 +128,13 @@ def _simpler_numbers(value: Any) -> list[Any]:
     if repr(value) in map(repr, plain):
         return plain[: plain.index(value)]
     if not math.isfinite(value):
-        return plain + [math.inf] * (value < 0)
+        return [*plain, math.inf] if value < 0 else plain
     shorter = [type(value)(float(f"{value:.{digits}g}")) for digits in (1, 2, 3) if abs(value) < 1e308]
     halved = [int(value / 2)] if type(value) is int else []
     if type(value) is int and abs(value) >= 4096:
         return plain + [2**bits + 1 for bits in (7, 11, 16, 24, 31, 53) if 2**bits + 1 < abs(value) + (value < 0)]
-    return plain + [abs(value)] * (value < 0) + halved + [short for short in shorter if _is_shorter(short, value)]
+    positive = [abs(value)] if value < 0 else []
+    return plain + positive + halved + [short for short in shorter if _is_shorter(short, value)]
 
 
 def _is_shorter(short: float, value: float) -> bool:
@@ -156,7 +161,8 @@ def arguments(call: Call) -> Iterator[Call]:
             yield keep_indices(call, call.replace(slot, 0), None)
         elif type(value) in (int, float, complex):
             is_any_number = parameter.type in ("number", "Tensor") and type(value) is not int
-            yield from (call.replace(slot, number) for number in [1, 2] * is_any_number + _simpler_numbers(value))
+            integers = [1, 2] if is_any_number else []
+            yield from (call.replace(slot, number) for number in integers + _simpler_numbers(value))
         elif type(value) is tuple and not roles.is_size_list(parameter, value) and "Tensor" not in parameter.type:
             yield from _simpler_lists(call, position, value, parameter.name in roles.DIMS)
 
@@ -187,12 +193,12 @@ def _cropped(tensor: TensorSpec, shape: Shape, start: int = 0) -> TensorSpec:
     if len(shape) != tensor.rank:
         return new.with_data(elements.to_bytes(values)) if values.numel() == new.numel else new
     if any(size > old for size, old in zip(shape, tensor.shape)):
-        return new.with_data(elements.to_bytes(values.expand(shape))) if broadcasts(tensor.shape, shape) else new
+        return new.with_data(elements.to_bytes(values.expand(shape))) if _broadcasts(tensor.shape, shape) else new
     window = tuple(slice(start, start + size) if size < old else slice(size) for size, old in zip(shape, tensor.shape))
     return new.with_data(elements.to_bytes(values[window]))
 
 
-def broadcasts(small: Shape, large: Shape) -> bool:
+def _broadcasts(small: Shape, large: Shape) -> bool:
     return len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1]))
 
 
@@ -231,6 +237,23 @@ def shapes(call: Call) -> Iterator[Call]:
     yield from _evened_out(call, current)
 
 
+def halves(call: Call) -> Iterator[Call]:
+    """Either half along each dimension, with the values that it had. `shapes` expects values that repeat."""
+    current = shapes_of(call)
+    # Saved positions, such as a pooling's, stay valid only if whole items of the batch go.
+    only_batch = bool(roles.with_role(call, Role.STRUCTURE))
+    groups = [g for g in groups_of(current) if _size_of(current, g) > 1 and not (only_batch and any(d for _, d in g))]
+    for group in sorted(groups, key=lambda group: (-len(group), -_size_of(current, group)))[:_MOST_GROUPS_HALVED]:
+        smaller = resized(current, group, (_size_of(current, group) + 1) // 2)
+        yield from (reshape(call, smaller, None, partial(_block, from_end=from_end)) for from_end in (False, True))
+
+
+def _block(tensor: TensorSpec, shape: Shape, from_end: bool) -> TensorSpec:
+    values = stored_values(tensor).view(tensor.stored_shape).expand(tensor.shape)
+    window = tuple(slice(old - new, old) if from_end else slice(new) for old, new in zip(tensor.shape, shape))
+    return tensor.with_shape(shape).with_data(elements.to_bytes(values[window]) or tensor.data)
+
+
 def _evened_out(call: Call, current: dict[Any, Shape]) -> Iterator[Call]:
     """Without broadcasting and 0-d tensors."""
     tensors = roles.with_role(call, Role.DATA, Role.MASK, Role.INDEX)
@@ -239,7 +262,7 @@ def _evened_out(call: Call, current: dict[Any, Shape]) -> Iterator[Call]:
         yield reshape(call, current | dict.fromkeys(chosen, (1,)), None, _cropped)
     for slot, tensor in tensors:
         for shape in dict.fromkeys(other.shape for _, other in tensors):
-            if shape != tensor.shape and broadcasts(tensor.shape, shape) and math.prod(shape) <= SMALL:
+            if shape != tensor.shape and _broadcasts(tensor.shape, shape) and math.prod(shape) <= SMALL:
                 yield reshape(call, current | {slot: shape}, None, _cropped)
 
 
@@ -273,7 +296,7 @@ def _simpler_patterns(tensor: TensorSpec) -> Iterator[list[Any]]:
             )
         return
     for position, value in enumerate(values):
-        simpler = [True] * (not value) if dtype.kind == "bool" else _simpler_numbers(value)
+        simpler = [True] if dtype.kind == "bool" else _simpler_numbers(value)
         yield from ([*values[:position], new, *values[position + 1 :]] for new in simpler)
 
 
@@ -301,20 +324,23 @@ def values(call: Call) -> Iterator[Call]:
             yield call.replace(slot, tensor.with_values(indices))
 
 
+def like_the_wrong_element(failure: Trial) -> Iterator[Call]:
+    """A pointwise call with every element like the one that differs, so that any part of it still fails."""
+    call, difference = failure.call, failure.difference
+    result = difference.place and snapshot_at(failure.expected, difference.place)
+    if not (result and call.signature.pointwise and call.origin is None) or difference.position is None:
+        return
+    changes = {}
+    for slot, spec in roles.with_role(call, Role.DATA, Role.MASK):
+        if not 0 < spec.numel < 2**20 or not _broadcasts(spec.shape, result.shape):
+            return
+        stored = build_tensor(spec._replace(conj=False, neg=False)).expand(result.shape)
+        changes[slot] = spec.with_data(elements.to_bytes(stored[unravel(difference.position, result.shape)]))
+    yield call.replace_all(changes)
+
+
 def incoming_gradients(call: Call) -> Iterator[Call]:
     """The only values of a backward call that its forward doesn't decide."""
     for slot, tensor in call.tensors():
         if "grad" in call.parameter(slot).name and tensor.numel and not call.parameter(slot).is_out:
             yield from (call.replace(slot, tensor.with_values(pattern)) for pattern in _simpler_patterns(tensor))
-
-
-def trimmed(call: Call) -> Call:
-    """Without the values that no element uses, so that equal calls are equal."""
-
-    def trim(tensor: TensorSpec) -> TensorSpec:
-        length = max(math.prod(tensor.stored_shape), 1) * DTYPES[tensor.dtype].size
-        if tensor.drift and 0 < tensor.numel <= SMALL:
-            return tensor.with_data(elements.to_bytes(stored_values(tensor)))
-        return tensor._replace(data=tensor.data[:length]) if len(tensor.data) > length else tensor
-
-    return call.map_tensors(trim)

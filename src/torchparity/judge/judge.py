@@ -58,10 +58,7 @@ class Judge:
         if (not expected.returned and not actual.returned) or expected == actual:
             return PASSED
         if actual.outcome is Outcome.UNSUPPORTED:
-            lacks_arguments = actual.error_kind in (ErrorKind.ARGUMENTS, ErrorKind.OUT_OF_MEMORY)
-            return Verdict(
-                Status.UNSUPPORTED, Reason.CANNOT_HOLD_ARGUMENTS if lacks_arguments else Reason.NOT_IMPLEMENTED
-            )
+            return Verdict(Status.UNSUPPORTED, actual.reason or Reason.NOT_IMPLEMENTED)
         if call.grad and not self._target.has_gradients:
             return Verdict(Status.UNSUPPORTED, Reason.NO_GRADIENTS)
         if expected.outcome is Outcome.UNSUPPORTED or expected.error_kind is ErrorKind.CUT_OFF:
@@ -93,7 +90,7 @@ class Judge:
             differences = self._despite_other_answers(comparison, differences)
         if not differences:
             status = Status.SKIPPED if comparison.unchecked else Status.PASSED
-            return Verdict(status, comparison.unchecked or "", reference_fault=comparison.reference_fault)
+            return Verdict(status, comparison.unchecked, reference_fault=comparison.reference_fault)
         first, *further = _one_for_each_output(comparison, differences)
         may_need_data = not self._target.has_data and first.kind in ("type", "shape")
         if may_need_data and refusals.depends_on_values(comparison.call, comparison.expected, self._reference):

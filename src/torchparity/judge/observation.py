@@ -12,6 +12,7 @@ from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.tensor_spec import Shape
 from torchparity.judge.contents import Contents
+from torchparity.reasons import Reason
 
 EVERYTHING = slice(None)
 
@@ -22,14 +23,14 @@ class Outcome(enum.StrEnum):
     UNSUPPORTED = enum.auto()
     DIED = enum.auto()
     HUNG = enum.auto()
+    # The backend gave up on it.
+    NOT_RUN = enum.auto()
 
 
 class ErrorKind(enum.Enum):
     """The errors that mean more than a refusal. `observe` tells them apart, so that nothing else reads a message."""
 
     OUT_OF_MEMORY = enum.auto()
-    # The arguments could not be made, or moved to the target.
-    ARGUMENTS = enum.auto()
     # A factorisation failed on the matrix's values.
     NUMERICAL = enum.auto()
     # Gradients were asked for, and no item of the result has any.
@@ -90,6 +91,10 @@ class Observation(NamedTuple):
     log: str = ""
     # Answers to the same call that differ from this one, such as those of other ranks. All must pass.
     others: tuple[Any, ...] = ()
+    # Why it is unsupported or was not run, where more is known than that the target lacks it.
+    reason: Reason | None = None
+    # On a compiler, the stage that failed before there was any code to run.
+    stage: str | None = None
     error_kind: ErrorKind | None = None
 
     @property
@@ -103,6 +108,21 @@ class Observation(NamedTuple):
     @property
     def fatal(self) -> bool:
         return self.outcome in (Outcome.DIED, Outcome.HUNG)
+
+
+def with_layouts_of(model: Observation, answer: Observation) -> Observation:
+    """`answer` with the strides and aliasing of `model`, for a side on which those mean nothing."""
+
+    def laid_out(models: tuple[Any, ...], items: tuple[Any, ...]) -> tuple[Any, ...]:
+        fitted = (
+            item._replace(strides=like.strides, alias=like.alias) if type(item) is type(like) is Snapshot else item
+            for like, item in zip(models, items)
+        )
+        return (*fitted, *items[len(models) :])
+
+    return answer._replace(
+        results=laid_out(model.results, answer.results), inputs=laid_out(model.inputs, answer.inputs)
+    )
 
 
 class Conditions(NamedTuple):

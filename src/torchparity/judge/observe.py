@@ -12,6 +12,7 @@ from torchparity.calls.gradients import differentiable, gradients
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.contents import WHOLE_UP_TO, Contents, contents_of, differing_positions, read_memory
 from torchparity.judge.observation import Conditions, ErrorKind, Observation, Outcome, Snapshot
+from torchparity.reasons import Reason
 from torchparity.targets.base import Target
 
 # Kernels that lack a dtype or a feature say so in these ways, not always with NotImplementedError.
@@ -186,12 +187,12 @@ def observe(target: Target, call: Call, conditions: Conditions) -> Observation:
     try:
         case = _Case(target, call, conditions)
     except Exception as error:
-        return _without_arguments("cannot build the arguments", error)
+        return _without_arguments(error)
     with target.context():
         try:
             case.place()
         except Exception as error:
-            return _without_arguments("cannot take the arguments", error)
+            return _without_arguments(error)
         try:
             results: list[Any] = []
             structure = case.flatten(case.run(), results)
@@ -212,7 +213,5 @@ def _refusal(error: Exception) -> Observation:
     return Observation(Outcome.UNSUPPORTED if unsupported else Outcome.RAISED, message, error_kind=kind)
 
 
-def _without_arguments(problem: str, error: Exception) -> Observation:
-    refusal = _refusal(error)
-    kind = refusal.error_kind or ErrorKind.ARGUMENTS
-    return Observation(Outcome.UNSUPPORTED, f"{problem}: {refusal.message}", error_kind=kind)
+def _without_arguments(error: Exception) -> Observation:
+    return _refusal(error)._replace(outcome=Outcome.UNSUPPORTED, reason=Reason.CANNOT_HOLD_ARGUMENTS)

@@ -7,6 +7,7 @@ import torch
 
 from torchparity.calls import elements, operators, roles
 from torchparity.calls.dtypes import DTYPES, is_inexact
+from torchparity.calls.literals import shortest
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Allowed, Chunk, Comparison, rounded, same, snapshot_at
@@ -16,7 +17,7 @@ from torchparity.judge.observation import Snapshot, widen
 from torchparity.judge.rounding import ULPS, rounding_of, within
 from torchparity.judge.second_opinions import UNINITIALISED, elements_alone, is_elementwise, second_opinions_of
 from torchparity.judge.verdict import Difference, Place
-from torchparity.judge.wording import describe_element, shortest
+from torchparity.judge.wording import describe_element
 from torchparity.reasons import Reason
 
 # Which elements of a chunk may be as they are, and why they then count as unchecked.

@@ -4,6 +4,8 @@ import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torchparity.reasons import Reason
+
 
 class Status(enum.StrEnum):
     PASSED = enum.auto()
@@ -44,10 +46,12 @@ class Difference(NamedTuple):
 class Verdict(NamedTuple):
     status: Status
     # Why the case was unsupported or skipped.
-    reason: str = ""
+    reason: Reason | None = None
     difference: Difference | None = None
     # What the CPU itself did wrong.
     reference_fault: Difference | None = None
+    # What fills the blank in the reason's text.
+    detail: str = ""
     # What is wrong with the call's other outputs, at most one difference each.
     further: tuple[Difference, ...] = ()
 
@@ -59,5 +63,5 @@ def failed(difference: Difference) -> Verdict:
     return Verdict(Status.FAILED, difference=difference)
 
 
-def skipped(reason: str, reference_fault: Difference | None = None) -> Verdict:
+def skipped(reason: Reason, reference_fault: Difference | None = None) -> Verdict:
     return Verdict(Status.SKIPPED, reason, reference_fault=reference_fault)

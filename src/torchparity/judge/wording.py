@@ -1,25 +1,7 @@
 """Short descriptions of numbers and tensors, for findings and scripts."""
 
-import math
-from typing import Any
-
-from torchparity.calls.dtypes import DTYPES, REAL_PART
-from torchparity.calls.elements import encode
+from torchparity.calls.literals import shortest
 from torchparity.judge.observation import Observation, Snapshot
-
-
-def shortest(value: Any, dtype: str) -> Any:
-    """The number with the fewest digits that is the same in `dtype`."""
-    if dtype == "bool":
-        return bool(value)
-    if dtype in REAL_PART:
-        return complex(shortest(value.real, REAL_PART[dtype]), shortest(value.imag, REAL_PART[dtype]))
-    if not DTYPES[dtype].eps or dtype == "float64" or not math.isfinite(value) or (value % 1 == 0 and abs(value) < 1e9):
-        return value
-    exact = encode([value], dtype)
-    candidates = (float(f"{value:.{digits}g}") for digits in range(1, 10))
-    fitting = (candidate for candidate in candidates if abs(candidate) <= DTYPES[dtype].highest)
-    return next((candidate for candidate in fitting if encode([candidate], dtype) == exact), value)
 
 
 def describe_type(snapshot: Snapshot) -> str:

@@ -1,5 +1,6 @@
 """How much compiling one operator gets, in the nominal milliseconds of `Costs`."""
 
+import math
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,16 +11,24 @@ from torchparity.settings import Effort
 # For one overload, and for all the forms of one name together.
 _ALLOWED = {Effort.QUICK: (12_000, 40_000), Effort.NORMAL: (50_000, 150_000), Effort.DEEP: (200_000, 600_000)}
 _SHARE_OF_PLAN = 0.5
-# Other values for each graph, and failures that are shrunk.
 _VALUES = {Effort.QUICK: 5, Effort.NORMAL: 14, Effort.DEEP: 25}
 _SHRINKS = {Effort.QUICK: 4, Effort.NORMAL: 16, Effort.DEEP: 48}
+_SHRINKS_OF_WARNINGS = 2
+# Deep effort has a second round, with graphs for any size, which gets this share on top.
+DYNAMIC_SHARE = 0.4
 
 
 class Budget(NamedTuple):
-    plan: float
-    findings: float
-    values: int
-    shrinks: int
+    """The defaults are for a target on which calls cost next to nothing."""
+
+    # What the plan and the findings may spend.
+    plan: float = math.inf
+    findings: float = math.inf
+    # Other sets of values for each graph.
+    values: int = 0
+    # How many errors, and how many warnings, are shrunk.
+    error_shrinks: int = 60
+    warning_shrinks: int = 30
 
 
 def _weight(op: str) -> float:
@@ -54,4 +63,5 @@ def budget_for(op: str, effort: Effort) -> Budget:
     for_one, for_all = _ALLOWED[effort]
     share = min(_weight(op) * for_all / _total_weight(op), for_one)
     shrinks = max(round(_SHRINKS[effort] * (share / for_one) ** 0.5), 3)
-    return Budget(share * _SHARE_OF_PLAN, share * (1 - _SHARE_OF_PLAN), _VALUES[effort], shrinks)
+    share *= 1 + DYNAMIC_SHARE if effort is Effort.DEEP else 1
+    return Budget(share * _SHARE_OF_PLAN, share * (1 - _SHARE_OF_PLAN), _VALUES[effort], shrinks, _SHRINKS_OF_WARNINGS)

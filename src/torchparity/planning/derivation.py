@@ -1,7 +1,7 @@
 """Calls that follow from another: a backward call from its forward, an `out=` call from its functional form."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torchparity.calls import roles
@@ -9,6 +9,7 @@ from torchparity.calls.call import Call, Slot
 from torchparity.calls.signature import DEVICE
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.observation import Conditions, Observation, Snapshot
+from torchparity.sources.backward import first_backward_call
 from torchparity.sources.siblings import adapt, functional_form, stem
 from torchparity.variations.preconditions import meets_preconditions
 from torchparity.workers.sandbox import Sandbox
@@ -27,14 +28,15 @@ def derive(op: str, roots: list[Call], reference: Sandbox) -> list[Call | None]:
     """The call of `op` that each root leads to, or None if it leads to none."""
     wanted = stem(op)
     sound = [root if meets_preconditions(root) else None for root in roots]
-    traced = iter(reference.run("backward", [root for root in sound if root and stem(root.op) != wanted], wanted))
+    forwards = [root for root in sound if root and stem(root.op) != wanted]
+    traced = iter(reference.run(forwards, partial(first_backward_call, wanted)))
     calls: list[Call | None] = []
     for root in sound:
         if root is None or stem(root.op) == wanted:
             calls.append(root)
         else:
             found = next(traced)
-            calls.append(found[0] if isinstance(found, list) and found else None)
+            calls.append(found if isinstance(found, Call) else None)
     if functional := functional_form(op):
         calls = [call if call is None or call.op == functional else adapt(call, functional) for call in calls]
         results = iter(reference.observe([call for call in calls if call], Conditions(with_data=False)))
@@ -82,6 +84,22 @@ def _output_for(result: Any) -> TensorSpec:
     return TensorSpec(shape, dtype, _stale(dtype), spare=min(SPARE + math.prod(shape), 1024))
 
 
-def is_sealed(call: Call) -> bool:
-    """A backward call without its forward: only its dtypes and layouts can be varied safely."""
+def lacks_forward(call: Call) -> bool:
+    """Whether it is a backward call whose forward is unknown. Only its dtypes and layouts can be varied safely."""
     return roles.has_unchecked_preconditions(call) and call.origin is None
+
+
+def transplant(old: Call, new: Call, keep_out_shapes: bool) -> Call:
+    """`new` with the dtypes, layouts and output mask that were given to `old` directly."""
+    before = dict(old.tensors())
+    changes: dict[Any, Any] = {}
+    for slot, tensor in new.tensors():
+        if model := before.get(slot):
+            keep = keep_out_shapes and new.parameter(slot).is_out
+            changes[slot] = model if keep else tensor.with_dtype(model.dtype).with_layout_of(model)
+    if "input_dtype" in new.signature.position:
+        new = new.set(input_dtype=old.get("input_dtype"))
+    if "output_mask" in new.signature.position:
+        both = zip(old.get("output_mask"), new.get("output_mask"))
+        new = new.set(output_mask=tuple(before and after for before, after in both))
+    return new.replace_all(changes)._replace(grad=old.grad, dynamic=old.dynamic, private=old.private)

@@ -30,14 +30,14 @@ _ONE_IN = 8
 
 
 def distribute(op: str, batches: Iterable[list[Case]], settings: Settings) -> Iterator[list[Case]]:
-    dealer = _Dealer(op, settings)
+    chooser = _PlacementChooser(op, settings)
     for batch in batches:
-        if cases := [Case(call, case.expected) for case in batch for call in dealer.deal(case)]:
+        if cases := [case._replace(call=call) for case in batch for call in chooser.placed_calls(case)]:
             yield cases
 
 
 def _is_representable(case: Case) -> bool:
-    call, expected = case
+    call, expected, _ = case
     outs = [(t, after) for (slot, t), after in zip(call.tensors(), expected.inputs) if call.parameter(slot).is_out]
     if any(after and after.shape != tensor.shape for tensor, after in outs):
         return False  # a DTensor is never resized
@@ -51,27 +51,27 @@ def _structure(value: Any) -> Any:
     return value.shape if type(value) is TensorSpec else repr(value)
 
 
-class _Dealer:
-    """Calls that differ only in values and dtypes share a deck, so that between them they meet every placement."""
+class _PlacementChooser:
+    """Calls that differ only in values and dtypes take turns through one list of placements, and so cover it."""
 
     def __init__(self, op: str, settings: Settings) -> None:
         self._rng, self._effort = Random(op), settings.effort
         self._mesh = (settings.world_size,)
-        self._decks: dict[Any, tuple[Iterator[Choice], Iterator[Choice]]] = {}
+        self._cycles: dict[Any, tuple[Iterator[Choice], Iterator[Choice]]] = {}
         self._count: Counter[str] = Counter()
 
-    def deal(self, case: Case) -> list[Call]:
+    def placed_calls(self, case: Case) -> list[Call]:
         call = case.call
         if call.numel > _MOST_ELEMENTS[self._effort] or not _is_representable(case):
             return []
         if not case.expected.returned and not roles.has_bad_index(call):
-            hands = self._now_and_then("invalid", call)
+            choices = self._now_and_then("invalid", call)
         elif len(roles.dtypes_of(call)) > 1:
-            hands = self._now_and_then("mixed dtypes", call)
+            choices = self._now_and_then("mixed dtypes", call)
         else:
-            hands = self._hands(call)
-        calls = [placed(call, self._mesh, [hand]) for hand in hands]
-        if self._effort is Effort.DEEP and hands:
+            choices = self._choices(call)
+        calls = [placed(call, self._mesh, [choice]) for choice in choices]
+        if self._effort is Effort.DEEP and choices:
             calls.append(placed(call, (2, 2), [self._any(call, 2), self._any(call, 2)]))
         return list({call.key(): call for call in calls if is_distributable(call)}.values())
 
@@ -83,18 +83,18 @@ class _Dealer:
         choices = self._rng.choice((shardings, shardings, partials))(call, ranks, self._rng)
         return choices[0] if choices and self._rng.random() < 0.8 else any_mixture(call, ranks, self._rng)
 
-    def _hands(self, call: Call) -> list[Choice]:
+    def _choices(self, call: Call) -> list[Choice]:
         (ranks,), rng = self._mesh, self._rng
         structure = _structure(call.args)
-        is_new = structure not in self._decks
+        is_new = structure not in self._cycles
         if is_new:
             sharded, partial = shardings(call, ranks, rng), partials(call, ranks, rng)
-            self._decks[structure] = itertools.cycle(sharded or [{}]), itertools.cycle(partial or [{}])
+            self._cycles[structure] = itertools.cycle(sharded or [{}]), itertools.cycle(partial or [{}])
             self._count["structures"] += 1
             if self._count["structures"] <= (_THOROUGH_CASES if self._effort > Effort.QUICK else 1):
                 return [{}, *sharded[:_MOST_PLACEMENTS], *partial[:_MOST_PLACEMENTS]]
-        shards, parts = self._decks[structure]
-        hands = list(itertools.islice(shards, 1 + is_new))
+        shards, parts = self._cycles[structure]
+        choices = list(itertools.islice(shards, 2 if is_new else 1))
         if rng.random() < 0.35:
-            hands.append(next(parts) if rng.random() < 0.6 else any_mixture(call, ranks, rng))
-        return hands
+            choices.append(next(parts) if rng.random() < 0.6 else any_mixture(call, ranks, rng))
+        return choices

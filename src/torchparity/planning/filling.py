@@ -1,4 +1,4 @@
-"""From a sketch back to a call, with made-up values that follow its hints."""
+"""From a recording's entry back to a call, with made-up values that follow its hints."""
 
 from functools import cache
 from random import Random
@@ -12,15 +12,14 @@ from torchparity.calls.call import Call, Slot
 from torchparity.calls.codec import from_json
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
-from torchparity.calls.signature import DEVICE, Symbol, family_of, signature
+from torchparity.calls.signature import DEVICE, Symbol, signature
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.live.sketches import Sketch
 from torchparity.planning.derivation import SPARE
-from torchparity.sources.excluded import exclusion
+from torchparity.reasons import Reason
+from torchparity.sources.excluded import why_never_run
+from torchparity.sources.recording import Entry
 from torchparity.variations.reshaping import PERIOD, distinct_indices
 
-# torch's own operators outside ATen talk to other processes, read files, or serve its compilers.
-_NOT_KERNELS = ("c10d", "_c10d", "_dtensor", "symm_mem", "profiler", "debugprims", "prim.", "inductor", "fsdp")
 # Offsets lose multiples of this, which keeps their alignment.
 _ALIGNMENT = 64
 _LONGEST_MASK = 2**24
@@ -32,37 +31,34 @@ _ANY_ITEM = (*_NUMBERS, str, Symbol, TensorSpec)
 
 
 class Unusable(Exception):
-    """Says why a recorded call can't be run."""
+    """A recorded call can't be run."""
+
+    def __init__(self, reason: Reason, detail: str = "") -> None:
+        super().__init__(reason.format(detail))
 
 
-def why_never_run(op: str) -> str | None:
-    if op.startswith(_NOT_KERNELS):
-        return "it is communication or bookkeeping, not a kernel"
-    return exclusion(family_of(op)) if op.startswith("aten.") else None
-
-
-def fill(sketch: Sketch) -> Call:
+def fill(entry: Entry) -> Call:
     """Raises Unusable. A backward call gets its forward call as `origin`, if that is usable."""
-    op = sketch["op"]
+    op = entry["op"]
     if reason := why_never_run(op):
-        raise Unusable(reason)
+        raise Unusable(Reason.NEVER_RUN, reason)
     try:
         facts = signature(op)
     except (AttributeError, RuntimeError):
-        raise Unusable(f"torch {torch.__version__} has no such operator") from None
+        raise Unusable(Reason.NO_SUCH_OPERATOR, str(torch.__version__)) from None
     if not torch_internals.is_dispatched(facts.operator):
-        raise Unusable("it is not a kernel")
+        raise Unusable(Reason.NEVER_RUN, "it is not a kernel")
     try:
-        call = from_json({"op": op, "args": sketch["args"]})
-        if sketch["args"].keys() - facts.position.keys():
+        call = from_json({"op": op, "args": entry["args"]})
+        if entry["args"].keys() - facts.position.keys():
             raise KeyError
         _check_types(call)
-        pairs = zip(call.tensors(), sketch["hints"], strict=True)
+        pairs = zip(call.tensors(), entry["hints"], strict=True)
         call = call.replace_all({slot: _filled(call, slot, spec, hint) for (slot, spec), hint in pairs})
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RuntimeError):
-        raise Unusable("its recorded arguments are damaged, or don't fit this torch's schema") from None
+        raise Unusable(Reason.DAMAGED_RECORDING) from None
     try:
-        origin = fill(sketch["forward"] | {"forward": None}) if sketch.get("forward") else None
+        origin = fill(entry["forward"] | {"forward": None}) if entry.get("forward") else None
     except Unusable:
         origin = None
     return ready_to_run(call)._replace(origin=origin)

@@ -1,8 +1,9 @@
 """Which cases one operator gets.
 
-First come the seeds and each variation alone; these don't depend on the run's seed, so neither do most findings. Then
-pairs of variations that change a call's structure. Last, each kind of structure is dressed in every dtype and every
-kind of value, with layouts riding along, so that one case covers several pairs.
+First come the seeds, which are valid starting calls, and each variation alone. These don't depend on `--seed`, so
+neither do most findings. Then come pairs of the variations that change a call's structure. Last, each kind of structure
+is combined with every dtype and every kind of value, and at random with layouts and flags, so that one case covers
+several pairs.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES, FLOATS
 from torchparity.judge.observation import Observation, Outcome, Snapshot
-from torchparity.planning.derivation import derive, is_sealed, root_of
+from torchparity.planning.derivation import derive, lacks_forward, root_of
 from torchparity.settings import Effort, Settings
 from torchparity.variations import VARIATIONS, Axis, Variation
 from torchparity.variations.dtype import retype
@@ -27,9 +28,9 @@ from torchparity.workers.sandbox import Sandbox
 
 _BY_NAME = {variation.name: variation for variation in VARIATIONS}
 _STRUCTURAL = (Axis.SHAPE, Axis.ARGUMENTS, Axis.INDICES, Axis.OVERLOAD)
-# Variations that rarely make a call invalid, and the share of dressed cases that get one.
-_RIDERS_BEFORE = (("flags_and_modes", 0.3), ("other_dims", 0.2), ("duplicate_indices", 0.15), ("scalar_edges", 0.15))
-_RIDERS_AFTER = (("storage_offset", 0.15), ("conjugate_bit", 0.3), ("int32_indices", 0.15), ("mixed_precision", 0.04))
+# Variations that rarely make a call invalid, and the share of combined cases that get one.
+_EXTRAS_BEFORE = (("flags_and_modes", 0.3), ("other_dims", 0.2), ("duplicate_indices", 0.15), ("scalar_edges", 0.15))
+_EXTRAS_AFTER = (("storage_offset", 0.15), ("conjugate_bit", 0.3), ("int32_indices", 0.15), ("mixed_precision", 0.04))
 # Refused calls are in no pool, but a missing check may need a second axis too. These meet each variation of the axes.
 _CROSSINGS = (
     ("out_of_range", (Axis.SHAPE, Axis.ARGUMENTS, Axis.DTYPE)),
@@ -46,11 +47,17 @@ _BATCH_CASES, _BATCH_ELEMENTS = 256, 2**20
 
 
 class Case(NamedTuple):
+    """A call to try on the target, with the CPU's answer."""
+
     call: Call
     expected: Observation
+    # For a recorded call, the lines of the user's code that made it. None for any other.
+    sites: tuple[str, ...] | None = None
 
 
 class _Draft(NamedTuple):
+    """A call on its way to being a case."""
+
     # What indirect variations apply to: see `derivation`.
     root: Call
     # None until it is derived from the root.
@@ -61,6 +68,8 @@ class _Draft(NamedTuple):
 
 @dataclass
 class _Request:
+    """How many valid cases are still wanted from one stream of drafts."""
+
     name: str
     drafts: Iterator[_Draft]
     wanted: int
@@ -86,7 +95,7 @@ class Planner:
             for variation in VARIATIONS
             if variation.effort <= settings.effort
             and (settings.large or not variation.large)
-            and (variation.direct or variation.axis is Axis.DTYPE or not is_sealed(seeds[0]))
+            and (variation.direct or variation.axis is Axis.DTYPE or not lacks_forward(seeds[0]))
             and (variation.name not in DTYPES or not settings.dtypes or variation.name in settings.dtypes)
         ]
 
@@ -100,7 +109,7 @@ class Planner:
         self._rng = Random(f"{self._op} {self._settings.seed}")
         if self._settings.effort > Effort.QUICK:
             yield from self._fulfil(list(self._structural_pairs()))
-        yield from self._fulfil(list(self._dressed()))
+        yield from self._fulfil(list(self._combinations()))
 
     def _count(self, draws: float) -> int:
         return max(1, round(draws * self._scale))
@@ -174,27 +183,27 @@ class Planner:
                 drafts = self._in_turn(_BY_NAME[name], shuffled(bases, self._rng))
                 yield _Request(name, drafts, wanted, wanted, any_will_do=True)
 
-    def _dressed(self) -> Iterator[_Request]:
+    def _combinations(self) -> Iterator[_Request]:
         dtypes: list[Any] = [name for name in DTYPES if self._pools[name]] or [None]
         values = [v for v in self._variations if v.axis is Axis.VALUES for _ in range(-(-v.draws // 4))]
         layouts = [v for v in self._variations if v.axis is Axis.LAYOUT]
-        outfits = [*((None, value) for value in values), *((dtype, None) for dtype in dtypes)]
+        fillings = [*((None, value) for value in values), *((dtype, None) for dtype in dtypes)]
         for name in self._structures():
             pool = self._pools[name]
             is_shape = name == "seed" or _BY_NAME[name].axis is Axis.SHAPE
             share = (1 if is_shape else 0.5) * (0.2 if pool[0].root.numel > 2**16 else 1)
-            wanted = self._count(len(outfits) * share) if self._settings.effort > Effort.QUICK else int(is_shape)
+            wanted = self._count(len(fillings) * share) if self._settings.effort > Effort.QUICK else int(is_shape)
             drafts = (
-                self._dress(base, dtype, value, dtypes, values, layouts)
-                for base, (dtype, value) in zip(self._deck(pool), self._deck(outfits))
+                self._combine(base, dtype, value, dtypes, values, layouts)
+                for base, (dtype, value) in zip(self._cycle(pool), self._cycle(fillings))
             )
             yield _Request(name, itertools.islice(drafts, wanted), wanted, wanted, any_will_do=True)
 
-    def _deck(self, cards: list[Any]) -> Iterator[Any]:
+    def _cycle(self, items: list[Any]) -> Iterator[Any]:
         while True:
-            yield from shuffled(cards, self._rng)
+            yield from shuffled(items, self._rng)
 
-    def _dress(
+    def _combine(
         self,
         base: _Draft,
         dtype: str | None,
@@ -204,7 +213,7 @@ class Planner:
         layouts: list[Variation],
     ) -> _Draft:
         rng, root = self._rng, base.root
-        for name, share in _RIDERS_BEFORE:
+        for name, share in _EXTRAS_BEFORE:
             if rng.random() < share and self._pools[name]:
                 root = self._apply([_BY_NAME[name]], root)
         if dtype is None and rng.random() < 0.5:
@@ -213,7 +222,7 @@ class Planner:
         choices = [value] if value else rng.sample(values, min(4, len(values))) if rng.random() < 0.6 else []
         varied = self._apply(choices, root)
         finish = [rng.choice(layouts)] if rng.random() < 0.6 else []
-        finish += [_BY_NAME[name] for name, share in _RIDERS_AFTER if rng.random() < share]
+        finish += [_BY_NAME[name] for name, share in _EXTRAS_AFTER if rng.random() < share]
         if varied is root and self._pools["with_gradients"]:
             finish.append(_BY_NAME["with_gradients"])  # only with ordinary values: a kink has no one gradient
         return _Draft(varied, None, tuple(finish))

@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from torchparity.calls import roles
 from torchparity.calls.build import storage_groups
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
-from torchparity.planning.derivation import derive, is_sealed
+from torchparity.planning.derivation import derive, lacks_forward
 from torchparity.planning.filling import Unusable, fill
 from torchparity.planning.planner import Case
-from torchparity.planning.reduction import reduced
+from torchparity.planning.small_versions import small_version
+from torchparity.reasons import Reason
 from torchparity.sources.recording import Entry, read_recording
 from torchparity.sources.selection import select
 from torchparity.variations.preconditions import meets_preconditions
@@ -24,7 +24,7 @@ from torchparity.workers.sandbox import Sandbox
 # What a forward kernel hands to its backward. Made-up ones contradict the other arguments.
 _FROM_FORWARD = frozenset("out output result logsumexp mean rstd save_mean save_invstd total_weight buffer".split())
 _BATCH_CASES, _BATCH_ELEMENTS = 64, 2**20
-_MOST_REDUCED = 40
+_MOST_SEEDS = 40
 
 
 def size_in_bytes(call: Call) -> int:
@@ -36,6 +36,8 @@ def size_in_bytes(call: Call) -> int:
 
 
 class RecordedCases:
+    """The recorded calls of one operator."""
+
     def __init__(self, entries: list[Entry], dtypes: tuple[str, ...], most_bytes: int) -> None:
         self._dtypes, self._most_bytes = dtypes, most_bytes
         # Why recorded calls were not run, and how many for each reason.
@@ -47,19 +49,16 @@ class RecordedCases:
             except Unusable as reason:
                 self.skipped[str(reason)] += 1
         self.calls.sort(key=lambda pair: pair[0].numel)
-        self._sites: dict[Any, list[str]] = {}
 
     def seeds(self, reference: Sandbox) -> list[Call]:
-        spread = self.calls[:: -(-len(self.calls) // _MOST_REDUCED)]
-        seeds = [small for call, _ in spread if not _lacks_its_forward(call) and (small := reduced(call, reference))]
-        return select([seed for seed in seeds if not is_sealed(seed)] or seeds) if seeds else []
-
-    def sites_of(self, call: Call) -> list[str] | None:
-        """None unless it is one of the calls of `batches`."""
-        return self._sites.get(_identity(call))
-
-    def stands_for(self, changed: Call, call: Call) -> None:
-        self._sites[_identity(changed)] = self._sites[_identity(call)]
+        """Small versions of the recorded calls, to vary."""
+        if not self.calls:
+            return []
+        spread = self.calls[:: -(-len(self.calls) // _MOST_SEEDS)]
+        seeds = [
+            small for call, _ in spread if not _needs_unknown_values(call) and (small := small_version(call, reference))
+        ]
+        return select([seed for seed in seeds if not lacks_forward(seed)] or seeds) if seeds else []
 
     def batches(self, reference: Sandbox) -> Iterator[list[Case]]:
         batch: list[Case] = []
@@ -67,8 +66,7 @@ class RecordedCases:
             if self._dtypes and not roles.dtypes_of(recorded).intersection(self._dtypes):
                 continue
             try:
-                batch.append(self._case(recorded, reference))
-                self._sites[_identity(batch[-1].call)] = sites
+                batch.append(self._case(recorded, reference)._replace(sites=tuple(sites)))
             except Unusable as reason:
                 self.skipped[str(reason)] += 1
             if len(batch) >= _BATCH_CASES or sum(case.call.numel for case in batch) >= _BATCH_ELEMENTS:
@@ -79,30 +77,25 @@ class RecordedCases:
 
     def _case(self, call: Call, reference: Sandbox) -> Case:
         if max(map(size_in_bytes, (call, call.origin or call))) > self._most_bytes:
-            raise Unusable(f"a recorded call holds more than {self._most_bytes >> 30} GiB")
+            raise Unusable(Reason.RECORDED_TOO_LARGE, str(self._most_bytes >> 30))
         return as_case(call, reference)
 
 
 def as_case(call: Call, reference: Sandbox) -> Case:
     """Raises Unusable unless the call, with its made-up values, is valid."""
     call = _with_forward_values(call, reference)
-    if _lacks_its_forward(call):
-        raise Unusable("a recorded backward call needs values from a forward call that is not known")
+    if _needs_unknown_values(call):
+        raise Unusable(Reason.FORWARD_UNKNOWN)
     (expected,) = reference.observe([call]) if meets_preconditions(call) else (None,)
     if expected is None or not (expected.returned or expected.fatal):
-        raise Unusable("the CPU refuses a recorded call, or the values made up for it")
+        raise Unusable(Reason.RECORDED_REFUSED)
     return Case(call, expected)
 
 
-def _identity(call: Call) -> Any:
-    """Cheap to hash, and the same however the call is placed on ranks."""
-    return call.map_tensors(lambda tensor: tensor._replace(data=tensor.data[:64], placements=())).key()
-
-
-def _lacks_its_forward(call: Call) -> bool:
+def _needs_unknown_values(call: Call) -> bool:
     names = {call.parameter(slot).name for slot, _ in call.tensors()}
     is_coupled = names & _FROM_FORWARD or roles.with_role(call, roles.Role.STRUCTURE)
-    return call.op.startswith("aten.") and is_sealed(call) and bool(is_coupled)
+    return call.op.startswith("aten.") and lacks_forward(call) and bool(is_coupled)
 
 
 def _with_forward_values(call: Call, reference: Sandbox) -> Call:

@@ -1,13 +1,17 @@
-"""What is special about a call. The traits that a failure can't do without are its trigger."""
+"""Traits: the named ways in which a call is special, such as "storage offset" or "NaN".
+
+The traits that a failure can't do without are its trigger.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchparity.calls import roles
-from torchparity.calls.call import Call
+from torchparity.calls.call import Call, Slot
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
+from torchparity.calls.signature import Parameter
 from torchparity.calls.tensor_spec import TensorSpec, contiguous_strides
 from torchparity.judge.observation import Observation
 from torchparity.variations.arguments import CHOICES
@@ -16,52 +20,72 @@ from torchparity.variations.placements import dims_worked_along
 # Each trait's name, and a phrase that says where the call has it.
 Traits = dict[str, str]
 
+# A trait's name, its phrase, and the parameter that has it, or "" if it is of the call as a whole.
+_Found = tuple[str, str, str]
+
 # Nearly every call has these, so they explain a finding but don't tell it from another.
 COMMONPLACE = frozenset({"negative values", "fractions", "zeros", "ties", "spare storage"})
 # Shrinking may bring these about. It may not bring about any other, which could be another fault's trigger.
 BY_PRODUCTS = COMMONPLACE | {"size 1", "free stride", "different shapes", "duplicate indices", "special index"}
+BY_PRODUCTS |= {f"sharded on dim {dim}" for dim in range(1, 64)}
+LONG, RESIZED_OUT = "long", "resized out"
 SMALL = 8
+_VALUES_LOOKED_AT, _INDICES_LOOKED_AT = 512, 1 << 17
 
 
 def traits_of(call: Call, expected: Observation) -> Traits:
     found: Traits = {}
-    for name, phrase in (*_of_tensors(call, expected), *_of_combinations(call), *_of_arguments(call)):
+    for name, phrase, _ in located_traits(call, expected):
         found.setdefault(name, phrase)
     return found
 
 
-def _of_tensors(call: Call, expected: Observation) -> Iterator[tuple[str, str]]:
-    tensors = call.tensors()
-    for number, (slot, tensor) in enumerate(tensors):
-        label, role = call.label(slot), roles.role(call, slot, tensor)
-        yield from _of_layout(label, tensor)
-        if tensor.placements:
-            yield from _of_placements(label, tensor, dims_worked_along(call) if number == 0 else set())
-        if role is Role.OUT:
-            after = expected.inputs[number] if expected.returned else None
-            if after and after.shape != tensor.shape:
-                yield "resized out", f"{label}= of another shape"
-            continue
-        if tensor.rank == 0:
-            yield "0-d", f"a 0-d {label}"
-        if tensor.numel == 0:
-            yield "empty", f"an empty {label}"
-        if 1 in tensor.shape:
-            yield "size 1", "a dimension of size 1"
-        if role is Role.DATA:
-            yield from _of_values(label, tensor.values[:512], DTYPES[tensor.dtype].tiny)
-            if tensor.drift and tensor.numel >= 20:
-                yield "large values", f"large values in {label}"
-        elif role is Role.INDEX:
-            yield from _of_indices(call, label, tensor, roles.index_bound(call, slot) or 0)
-        elif role is Role.MASK and slot[1] >= 0:
-            yield "mask as index", f"a mask as {label}"
-        if role in (Role.INDEX, Role.STRUCTURE, Role.MASK) and tensor.dtype not in ("int64", "bool", "float32"):
-            yield "index dtype", f"{tensor.dtype} {label}"
-    for rank in range(2, max((tensor.rank for _, tensor in tensors), default=0) + 1):
-        yield f"rank {rank}", f"{rank} or more dimensions"
-    if call.numel > SMALL:
-        yield "long", f"about {call.numel} elements or more"
+def located_traits(call: Call, expected: Observation) -> Iterator[_Found]:
+    """Each trait, once for every parameter that has it."""
+    for number, (slot, tensor) in enumerate(call.tensors()):
+        parameter = call.parameter(slot).name
+        yield from ((name, phrase, parameter) for name, phrase in _of_tensor(call, expected, number, slot, tensor))
+    yield from ((name, phrase, "") for name, phrase in _of_combinations(call))
+    for _, argument, value in call.named():
+        yield from ((name, phrase, argument.name) for name, phrase in _of_argument(call, argument, value))
+
+
+def is_rank(name: str) -> bool:
+    return name.startswith("rank ")
+
+
+def special(traits: Iterable[str]) -> frozenset[str]:
+    """Those that say more of a call than how large it is."""
+    return frozenset(name for name in traits if name not in BY_PRODUCTS and not is_rank(name))
+
+
+def _of_tensor(
+    call: Call, expected: Observation, number: int, slot: Slot, tensor: TensorSpec
+) -> Iterator[tuple[str, str]]:
+    label, role = call.label(slot), roles.role(call, slot, tensor)
+    yield from _of_layout(label, tensor)
+    if tensor.placements:
+        along = dims_worked_along(call) if number == 0 else set()
+        yield from _of_placements(label, call.parameter(slot).name, tensor, along)
+    if role is Role.OUT:
+        after = expected.inputs[number] if expected.returned else None
+        if after and after.shape != tensor.shape:
+            yield RESIZED_OUT, f"{label}= of another shape"
+        return
+    if tensor.rank == 0:
+        yield "0-d", f"a 0-d {label}"
+    if tensor.numel == 0:
+        yield "empty", f"an empty {label}"
+    if role is Role.DATA:
+        yield from _of_values(label, tensor.first_values(_VALUES_LOOKED_AT), DTYPES[tensor.dtype].tiny)
+        if tensor.drift and tensor.numel >= 20:
+            yield "large values", f"large values in {label}"
+    elif role is Role.INDEX:
+        yield from _of_indices(call, label, tensor, roles.index_bound(call, slot) or 0)
+    elif role is Role.MASK and slot[1] >= 0:
+        yield "mask as index", f"a mask as {label}"
+    if role in (Role.INDEX, Role.STRUCTURE, Role.MASK) and tensor.dtype not in ("int64", "bool", "float32"):
+        yield "index dtype", f"{tensor.dtype} {label}"
 
 
 def _of_layout(label: str, tensor: TensorSpec) -> Iterator[tuple[str, str]]:
@@ -84,19 +108,22 @@ def _of_layout(label: str, tensor: TensorSpec) -> Iterator[tuple[str, str]]:
         yield "conjugate bit", f"the conjugate bit on {label}"
     if tensor.neg:
         yield "negative bit", f"the negative bit on {label}"
-    if tensor.storage:
-        yield "shared storage", "two arguments that share storage"
 
 
-def _of_placements(label: str, tensor: TensorSpec, along: set[int]) -> Iterator[tuple[str, str]]:
+def _of_placements(label: str, parameter: str, tensor: TensorSpec, along: set[int]) -> Iterator[tuple[str, str]]:
+    """A rule is chosen by which argument has which placement, so each argument's is a trait of its own."""
     for placement in tensor.placements:
         if placement.reduce:
             yield "partial", f"a partial {label}"
+            yield f"{parameter} partial", f"a partial {label}"
         if placement.reduce and placement.reduce != "sum":
             yield f"partial {placement.reduce}", f"{label} placed as {placement}"
         if placement.dim is None:
             continue
         yield "sharded", f"{label} sharded"
+        yield f"{parameter} sharded", f"{label} sharded"
+        if placement.dim:
+            yield f"sharded on dim {placement.dim}", f"{label} sharded on dimension {placement.dim}"
         if placement.dim in along:
             yield "sharded along dim", f"{label} sharded on the dimension worked along"
         size = tensor.shape[placement.dim]
@@ -104,8 +131,6 @@ def _of_placements(label: str, tensor: TensorSpec, along: set[int]) -> Iterator[
             yield "uneven shards", f"uneven shards of {label}"
         if size and not placement.span(size, placement.ranks - 1)[1]:
             yield "empty shard", f"an empty shard of {label}"
-    if len(tensor.placements) > 1:
-        yield "2-d mesh", "a two-dimensional mesh"
 
 
 def _of_values(label: str, values: tuple[Any, ...], tiny: float) -> Iterator[tuple[str, str]]:
@@ -127,20 +152,31 @@ def _of_values(label: str, values: tuple[Any, ...], tiny: float) -> Iterator[tup
 
 
 def _of_indices(call: Call, label: str, tensor: TensorSpec, bound: int) -> Iterator[tuple[str, str]]:
-    values = tensor.values
-    special = [name for name in sorted(roles.SPECIAL_INDICES) if call.get(name) in values]
-    for name in special:
+    values = tensor.first_values(_INDICES_LOOKED_AT)
+    occurring = [name for name in sorted(roles.SPECIAL_INDICES) if call.get(name) in values]
+    for name in occurring:
         yield "special index", f"{name} to occur in {label}"
-    ordinary = [value for value in values if not any(value == call.get(name) for name in special)]
+    ordinary = [value for value in values if not any(value == call.get(name) for name in occurring)]
     if any(not -bound <= value < bound for value in ordinary):
         yield "index out of range", f"{label} out of range"
     elif any(value < 0 for value in ordinary):
         yield "negative index", f"a negative {label}"
-    if not tensor.drift and len(set(values)) < tensor.numel:
+    if not tensor.drift and len(set(values)) < min(tensor.numel, _INDICES_LOOKED_AT):
         yield "duplicate indices", f"duplicates in {label}"
 
 
 def _of_combinations(call: Call) -> Iterator[tuple[str, str]]:
+    tensors = call.tensors()
+    if any(1 in tensor.shape and not call.parameter(slot).is_out for slot, tensor in tensors):
+        yield "size 1", "a dimension of size 1"
+    for rank in range(2, max((tensor.rank for _, tensor in tensors), default=0) + 1):
+        yield f"rank {rank}", f"{rank} or more dimensions"
+    if call.numel > SMALL:
+        yield LONG, f"about {call.numel} elements or more"
+    if any(tensor.storage for _, tensor in tensors):
+        yield "shared storage", "two arguments that share storage"
+    if len(call.mesh) > 1:
+        yield "2-d mesh", "a two-dimensional mesh"
     # Indices and truth values are written to outputs of their own dtypes.
     outs = [(slot, out) for slot, out in roles.with_role(call, Role.OUT) if out.dtype not in ("int64", "bool")]
     data = roles.with_role(call, Role.DATA) + outs
@@ -154,28 +190,29 @@ def _of_combinations(call: Call) -> Iterator[tuple[str, str]]:
         yield "different shapes", "arguments of different shapes"
     if call.grad:
         yield "gradients", "gradients"
+    if call.dynamic:
+        yield "symbolic shapes", "a graph that was compiled for other sizes"
 
 
-def _of_arguments(call: Call) -> Iterator[tuple[str, str]]:
-    for _, parameter, value in call.named():
-        name = parameter.name
-        items = value if type(value) is tuple else (value,)
-        if parameter.is_default(value) or value is None or parameter.is_out or parameter.type == "Device":
-            continue
-        if parameter.type == "bool" and value is False and not parameter.has_default:
-            yield f"{name}=False", f"{name}=False"
-        elif parameter.type in ("bool", "str", "MemoryFormat") or (name, parameter.type) in CHOICES:
-            shown = getattr(value, "name", None) or repr(value)
-            yield f"{name}={shown}", f"{name}={shown}"
-        elif parameter.has_default or parameter.optional:
-            yield f"{name} given", f"a given {name}"
-        if parameter.type in ("int", "List[int]") and min(items, default=0) < 0 and not call.signature.is_scalar:
-            yield f"negative {name}", f"a negative {name}"
-        if parameter.type == "List[bool]" and not all(value):
-            yield f"partial {name}", f"{name}={list(value)}"
-        numbers = tuple(item for item in items if type(item) in (bool, int, float, complex))
-        if numbers and (parameter.type in ("number", "float", "Tensor", "List[number]") or call.signature.is_scalar):
-            if name not in ("eps", "epsilon", "atol", "rtol"):
-                yield from _of_values(name, numbers, 0)
-            if parameter.type != "bool" and type(numbers[0]) in (bool, complex):
-                yield f"{type(numbers[0]).__name__} scalar", f"a {type(numbers[0]).__name__} {name}"
+def _of_argument(call: Call, parameter: Parameter, value: Any) -> Iterator[tuple[str, str]]:
+    name = parameter.name
+    items = value if type(value) is tuple else (value,)
+    if parameter.is_default(value) or value is None or parameter.is_out or parameter.type == "Device":
+        return
+    if parameter.type == "bool" and value is False and not parameter.has_default:
+        yield f"{name}=False", f"{name}=False"
+    elif parameter.type in ("bool", "str", "MemoryFormat") or (name, parameter.type) in CHOICES:
+        shown = getattr(value, "name", None) or repr(value)
+        yield f"{name}={shown}", f"{name}={shown}"
+    elif parameter.has_default or parameter.optional:
+        yield f"{name} given", f"a given {name}"
+    if parameter.type in ("int", "List[int]") and min(items, default=0) < 0 and not call.signature.is_scalar:
+        yield f"negative {name}", f"a negative {name}"
+    if parameter.type == "List[bool]" and not all(value):
+        yield f"partial {name}", f"{name}={list(value)}"
+    numbers = tuple(item for item in items if type(item) in (bool, int, float, complex))
+    if numbers and (parameter.type in ("number", "float", "Tensor", "List[number]") or call.signature.is_scalar):
+        if name not in ("eps", "epsilon", "atol", "rtol"):
+            yield from _of_values(name, numbers, 0)
+        if parameter.type != "bool" and type(numbers[0]) in (bool, complex):
+            yield f"{type(numbers[0]).__name__} scalar", f"a {type(numbers[0]).__name__} {name}"

@@ -9,7 +9,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-from torchparity.errors import TorchparityError
+from torchparity.errors import TorchparityError, describe_exit
 from torchparity.files import require_temporary_space, writing_temporary_files
 from torchparity.targets.interpreter import OTHER_VARIABLE
 from torchparity.workers import process
@@ -53,5 +53,5 @@ def run_script(script: Path, python: Path, timeout: float) -> Outcome:
     if status == 0:
         return Outcome(True)
     require_temporary_space()  # or the release would get the blame
-    ending = process.describe_exit(status)
+    ending = describe_exit(status)
     return Outcome(None if status == _CANNOT_TELL else False, f"{ending}: {said}" if said else ending)

@@ -215,6 +215,13 @@ class OutputFolder:
         with self._writing():
             write_atomically(self.path / RESULTS, json.dumps(document, indent=1) + "\n")
 
+    def write_private(self, name: str, content: bytes) -> None:
+        """A file that only its owner can read."""
+        with self._writing():
+            (self.path / name).unlink(missing_ok=True)
+            (self.path / name).touch(0o600)
+            (self.path / name).write_bytes(content)
+
     def write_results(self, results: Results) -> None:
         """Write results.json and the reports."""
         self.write_document(to_document(results))

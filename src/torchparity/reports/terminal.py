@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.text import Text
 
 from torchparity.calls.dtypes import DTYPES
+from torchparity.reasons import Reason
 from torchparity.reports.baseline import baseline_lines
 from torchparity.reports.wording import caveat, count, extent, headline, not_checked, one_line
 from torchparity.results import Finding, Results
-from torchparity.targets.compilers.facts import NO_LOWERING
 
 _MOST_IN_FULL = 5
 _MOST_IN_BRIEF = 6
@@ -110,7 +110,7 @@ class _Summary:
         lines = []
         for op, counts in self._results.ops.items():
             lacking = [dtype for dtype in DTYPES if counts.dtypes.get(dtype, Counter()).keys() == {"unsupported"}]
-            if counts.not_checked[NO_LOWERING] and lacking:
+            if counts.not_checked[Reason.NO_LOWERING] and lacking:
                 lines.append(f"{op}: {', '.join(lacking) if counts.checked else 'any dtype'}")
         if len(lines) > _MOST_REASONS:
             lines[_MOST_REASONS - 1 :] = [f"and {len(lines) - _MOST_REASONS + 1:,} more operators: see their `dtypes`"]

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchparity.errors import TorchparityError
-from torchparity.runs.loaded_code import LIBRARIES, SOURCES, LoadedCode
 from torchparity.settings import Settings
 from torchparity.targets.names import installed_targets
+from torchparity.workers.loaded_code import LIBRARIES, SOURCES, LoadedCode
 
 # Each machine builds and installs its own libraries.
 MAY_DIFFER_BETWEEN_SHARDS = ("shard", LIBRARIES)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
-from torchparity.errors import TorchparityError
+from torchparity.errors import TorchparityError, describe_exit
 from torchparity.files import require_temporary_space, writing_temporary_files
 from torchparity.workers import process
 
@@ -43,7 +43,7 @@ class _LaneProcess:
             message = self.channel.recv()
         except (EOFError, OSError):
             require_temporary_space()
-            ending = process.describe_exit(self._process.wait())
+            ending = describe_exit(self._process.wait())
             raise TorchparityError(f"A checking process {ending}.\n{process.tail(self._log)}".strip()) from None
         if isinstance(message, TorchparityError):
             require_temporary_space()  # which would be the cause of whatever the lane met

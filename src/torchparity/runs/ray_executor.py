@@ -13,6 +13,7 @@ from unittest import mock
 from torchparity.errors import TorchparityError
 from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
+from torchparity.targets.names import device_of
 
 _RETRIES = 5
 _CONNECT_SECONDS = 5
@@ -138,7 +139,7 @@ class RayExecutor:
 
     def _accelerator(self) -> dict[str, Any]:
         """One for each task, if the target is a device that Ray counts."""
-        device, _, number = self._order.settings.target.removeprefix("inductor:").partition(":")
+        device, _, number = device_of(self._order.settings.target).partition(":")
         resource = "GPU" if device in _GPUS else device.upper()
         if device == "cpu" or resource not in self._ray.cluster_resources():
             if resource == "GPU":

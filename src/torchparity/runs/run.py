@@ -26,6 +26,7 @@ from torchparity.sources.patterns import select_ops
 from torchparity.sources.recorded_catalogue import RecordedCatalogue
 from torchparity.sources.recording import read_recording
 from torchparity.targets.interpreter import OtherTorch, interpreter_of
+from torchparity.targets.names import takes_a_world_size
 
 if TYPE_CHECKING:
     from torchparity.runs.ray_executor import RayExecutor
@@ -66,7 +67,7 @@ def make_settings(
         raise unknown("effort", effort, (name.lower() for name in Effort.__members__))
     if not 0 < timeout < math.inf:
         raise TorchparityError(f"The timeout must be a positive number of seconds, not {timeout}.")
-    if world_size is not None and target != "dtensor":
+    if world_size is not None and not takes_a_world_size(target):
         raise TorchparityError(f"Only the target dtensor has a world size, and {target} does not.")
     if world_size is not None and world_size not in _WORLD_SIZES:
         raise TorchparityError(
@@ -90,7 +91,7 @@ def _default_jobs(settings: Settings) -> int:
 def _executor(settings: Settings, jobs: int | None, operators: int, ray: str | None) -> "LocalExecutor | RayExecutor":
     if jobs is not None and jobs < 1:
         raise TorchparityError(f"The number of jobs must be at least 1, not {jobs}.")
-    module = "torchparity.runs.lane" if settings.calls is None else "torchparity.runs.recorded_lane"
+    module = "torchparity.runs.lane"
     if ray is None:
         return LocalExecutor(settings, min(jobs or _default_jobs(settings), operators), module)
     from torchparity.runs.ray_executor import RayExecutor

@@ -21,11 +21,9 @@ class Ready(NamedTuple):
 
 
 class Task(NamedTuple):
-    # Each operator's seeds, as JSON.
-    seeds: dict[str, bytes]
+    # What each operator's cases start from, as JSON.
+    sources: dict[str, bytes]
     limits: Limits
-    # Those of the operators that only the user's imports define.
-    custom: tuple[GivenSeeds, ...] = ()
 
 
 def split_into_tasks(ops: list[str], catalogue: Catalogue) -> list[list[str]]:
@@ -37,5 +35,4 @@ def split_into_tasks(ops: list[str], catalogue: Catalogue) -> list[list[str]]:
 
 
 def make_task(ops: list[str], catalogue: Catalogue, limits: Limits) -> Task:
-    custom = tuple(catalogue.given[op] for op in ops if not op.startswith("aten."))
-    return Task({op: catalogue.seeds(op) for op in ops}, limits, custom)
+    return Task({op: catalogue.source(op) for op in ops}, limits)

@@ -8,11 +8,11 @@ import torch
 
 from torchparity.calls import elements
 from torchparity.calls.call import Call
-from torchparity.calls.literals import argument, number
+from torchparity.calls.literals import argument, number, shortest
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.findings import simplifications
-from torchparity.judge.wording import shortest
-from torchparity.planning.derivation import is_sealed
+from torchparity.findings.search import minimize
+from torchparity.planning.derivation import lacks_forward
 from torchparity.sharding import dtensor_internals
 from torchparity.sharding.examination import Failure, applies, call_from, first_trial, with_other_gradients
 from torchparity.sharding.notation import Rule, sharded_dim
@@ -75,24 +75,15 @@ class _Shrinker:
         return self._attempt(root, seed, traced=True) or self._attempt(root, seed, traced=False)
 
     def shrink(self, best: _Witness) -> _Witness:
-        tried = {best.root.key()}
-        improved = not is_sealed(best.root)
-        while improved:
-            improved = False
-            for simplify in self._passes:
-                while better := next(self._simpler(best, simplify(best.root), tried), None):
-                    best, improved = better, True
-        return best
+        def accept(candidate: Call, _: object) -> bool:
+            nonlocal best
+            found = self._attempts <= _MOST_ATTEMPTS and self._attempt(candidate, self._failure.seed, traced=True)
+            if found and _sort_of(self._rule, found) <= _sort_of(self._rule, best):
+                best = found
+            return best is found
 
-    def _simpler(self, best: _Witness, candidates: Iterator[Call], tried: set[Any]) -> Iterator[_Witness]:
-        for candidate in map(simplifications.trimmed, candidates):
-            if self._attempts > _MOST_ATTEMPTS:
-                return
-            if candidate.key() not in tried:
-                tried.add(candidate.key())
-                found = self._attempt(candidate, self._failure.seed, traced=True)
-                if found and _sort_of(self._rule, found) <= _sort_of(self._rule, best):
-                    yield found
+        minimize(best.root, [] if lacks_forward(best.root) else self._passes, accept)
+        return best
 
     def _attempt(self, root: Call, seed: int, traced: bool) -> _Witness | None:
         """`traced` keeps a backward call's incoming gradients as they were traced."""
@@ -136,13 +127,8 @@ class _Shrinker:
 
 def _plainer_dtypes(call: Call) -> Iterator[Call]:
     """No step brings in a narrow dtype, whose overflow would be another fault."""
-
-    def dtypes_in(call: Call) -> set[str]:
-        named = {value.name for _, parameter, value in call.named() if parameter.type == "ScalarType" and value}
-        return named | {tensor.dtype for _, tensor in call.tensors()}
-
-    allowed = dtypes_in(call) | {"float32", "int64"}
-    return (candidate for candidate in simplifications.dtypes(call) if dtypes_in(candidate) <= allowed)
+    allowed = call.dtypes | {"float32", "int64"}
+    return (candidate for candidate in simplifications.dtypes(call) if candidate.dtypes <= allowed)
 
 
 def _sort_of(rule: Rule, witness: _Witness) -> tuple[int, bool]:

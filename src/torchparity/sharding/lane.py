@@ -13,17 +13,16 @@ import torch
 from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json
 from torchparity.errors import TorchparityError
-from torchparity.planning.filling import why_never_run
 from torchparity.planning.recorded import load_recorded
-from torchparity.planning.reduction import reduced
+from torchparity.planning.small_versions import small_version
 from torchparity.sharding.dtensor_internals import overloads_by_method
 from torchparity.sharding.results import OperatorResult, Options, Registered, Task
 from torchparity.sharding.validation import Validation, ask
 from torchparity.sources.catalogue import GivenSeeds
 from torchparity.sources.custom_operators import declare
-from torchparity.sources.given import given_seeds
+from torchparity.sources.excluded import why_never_run
+from torchparity.sources.given import describe_if_defined, given_seeds
 from torchparity.sources.recording import read_recording
-from torchparity.sources.schemas import describe_if_defined
 from torchparity.sources.siblings import functional_form
 from torchparity.workers.sandbox import Sandbox
 from torchparity.workers.worker import Recipe
@@ -50,7 +49,7 @@ class Lane:
     def _recorded(self) -> dict[str, list[Call]]:
         path = Path(self._options.calls or "")
         custom = [op for op in read_recording(path).calls if not op.startswith("aten.")]
-        for given in self._worker.run("call", custom, describe_if_defined):
+        for given in self._worker.run(custom, describe_if_defined):
             if isinstance(given, GivenSeeds):
                 declare(given)
         return load_recorded(path)
@@ -58,7 +57,7 @@ class Lane:
     def _recorded_seeds(self, op: str) -> list[Call]:
         """A call of real size gives way to a small one like it."""
         calls = self._recorded.get(op, [])[:_MOST_RECORDED]
-        small = (call if call.numel <= _LARGEST_RECORDED else reduced(call, self._worker) for call in calls)
+        small = (call if call.numel <= _LARGEST_RECORDED else small_version(call, self._worker) for call in calls)
         return [call for call in small if call]
 
     def check(self, task: Task) -> Iterator[OperatorResult]:

@@ -17,7 +17,7 @@ from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Symbol
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.planning.derivation import is_sealed, root_of
+from torchparity.planning.derivation import lacks_forward, root_of
 from torchparity.sharding.results import Options
 from torchparity.sharding.splitting import grid_of
 from torchparity.variations import VARIATIONS
@@ -81,7 +81,7 @@ class Sampler:
     def __init__(self, op: str, seeds: list[Call], options: Options) -> None:
         self._op, self._options = op, options
         self._rng = Random(f"{op} {options.seed}")
-        self._is_sealed = is_sealed(seeds[0])
+        self._lacks_forward = lacks_forward(seeds[0])
         self._roots = [self._plain(root_of(seed)) for seed in seeds]
         self._seen: set[Any] = set()
         self._most_elements = max(3 * _SMALL, min(max(root.numel for root in self._roots), _LARGEST))
@@ -90,7 +90,7 @@ class Sampler:
         names += ["other_dims", "flags_and_modes", "optionals_omitted", "integer_edges", "special_index_occurs"]
         names += ["number_for_tensor"]
         self._rewrites = [*shapes, *(_BY_NAME[name] for name in names), self._other_numbers, self._other_dtypes]
-        if self._is_sealed:
+        if self._lacks_forward:
             self._rewrites = [self._other_dtypes]
 
     def _plain(self, call: Call) -> Call:
@@ -107,7 +107,7 @@ class Sampler:
         """Each seed, or if it is large, a smaller one like it."""
         drafts = []
         for root in self._roots:
-            if root.numel > _SMALL and not self._is_sealed:
+            if root.numel > _SMALL and not self._lacks_forward:
                 long = [size for size in _lengths_in(root) if size > 6]
                 drafts.append(_with_lengths(root, dict(zip(long, itertools.cycle((4, 5, 6, 7)))), self._rng))
                 drafts.append(_with_lengths(root, dict.fromkeys(_lengths_in(root)[-2:], 4), self._rng))
@@ -119,7 +119,7 @@ class Sampler:
     def variants(self, bases: list[Call]) -> Iterator[Call]:
         """Each variation alone, and then a few at once. It ends when nothing new turns up."""
         yield from self._new(self._one_step(bases[0], 1))
-        if not (self._is_sealed or bases[0].signature.pointwise):
+        if not (self._lacks_forward or bases[0].signature.pointwise):
             for base in bases[:3]:
                 yield from self._new(itertools.islice(self._each_shorter(base), 8))
             yield from self._new(itertools.islice(_BY_NAME["flags_and_modes"](bases[0], self._rng), 6))
@@ -137,7 +137,7 @@ class Sampler:
     def neighbours(self, base: Call) -> list[Call]:
         """Samples one step from `base`, and `base` itself, to find the edge of what holds for it."""
         drafts = [base, *self._one_step(base, 2), *self._other_dtypes(base, self._rng)]
-        if not self._is_sealed:
+        if not self._lacks_forward:
             drafts += itertools.islice(self._each_shorter(base), 6)
             drafts += [self._with_number(base, slot, number) for slot, _ in _numbers_in(base) for number in _NUMBERS]
             drafts += itertools.islice(_BY_NAME["flags_and_modes"](base, self._rng), 8)
@@ -149,7 +149,7 @@ class Sampler:
         for rewrite in self._rewrites:
             own = rewrite in (self._other_numbers, self._other_dtypes)
             yield from itertools.islice(rewrite(base, self._rng), 3 if own else draws)
-        if not self._is_sealed and (scalars := next(self._all_zero_dim(base), None)):
+        if not self._lacks_forward and (scalars := next(self._all_zero_dim(base), None)):
             yield scalars
 
     def _is_wanted(self, call: Call) -> bool:
@@ -258,7 +258,7 @@ class Values:
     def ordinary(self) -> Iterator[Call]:
         rng = self._rng
         yield self._root
-        if is_sealed(self._root):
+        if lacks_forward(self._root):
             return
         yield self._fresh(mixed=True)
         for turn in itertools.cycle(shuffled(range(3), rng)):
@@ -272,7 +272,7 @@ class Values:
 
     def special(self, name: str) -> Call | None:
         """The sample with `nan` or `infinity` in some tensor."""
-        if is_sealed(self._root) or not any(tensor.kind == "float" and tensor.numel for _, tensor in self._data):
+        if lacks_forward(self._root) or not any(tensor.kind == "float" and tensor.numel for _, tensor in self._data):
             return None
         return self._with(self._fresh(mixed=True), name)
 

@@ -114,7 +114,7 @@ class Validation:
         while batch := list(itertools.islice(drafts, max(wanted - len(self._roots), 0))):
             room = 0 if self._options.incorrect_only else _SEARCHED - len(self._roots)
             jobs = [self._job(root, search=number < room) for number, root in enumerate(batch)]
-            for job, answer in zip(jobs, self._worker.run("call", jobs, examine)):
+            for job, answer in zip(jobs, self._worker.run(jobs, examine)):
                 if isinstance(answer, Observation):
                     answer = self._isolate_crash(job, answer)
                 if self._add_answer(answer):
@@ -145,7 +145,7 @@ class Validation:
         return found
 
     def _examine(self, job: Job) -> Answer:
-        answer: Answer = self._worker.run("call", [job], examine)[0]
+        answer: Answer = self._worker.run([job], examine)[0]
         return answer
 
     def _job(self, root: Call, **details: Any) -> Job:
@@ -238,7 +238,7 @@ class Validation:
                 jobs.append(self._job(root, focus=unseen))
         for base, entries in self._bases(unconfirmed):
             jobs += [self._job(root, focus=entries) for root in self._sampler.neighbours(base)]
-        for answer in self._worker.run("call", jobs, examine):
+        for answer in self._worker.run(jobs, examine):
             if not isinstance(answer, Skipped):
                 self._add_answer(answer)
 
@@ -292,7 +292,7 @@ class Validation:
             return bool(failure.death), failure.raised, not is_finite, is_short, failure.ranks, failure.root.numel
 
         for failure in sorted(failures, key=unusualness)[:3]:
-            (found,) = self._worker.run("call", [Request(self._op, rule, failure, self._options)], explain)
+            (found,) = self._worker.run([Request(self._op, rule, failure, self._options)], explain)
             if isinstance(found, Counterexample):
                 return found
         return None
@@ -316,7 +316,7 @@ class Validation:
 
 def ask(worker: Sandbox, function: Callable[[Any], Any], item: Any = None) -> Any:
     """Runs `function(item)` in the worker. It must run no kernel, since a crash here ends the whole run."""
-    (answer,) = worker.run("call", [item], function)
+    (answer,) = worker.run([item], function)
     if isinstance(answer, Observation):
         raise TorchparityError(f"The worker {answer.message} in {function.__name__}.\n{answer.log}".strip())
     return answer

@@ -12,6 +12,7 @@ from torchparity.calls.call import Call
 from torchparity.calls.capture import NotPlainData, capture
 from torchparity.calls.gradients import differentiable, gradients
 from torchparity.calls.torch_internals import Interceptor, Operator
+from torchparity.sources.siblings import stem
 
 
 def backward_calls(forward: Call, wanted: Callable[[str], bool]) -> list[Call]:
@@ -34,3 +35,7 @@ def backward_calls(forward: Call, wanted: Callable[[str], bool]) -> list[Call]:
             gradients(result, [tensor for tensor in tensors if tensor.requires_grad], torch_internals.grad)
         return calls
     return []
+
+
+def first_backward_call(wanted_stem: str, forward: Call) -> Call | None:
+    return next(iter(backward_calls(forward, lambda op: stem(op) == wanted_stem)), None)

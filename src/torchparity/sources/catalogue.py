@@ -60,6 +60,10 @@ class Catalogue:
         self.ops.setdefault(given.op, given.facts)
         self.unreached.pop(given.op, None)
 
+    def source(self, op: str) -> bytes:
+        """All that the operator's cases start from, as JSON."""
+        return b'{"samples": %s}' % self.seeds(op)
+
     def seeds(self, op: str) -> bytes:
         traced = self._archive.read(op) if op in self._traced else b"[]"
         return json.dumps(self.given[op].seeds + json.loads(traced)).encode() if op in self.given else traced

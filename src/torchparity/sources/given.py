@@ -70,3 +70,12 @@ def describe(op: str) -> dict[str, Any]:
         "view": facts.is_view,
         "tensors": any("Tensor" in parameter.type for parameter in facts.parameters),
     }
+
+
+def describe_if_defined(op: str) -> GivenSeeds | None:
+    """An operator's schema, if this process knows it. For a worker, since only workers load a user's files."""
+    try:
+        facts = signature(op)
+    except (AttributeError, RuntimeError):
+        return None
+    return GivenSeeds(op, str(torch_internals.schema_of(facts.operator)), tuple(sorted(facts.tags)), describe(op), [])

@@ -32,7 +32,7 @@ class RecordedCatalogue(Catalogue):
             raise TorchparityError(f"The recording has no calls{' of ' * bool(patterns)}{', '.join(patterns)}.")
         return ops
 
-    def seeds(self, op: str) -> bytes:
+    def source(self, op: str) -> bytes:
         recorded, left_out = self._recording.calls.get(op, []), self._recording.left_out.get(op)
         samples = json.loads(self._samples.seeds(op))
         return json.dumps({"recorded": recorded, "left_out": left_out, "samples": samples}).encode()

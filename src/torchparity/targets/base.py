@@ -1,26 +1,12 @@
 """The target protocol."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torchparity.calls.torch_internals import Operator
-
-
-@dataclass(frozen=True)
-class Script:
-    """How a repro script reaches a target, as Python source. In it, `op` is the operator."""
-
-    # Statements, such as imports.
-    setup: tuple[str, ...] = ()
-    # What to call in place of `op`, with the same arguments.
-    function: str = "op"
-    # A function that moves a CPU tensor to the target, where `device=` doesn't do it.
-    place: str | None = None
-    # A context manager to run in.
-    context: str | None = None
+from torchparity.targets.script import Harness, Script
 
 
 class Target:
@@ -38,8 +24,9 @@ class Target:
     has_gradients: bool = True
     #: True if it promises the CPU's strides, which makes a difference an error instead of a warning.
     exact_strides: bool = False
-    _runs_on_ranks = False
+    _has_placements = False
     _compiles = False
+    _harness: type[Harness] = Harness
 
     def supports(self, op: Operator) -> bool:
         """False saves planning the operator's cases."""

@@ -1,10 +1,23 @@
 """CPU eager: the reference, and a target that should never have a finding."""
 
-from torchparity.targets.base import Script, Target
+from torchparity.targets.base import Target
+from torchparity.targets.script import Harness, Script, ScriptParts
+
+
+class _ImportsLast(Harness):
+    """The user's imports are what is being checked, so the expected result is taken before them."""
+
+    def __init__(self, script: Script, device: str) -> None:
+        super().__init__(Script(), device)
+        self._imports = script.setup
+
+    def _before_the_target(self, parts: ScriptParts) -> list[str]:
+        return [*self._imports, *super()._before_the_target(parts)]
 
 
 class Cpu(Target):
     exact_strides = True
+    _harness = _ImportsLast
 
     def script(self) -> Script:
         return Script()

@@ -19,7 +19,9 @@ from torchparity.calls.placement import Placement, local_part
 from torchparity.calls.tensor_spec import contiguous_strides
 from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
-from torchparity.targets.base import Script, Target
+from torchparity.targets.base import Target
+from torchparity.targets.dtensor_script import RanksHarness
+from torchparity.targets.script import Script
 
 if not (dist.is_available() and dist.is_gloo_available()):
     raise TorchparityError(f"This build of torch {torch.__version__} has no torch.distributed with gloo.")
@@ -36,7 +38,8 @@ _DECLINES = re.compile(
 
 
 class Distributed(Target):
-    _runs_on_ranks = True
+    _has_placements = True
+    _harness = RanksHarness
 
     def __init__(self) -> None:
         torch_internals.load_lazy_modules()

@@ -7,7 +7,8 @@ import torch
 
 from torchparity.calls import torch_internals
 from torchparity.calls.torch_internals import Operator
-from torchparity.targets.base import Script, Target
+from torchparity.targets.base import Target
+from torchparity.targets.script import Script
 
 
 class Fake(Target):

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torchparity.calls.torch_internals import Operator
-from torchparity.targets.base import Script, Target
+from torchparity.targets.base import Target
+from torchparity.targets.script import Script
 
 
 class Function(Target):

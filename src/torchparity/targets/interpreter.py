@@ -13,8 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from torchparity.errors import TorchparityError
-from torchparity.workers.process import describe_exit
+from torchparity.errors import TorchparityError, describe_exit
 
 PREFIX = "python:"
 # Overrides the other interpreter in a script of this target, which is how `bisect` runs one.

@@ -3,63 +3,82 @@
 import inspect
 import pkgutil
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from torchparity.calls import torch_internals
 from torchparity.errors import TorchparityError, unknown
-from torchparity.targets.base import Script, Target
+from torchparity.targets.base import Target
 from torchparity.targets.compilers import requirements
 from torchparity.targets.compilers.facts import CompilerFacts
 from torchparity.targets.device import Device
 from torchparity.targets.function import Function
 from torchparity.targets.importing import import_source, import_user_code, is_file
-from torchparity.targets.names import BUILT_IN, DEVICES, OWN_DEVICES, installed_targets
+from torchparity.targets.interpreter import PREFIX
+from torchparity.targets.names import BUILT_IN, DEVICES, OWN_DEVICES, device_of, installed_targets
+from torchparity.targets.python import OtherPython
+from torchparity.targets.script import Harness, Script
+
+if TYPE_CHECKING:
+    from torchparity.targets.compilers.base import Compiler
 
 
 @dataclass(frozen=True)
 class TargetFacts:
+    """What a target can do. Other processes go by these, and never by its name or class."""
+
     name: str
     device: str
     has_data: bool
     has_gradients: bool
     exact_strides: bool
     script: Script
-    on_ranks: bool = False
+    harness: type[Harness] = Harness
+    # Whether its tensors lie on a mesh of ranks.
+    has_placements: bool = False
+    missing_dtypes: frozenset[str] = frozenset()
+    # For the backend that drives it.
     compiler: CompilerFacts | None = None
 
     @property
-    def is_accelerator(self) -> bool:
+    def has_own_memory(self) -> bool:
+        """Whether tensors are copied to it and back, as for a GPU."""
         return self.device.partition(":")[0] not in ("cpu", "meta")
+
+    @property
+    def can_run_inline(self) -> bool:
+        """Whether `Target.run` gives a call's real result at once, so that it can run inside a user's program."""
+        return self.has_data and not (self.has_placements or self.compiler or self.name.startswith(PREFIX))
 
 
 def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, TargetFacts]:
-    if provider := OWN_DEVICES.get(name.removeprefix("inductor:").partition(":")[0]):
+    if provider := OWN_DEVICES.get(device_of(name).partition(":")[0]):
         imports = (provider, *imports)
     setup = tuple(line for module in imports for line in import_source(module, import_user_code(module)))
     target, own_setup = _resolve(name)
+    made = (*own_setup, "target = target()") if own_setup else ()
     script = target.script() or Script(
-        (*own_setup, "target = target()"),
+        made,
         function="lambda *args, **kwargs: target.run(op, args, kwargs)",
         place="target.place",
         context="target.context()",
     )
     script = replace(script, setup=tuple(dict.fromkeys(setup + script.setup)))
-    facts = TargetFacts(
-        name, target.device, target.has_data, target.has_gradients, target.exact_strides, script, target._runs_on_ranks
-    )
+    abilities = target.has_data, target.has_gradients, target.exact_strides
+    facts = TargetFacts(name, target.device, *abilities, script, target._harness, target._has_placements)
     if target._compiles:
-        from torchparity.workers.compile_worker import open_workshop  # other targets needn't import it
-
-        made = (*own_setup, "target = target()") if own_setup else ()
-        facts = replace(facts, compiler=open_workshop(target, name, tuple(dict.fromkeys(setup + made))))
+        compiler = cast("Compiler", target)
+        about = compiler._facts(requirements.versions(name.partition(":")[0]), tuple(dict.fromkeys(setup + made)))
+        facts = replace(facts, missing_dtypes=frozenset(compiler.missing_dtypes), compiler=about)
     return target, facts
 
 
 def _resolve(name: str) -> tuple[Target, tuple[str, ...]]:
     if name in BUILT_IN:
         return pkgutil.resolve_name(BUILT_IN[name][0])(), ()
+    if name.startswith(PREFIX):  # by now this process is that interpreter
+        return OtherPython(), ()
     if name in requirements.COMPILERS or name.startswith("inductor:"):
         return _compiler(*name.split(":", 1)), ()
     module, colon, attribute = name.rpartition(":")

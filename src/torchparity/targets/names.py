@@ -2,6 +2,8 @@
 
 from importlib.metadata import EntryPoint, entry_points
 
+from torchparity.targets.interpreter import PREFIX
+
 ENTRY_POINT_GROUP = "torchparity.targets"
 
 # Name: where its class is, and what it checks.
@@ -15,6 +17,20 @@ BUILT_IN = {
 DEVICES = ("cuda", "mps", "xpu")
 # Devices that come with torchparity, and the module that registers each.
 OWN_DEVICES = {"ocl": "torchparity.ocl"}
+
+
+def device_of(target: str) -> str:
+    """The device that a target's name stands for, if it stands for one: `cuda:1` for `inductor:cuda:1` too."""
+    return target.removeprefix("inductor:")
+
+
+def takes_a_world_size(target: str) -> bool:
+    return target == "dtensor"
+
+
+def needs_its_own_process(target: str) -> bool:
+    """Whether the name alone shows that the target can't run inside a user's program."""
+    return target.startswith(PREFIX)
 
 
 def installed_targets() -> dict[str, EntryPoint]:

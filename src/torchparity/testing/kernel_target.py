@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from torchparity.calls.torch_internals import Operator
-from torchparity.targets.base import Script, Target
+from torchparity.targets.base import Target
 from torchparity.targets.device import Device
+from torchparity.targets.script import Script
 
 
 def kernel_target(name: str, device_name: str, setup: tuple[str, ...]) -> type[Target]:

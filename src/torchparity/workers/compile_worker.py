@@ -1,6 +1,8 @@
-"""The worker's side: it compiles one step at a time, so that the count of answers says which stage died."""
+"""Compiles and runs graphs in a worker process. It answers after each stage, so that a crash names its stage."""
 
+import errno
 import os
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,25 +12,27 @@ import torch
 from torchparity.calls.call import Call
 from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
+from torchparity.files import temporary_folder_error
 from torchparity.judge.observation import Conditions, Observation, Outcome
 from torchparity.judge.observe import observe
+from torchparity.reasons import Reason
 from torchparity.targets.base import Target
-from torchparity.targets.compilers import diagnostics, internals, merging, requirements
+from torchparity.targets.compilers import diagnostics, internals, merging
 from torchparity.targets.compilers.base import Compiler, Listing
-from torchparity.targets.compilers.facts import CompilerFacts, Mode
 from torchparity.targets.compilers.merging import Function
-from torchparity.targets.compilers.model import Model
+from torchparity.targets.compilers.model import Model, mode_of
 from torchparity.workers import process
-from torchparity.workers.runner import Runner
+from torchparity.workers.forked_runner import ForkedRunner
 from torchparity.workers.scratch import Scratch
+from torchparity.workers.worker import device_works
 
-_OTHER_SIZES = "the graph is not valid at these sizes"
+_LEAST_FREE_BYTES = 8 << 20
 _MOST_HANGS_IN_A_PACK = 3
-KEPT_HANGING = Observation(Outcome.UNSUPPORTED, "the cases before it kept hanging")
+KEPT_HANGING = Observation(Outcome.NOT_RUN, reason=Reason.KEPT_HANGING)
 
 
 class Step(NamedTuple):
-    """A method of the workshop. Its answer is a `Reply` if it raises."""
+    """A call of a method of `CompileWorker`. Its answer is a `Reply` if it raises."""
 
     name: str
     arguments: tuple[Any, ...] = ()
@@ -44,7 +48,7 @@ class Reply(NamedTuple):
     spoils_worker: bool = False
 
 
-class _Piece:
+class _Unit:
     """One graph on its way through the stages. `product` is that of the last one."""
 
     def __init__(self, model: Model, product: Any) -> None:
@@ -54,24 +58,24 @@ class _Piece:
 
 
 class _Compiled(Target):
-    """A finished piece in the place of the operator."""
+    """A finished unit in the place of the operator."""
 
-    def __init__(self, compiler: Compiler, piece: _Piece) -> None:
-        self._compiler, self._piece, self.device = compiler, piece, compiler.device
+    def __init__(self, compiler: Compiler, unit: _Unit) -> None:
+        self._compiler, self._unit, self.device = compiler, unit, compiler.device
         self.failure: Observation | None = None
 
     def place(self, storage: torch.Tensor) -> torch.Tensor:
         return self._compiler.place(storage)
 
     def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        piece = self._piece
-        inputs = piece.model.inputs_among(args, kwargs)
-        if not piece.holds_for(inputs):
-            self.failure = Observation(Outcome.UNSUPPORTED, _OTHER_SIZES)
+        unit = self._unit
+        inputs = unit.model.inputs_among(args, kwargs)
+        if not unit.holds_for(inputs):
+            self.failure = Observation(Outcome.UNSUPPORTED, reason=Reason.INVALID_AT_THESE_SIZES)
             return None
-        function: Function = piece.product
+        function: Function = unit.product
         try:
-            return piece.model.invoke(lambda *xs: function(*xs, *piece.constants), inputs, self._compiler._has_numbers)
+            return unit.model.invoke(lambda *xs: function(*xs, *unit.constants), inputs, self._compiler._has_numbers)
         except Exception as error:
             self.failure = _failure(error, self._compiler).observation
             return None
@@ -85,115 +89,120 @@ def _failure(error: Exception, compiler: Compiler) -> Reply:
     return Reply(observation, tuple(merging.members_named(f"{stderr}\n{error}")))
 
 
-class Workshop:
-    """Graphs go by numbers that the lane gives them."""
+class CompileWorker:
+    """Each public method is one step. Graphs go by the numbers that `CompilerBackend` gives them."""
 
     def __init__(self, compiler: Compiler, scratch: Scratch) -> None:
-        self.compiler, self._scratch = compiler, scratch
-        self._pieces: dict[int, _Piece] = {}
-        self._runner = Runner(self._observe)
+        self.compiler, self.scratch = compiler, scratch
+        self._units: dict[int, _Unit] = {}
+        self._runner = ForkedRunner(self._observe)
         self._hangs = 0
         self._scope: dict[str, Any] = {}
 
     def begin(self, memory: int | None) -> None:
-        self._scratch.empty()  # of what earlier workers wrote
-        self.compiler._keep_files_in(str(self._scratch.path))
+        self.scratch.empty()  # of what earlier workers wrote
+        self.compiler._keep_files_in(str(self.scratch.path))
         if memory:
             process.limit_memory(memory)
 
-    def export(self, number: int, example: Call, mode: Mode) -> None:
+    def export(self, number: int, example: Call) -> None:
         model = self._model(example)
         inputs = model.inputs(self.compiler.place)
-        graph, constants = self.compiler._trace(model.module(), inputs, mode is Mode.SYMBOLIC)
-        piece = self._pieces[number] = _Piece(model, graph)
-        piece.constants = constants
-        if mode is Mode.SYMBOLIC:
-            piece.holds_for = internals.guards_of(graph.module, len(inputs))
+        graph, constants = self.compiler._trace(model.module(), inputs, example.dynamic)
+        unit = self._units[number] = _Unit(model, graph)
+        unit.constants = constants
+        if example.dynamic:
+            unit.holds_for = internals.guards_of(graph.module, len(inputs))
 
     def lower(self, number: int) -> None:
-        if piece := self._pieces.pop(number, None):
-            piece.product = self.compiler._lower(piece.product)
-            self._pieces[number] = piece
+        if unit := self._units.pop(number, None):
+            unit.product = self.compiler._lower(unit.product)
+            self._units[number] = unit
 
     def link(self, numbers: list[int]) -> float:
         """Returns how many simple graphs these were worth."""
         self._runner.stop()
         self._hangs = 0
-        pieces = [self._pieces[number] for number in numbers]
-        heft = sum(self.compiler._heft(piece.product) for piece in pieces)
-        for piece, function in zip(pieces, self.compiler._link([piece.product for piece in pieces])):
-            piece.product = function
-        return float(heft)
+        units = [self._units[number] for number in numbers]
+        cost = sum(self.compiler._link_cost(unit.product) for unit in units)
+        for unit, function in zip(units, self.compiler._link([unit.product for unit in units])):
+            unit.product = function
+        return float(cost)
 
     def run(self, number: int, call: Call, conditions: Conditions, timeout: float, afresh: bool) -> Reply:
-        if afresh:
+        if afresh:  # in a fork that has run nothing else
             self._runner.stop()
         if self.compiler.device != "cpu":  # an open device doesn't survive a fork
             observation = self._observe(number, call, conditions)
-            return Reply(observation, spoils_worker=not observation.returned and not self._device_works())
+            return Reply(observation, spoils_worker=not observation.returned and not device_works(self.compiler))
         if self._hangs >= _MOST_HANGS_IN_A_PACK and not afresh:
             return Reply(KEPT_HANGING)
         observation = self._runner.ask(timeout, number, call, conditions)
         self._hangs += observation.outcome is Outcome.HUNG
         return Reply(observation)
 
-    def export_publicly(self, number: int, example: Call, mode: Mode) -> None:
-        self._pieces.pop(number, None)
-        model, route = self._model(example), self.compiler._route(mode)
+    def export_publicly(self, number: int, example: Call) -> None:
+        self._units.pop(number, None)
+        model, route = self._model(example), self.compiler._route(mode_of(example))
         self._scope = self.compiler._enter_route(route, model.module(), model.inputs(self.compiler.place))
         self._scope["program"] = eval(route.export, self._scope)
-        self._pieces[number] = _Piece(model, route.compile)
+        self._units[number] = _Unit(model, route.compile)
 
     def compile_publicly(self, number: int) -> None:
-        if piece := self._pieces.pop(number, None):
-            piece.product = eval(piece.product, self._scope)
-            self._pieces[number] = piece
+        if unit := self._units.pop(number, None):
+            unit.product = eval(unit.product, self._scope)
+            self._units[number] = unit
 
     def run_here(self, number: int, call: Call, conditions: Conditions) -> Reply | None:
-        return Reply(self._observe(number, call, conditions)) if number in self._pieces else None
+        return Reply(self._observe(number, call, conditions)) if number in self._units else None
 
-    def listing(self, example: Call, mode: Mode, lowered: bool) -> Listing:
-        self.export(-1, example, mode)
-        return self.compiler._listing(self._pieces.pop(-1).product, lowered)
-
-    def _device_works(self) -> bool:
-        with suppress(Exception):
-            return bool(self.compiler.place(torch.ones(1)).cpu())
-        return False
+    def listing(self, example: Call, lowered: bool) -> Listing:
+        self.export(-1, example)
+        return self.compiler._listing(self._units.pop(-1).product, lowered)
 
     def _model(self, example: Call) -> Model:
         return Model(example, not self.compiler._has_layouts, self.compiler.device)
 
     def _observe(self, number: int, call: Call, conditions: Conditions) -> Observation:
-        target = _Compiled(self.compiler, self._pieces[number])
+        target = _Compiled(self.compiler, self._units[number])
         process.fill_fresh_memory(conditions.garbage)
         observation = observe(target, call, conditions)
         return target.failure or observation
 
 
-# A worker has one target.
-_opened: list[Workshop] = []
+# The one of this process.
+_worker: CompileWorker | None = None
 
 
-def open_workshop(target: Target, name: str, setup: tuple[str, ...]) -> CompilerFacts:
+def start(target: Target, name: str) -> None:
+    """Load all that compiling needs, before workers are forked from this process."""
+    global _worker
     assert isinstance(target, Compiler)
     internals.keep_quiet()
+    scratch = Scratch()
     try:
         target._warm_up()
     except Exception as error:
+        _require_room(scratch)
         cause = diagnostics.summary(error, "")
-        remedy = " Check that the C++ compiler works, or name another in CXX." * name.startswith("inductor")
+        remedy = " Check that the C++ compiler works, or name another in CXX." if name.startswith("inductor") else ""
         raise TorchparityError(f"The target {name} cannot compile even x + 1: {cause}.{remedy}") from error
-    _opened[:] = [Workshop(target, Scratch())]
-    return target._facts(requirements.versions(name.partition(":")[0]), setup)
+    _worker = CompileWorker(target, scratch)
 
 
 def take_step(step: Step) -> Any:
-    (workshop,) = _opened
+    assert _worker is not None
     process.fill_fresh_memory(0)  # a script's compiler would not find this pattern in its memory either
     with suppress(OSError):
         os.ftruncate(2, 0)
     try:
-        return getattr(workshop, step.name)(*step.arguments)
+        return getattr(_worker, step.name)(*step.arguments)
     except Exception as error:
-        return _failure(error, workshop.compiler)
+        _require_room(_worker.scratch)
+        return _failure(error, _worker.compiler)
+
+
+def _require_room(scratch: Scratch) -> None:
+    """A compiler that cannot write its files fails in many ways, and none is its fault."""
+    if shutil.disk_usage(scratch.path).free < _LEAST_FREE_BYTES:
+        raise temporary_folder_error(os.strerror(errno.ENOSPC))

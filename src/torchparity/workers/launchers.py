@@ -95,18 +95,27 @@ class ForkServer:
             return False  # a worker will die the same way, and its output is kept
 
     def start(self, channel: Connection, theirs: int, answers: int, log: int) -> None:
-        self._control.send("start")
-        self._control.recv()
+        self._ask("start")
         with socket.socket(fileno=os.dup(self._control.fileno())) as carrier:
             socket.send_fds(carrier, [b"."], [theirs, answers, log])
 
     def status(self) -> int | None:
-        self._control.send("status")
-        status: int | None = self._control.recv()
-        return status
+        return self._ask("status")
 
     def kill(self) -> None:
-        self._control.send("kill")
+        with suppress(OSError):  # a dead server's worker has died with it
+            self._control.send("kill")
+
+    def _ask(self, request: str) -> int | None:
+        try:
+            self._control.send(request)
+            answer: int | None = self._control.recv()
+        except (EOFError, OSError):
+            raise TorchparityError(
+                "The process that starts the workers was killed, perhaps for lack of memory. "
+                "--resume goes on from here, and a lower --jobs needs less."
+            ) from None
+        return answer
 
     def close(self) -> None:
         self._control.close()
@@ -122,7 +131,7 @@ def _run_server(recipe: Recipe, preload: bool, control: Connection) -> NoReturn:
         os.dup2(quiet, 1)
         os.dup2(quiet, 2)
         loaded = worker.load(recipe) if preload else None
-        on_device = isinstance(loaded, tuple) and loaded[1].is_accelerator
+        on_device = isinstance(loaded, tuple) and loaded[1].has_own_memory
         control.send(not on_device and _can_fork())
         gc.freeze()  # a collection in a worker would copy every page that it looks at
         child, status = 0, None
@@ -153,7 +162,7 @@ def _fork_worker(recipe: Recipe, loaded: worker.Loaded | None, control: Connecti
             os.dup2(log, 2)
             worker.serve(recipe, loaded, Connection(channel), answers)
         except SystemExit as request:
-            os._exit(request.code if isinstance(request.code, int) else 1)
+            os._exit(request.code if isinstance(request.code, int) else int(request.code is not None))
         except BaseException:
             traceback.print_exc()
         finally:

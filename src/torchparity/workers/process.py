@@ -15,6 +15,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from torchparity.files import writing_temporary_files
+
+_LARGEST_LOG, _TAIL = 1 << 20, 2000
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
 
@@ -69,29 +72,30 @@ def channel_pair() -> tuple[Connection, int]:
     return Connection(ours.detach()), theirs.detach()
 
 
-def scratch_file(in_memory: bool = False) -> int:
-    """A nameless file that is written only at its end, so that another process can empty it."""
-    if in_memory and hasattr(os, "memfd_create"):
+def scratch_file() -> int:
+    """A nameless file, on Linux in memory. It is written only at its end, so that another process can empty it."""
+    if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("torchparity")
     else:
-        descriptor, name = tempfile.mkstemp(prefix="torchparity-")
+        with writing_temporary_files():
+            descriptor, name = tempfile.mkstemp(prefix="torchparity-")
         os.unlink(name)
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
     return descriptor
 
 
+def cap_log(descriptor: int) -> None:
+    """Keep only the end of a log that has grown large, so that a talkative target fills neither disk nor memory."""
+    if (size := os.fstat(descriptor).st_size) > _LARGEST_LOG:
+        end = os.pread(descriptor, _TAIL, size - _TAIL)
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, end)
+
+
 def tail(descriptor: int, lines: int = 6) -> str:
     size = os.fstat(descriptor).st_size
-    text = os.pread(descriptor, 2000, max(size - 2000, 0)).decode(errors="replace")
+    text = os.pread(descriptor, _TAIL, max(size - _TAIL, 0)).decode(errors="replace")
     return "\n".join(text.strip().splitlines()[-lines:])
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    with suppress(ValueError):
-        return f"killed by {signal.Signals(-code).name}"
-    return f"killed by signal {-code}"
 
 
 # Python 3.10 has no StrEnum. Only another interpreter's worker can be that old.

@@ -12,7 +12,8 @@ from typing import Any
 
 from torchparity.calls import elements
 from torchparity.calls.call import Call
-from torchparity.errors import TorchparityError
+from torchparity.errors import TorchparityError, describe_exit
+from torchparity.files import require_temporary_space
 from torchparity.judge.observation import Conditions, Observation, Outcome, Snapshot
 from torchparity.judge.observe import observe
 from torchparity.targets.dtensor import OneRank, join_mesh
@@ -66,6 +67,7 @@ class _Group:
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
         self._channels: list[Connection] = []
         self._processes = []
+        require_temporary_space()  # ranks that cannot write their store would wait for each other for ever
         with tempfile.TemporaryDirectory(prefix="torchparity-") as folder:
             for rank in range(math.prod(shape)):
                 ours, theirs = context.Pipe()
@@ -127,7 +129,7 @@ class _Group:
                 arrived |= {rank: channel.recv()} if channel in ready else {}
             except (EOFError, OSError):
                 self._processes[rank].join()
-                ending = process.describe_exit(self._processes[rank].exitcode)
+                ending = describe_exit(self._processes[rank].exitcode)
                 raise _Lost(Observation(Outcome.DIED, f"a rank {ending}", log=process.tail(2))) from None
         return arrived
 

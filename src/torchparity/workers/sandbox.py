@@ -2,12 +2,13 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from torchparity.calls.call import Call
-from torchparity.errors import TorchparityError
+from torchparity.errors import TorchparityError, describe_exit
 from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
 from torchparity.targets.loading import TargetFacts
 from torchparity.workers import process
@@ -18,60 +19,65 @@ from torchparity.workers.worker import Recipe
 _POLL_SECONDS = 0.05
 
 
+# What a worker does with each item: call a function on it, or observe it, a call, under these conditions.
+Work = Callable[[Any], Any] | Conditions
+
+
 class Sandbox:
     def __init__(self, recipe: Recipe, timeout: float, remember: bool = False) -> None:
         self.timeout = timeout
         self._name = recipe.target
         self._launcher = new_launcher(recipe)
-        self._answers, self._log = process.scratch_file(in_memory=True), process.scratch_file()
+        self._answers, self._log = process.scratch_file(), process.scratch_file()
         self._channel: Connection | None = None
-        self._used, self._submitted = False, 0
+        self._used = False
         # The calls that the present worker has run, if `remember` is set.
         self.history: list[Call] = []
         self._remember = remember
         self.facts = self._start()
 
     def observe(self, calls: list[Call], conditions: Conditions = USUAL) -> list[Observation]:
-        return self.run("observe", calls, conditions)
+        return self.run(calls, conditions)
 
-    def run(self, job: str, items: list[Any], option: Any = None) -> list[Any]:
+    def run(self, items: list[Any], work: Work) -> list[Any]:
         """One answer for each item. That of an item which killed the worker is an Observation that says so."""
         answers: list[Any] = []
         while len(answers) < len(items):
             is_first = not self._used
-            batch = self.run_until_lost(job, items[len(answers) :], option)
+            batch = self.run_until_lost(items[len(answers) :], work)
             died = isinstance(batch[-1], Observation) and batch[-1].outcome is Outcome.DIED
             # An earlier call may have corrupted the heap, so a death counts only in a worker that ran nothing else.
             answers += batch[:-1] if died and not (is_first and len(batch) == 1) else batch
         return answers
 
-    def run_until_lost(self, job: str, items: list[Any], option: Any = None) -> list[Any]:
-        """Like `run`, but all in one worker: the answers stop with the one that cost it."""
-        self.submit(job, items, option)
-        return self.collect()
+    def run_until_lost(self, items: list[Any], work: Work, meanwhile: Callable[[], object] = bool) -> list[Any]:
+        """Like `run`, but all in one worker: the answers stop with the one that cost it.
 
-    def submit(self, job: str, items: list[Any], option: Any = None) -> None:
-        """The first half of `run_until_lost`, for a caller that has something else to do meanwhile."""
+        `meanwhile` is called while the worker is busy.
+        """
         if self._channel is None:
             self._start()
         assert self._channel is not None
-        self._used, self._submitted = True, len(items)
-        if self._remember and job == "observe":
+        self._used = True
+        if self._remember and isinstance(work, Conditions):
             self.history += items
         if os.fstat(self._log).st_size:
             os.ftruncate(self._log, 0)
-        with suppress(OSError):  # `collect` finds out how the worker died
-            self._channel.send((job, items, option))
-
-    def collect(self) -> list[Any]:
-        assert self._channel is not None
+        with suppress(OSError):  # the reply shows how the worker died
+            self._channel.send((items, work))
+        try:
+            meanwhile()
+        except BaseException:
+            self._stop()  # or the next request would get these answers
+            raise
         reply = self._await_reply(self._channel, self.timeout)
         answers = take_answers(self._answers)
         if reply is not True:
             self._stop()
+        if isinstance(reply, TorchparityError):
+            raise reply
         if isinstance(reply, Observation):
-            answers[self._submitted - 1 :] = []  # if it died after the last answer, that case is the suspect
-            answers.append(reply)
+            answers[len(items) - 1 :] = [reply]  # if it died after the last answer, that item is the suspect
         return answers
 
     def refresh(self) -> None:
@@ -103,11 +109,14 @@ class Sandbox:
         if self._channel is not None:
             self._launcher.kill()
             self._channel.close()
-        self._channel, self._used, self.history = None, False, []
+        if self._used:  # a new list: those who hold the old one may still replay it
+            self.history = []
+        self._channel, self._used = None, False
 
     def _await_reply(self, channel: Connection, timeout: float) -> Any:
         progress, deadline = 0, time.monotonic() + timeout
         while not channel.poll(_POLL_SECONDS):
+            process.cap_log(self._log)
             if self._launcher.status() is not None and not channel.poll():
                 return self._death()  # a child of the worker keeps the channel open
             if (size := os.fstat(self._answers).st_size) != progress:
@@ -123,5 +132,5 @@ class Sandbox:
         deadline = time.monotonic() + 5
         while (status := self._launcher.status()) is None and time.monotonic() < deadline:
             time.sleep(0.0005)
-        ending = "closed its channel" if status is None else process.describe_exit(status)
+        ending = "closed its channel" if status is None else describe_exit(status)
         return Observation(Outcome.DIED, ending, log=process.tail(self._log))

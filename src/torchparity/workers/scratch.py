@@ -6,15 +6,18 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from torchparity.files import writing_temporary_files
+
 # Workers are killed and cannot tidy up. This waits until the last of them has closed the pipe.
-_JANITOR = 'read -r _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }'
+_CLEANER = 'read -r _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }'
 
 
 class Scratch:
     def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="torchparity-"))
-        self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, "janitor", str(self.path)],
+        with writing_temporary_files():
+            self.path = Path(tempfile.mkdtemp(prefix="torchparity-"))
+        self._cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEANER, "cleaner", str(self.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -3,10 +3,10 @@
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -15,19 +15,21 @@ from torchparity.calls.signature import signature
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Conditions, Observation, Outcome
 from torchparity.judge.observe import observe
-from torchparity.sources.backward import backward_calls
-from torchparity.sources.siblings import stem
 from torchparity.targets.base import Target
-from torchparity.targets.interpreter import PREFIX
 from torchparity.targets.loading import TargetFacts, load_target
 from torchparity.workers import process
 from torchparity.workers.answers import append_answer
 
 Loaded = tuple[Target, TargetFacts] | TorchparityError
 
+# The one target of this process, once it serves.
+_target = Target()
+
 
 @dataclass(frozen=True)
 class Recipe:
+    """What a worker loads."""
+
     target: str
     imports: tuple[str, ...] = ()
     # Bytes that the worker may grow by.
@@ -38,37 +40,43 @@ def load(recipe: Recipe) -> Loaded:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     try:
-        if not recipe.target.startswith(PREFIX):
-            return load_target(recipe.target, recipe.imports)
-        target, facts = load_target("torchparity.targets.python:OtherPython", recipe.imports)
-        return target, replace(facts, name=recipe.target)
+        target, facts = load_target(recipe.target, recipe.imports)
+        if facts.compiler:
+            from torchparity.workers import compile_worker  # other targets needn't import it
+
+            compile_worker.start(target, facts.name)
     except TorchparityError as error:
         return TorchparityError(str(error))
+    return target, facts
 
 
-def _observe(target: Target, call: Call, conditions: Conditions) -> Observation:
-    observation = observe(target, call, conditions)
-    if not observation.returned and target.device not in ("cpu", "meta") and not _is_alive(target):
-        # After a device-side assert every later call fails too. The case is a refusal, and the worker is spent.
-        raise _Spent(observation._replace(outcome=Outcome.RAISED))
+class _LastAnswer(Exception):
+    """Carries an answer after which the worker can serve no other call."""
+
+
+def _observe_here(call: Call, conditions: Conditions) -> Observation:
+    observation = observe(_target, call, conditions)
+    if not observation.returned and _target.device not in ("cpu", "meta") and not device_works(_target):
+        # After a device-side assert every later call fails too. The case counts as a refusal.
+        raise _LastAnswer(observation._replace(outcome=Outcome.RAISED))
     return observation
 
 
-def _observer_on_ranks(recipe: Recipe) -> Callable[[Target, Call, Conditions], Observation]:
+def _observer_on_ranks(recipe: Recipe) -> Callable[[Call, Conditions], Observation]:
     from torchparity.workers.ranks import Ranks  # imports DTensor
 
     ranks = Ranks(partial(load, recipe))
 
-    def observe_on_ranks(target: Target, call: Call, conditions: Conditions) -> Observation:
+    def observe_on_ranks(call: Call, conditions: Conditions) -> Observation:
         observation = ranks.observe(call, conditions)
-        if observation.fatal:  # as if the worker itself were lost, which is what the rest of the engine expects
-            raise _Spent(observation)
+        if observation.fatal:  # as if the worker itself were lost, which is what callers expect of a crash
+            raise _LastAnswer(observation)
         return observation
 
     return observe_on_ranks
 
 
-def _is_alive(target: Target) -> bool:
+def device_works(target: Target) -> bool:
     try:
         target.place(torch.ones(1)).cpu()
     except Exception:
@@ -76,57 +84,48 @@ def _is_alive(target: Target) -> bool:
     return True
 
 
-class _Spent(Exception):
-    """Carries the worker's last answer."""
-
-
-def _backward(target: Target, forward: Call, wanted: str) -> list[Call]:
-    return backward_calls(forward, lambda op: stem(op) == wanted)[:1]
-
-
-def _supports(target: Target, op: str, _: None) -> bool:
+def supports(op: str) -> bool:
     try:
-        return bool(target.supports(signature(op).operator))
+        return bool(_target.supports(signature(op).operator))
     except NotImplementedError:
         return False
 
 
-def _call(target: Target, item: Any, function: Callable[[Any], Any]) -> Any:
-    """For work that isn't a case, but needs the worker's imports or its isolation."""
-    return function(item)
-
-
-_JOBS: dict[str, Any] = {"call": _call, "observe": _observe, "backward": _backward, "supports": _supports}
-
-
 def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: int) -> NoReturn:
-    """Say which target this is, then do jobs. After each, send whether the worker can take another."""
+    """Send the target's facts, then serve requests. After each, send whether the worker can take another.
+
+    A request is a list of items and either a function to call on each, or the conditions to observe each under.
+    """
+    global _target
     process.become_disposable()
     process.tune_memory()
     loaded = loaded or load(recipe)
     if isinstance(loaded, TorchparityError):
         channel.send(loaded)
         os._exit(0)
-    target, facts = loaded
+    _target, facts = loaded
     channel.send(facts)
-    jobs = _JOBS | {"observe": _observer_on_ranks(recipe)} if facts.on_ranks else _JOBS
+    observer = _observer_on_ranks(recipe) if facts.has_placements else _observe_here
     if recipe.memory:
         process.limit_memory(recipe.memory)
     while True:
         process.fill_fresh_memory(0)  # or each read of a long message would fill a buffer for all the rest of it
         try:
-            job, items, option = channel.recv()
+            items, work = channel.recv()
         except (EOFError, OSError):
             os._exit(0)
-        conditions = option if isinstance(option, Conditions) else Conditions()
+        conditions = work if isinstance(work, Conditions) else Conditions()
         torch.set_default_dtype(torch.float64 if conditions.wide else torch.float32)
         process.fill_fresh_memory(conditions.garbage)
         try:
             for item in items:
-                append_answer(answers, jobs[job](target, item, option))
-        except _Spent as spent:
-            append_answer(answers, spent.args[0])
+                append_answer(answers, observer(item, work) if work is conditions else work(item))
+        except _LastAnswer as last:
+            append_answer(answers, last.args[0])
             channel.send(False)
+            os._exit(0)
+        except TorchparityError as error:
+            channel.send(error)
             os._exit(0)
         channel.send(True)
 

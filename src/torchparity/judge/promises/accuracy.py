@@ -63,5 +63,6 @@ def weights_cancel(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
         return torch.tensor(False)
     used = weights[targets[targets != comparison.call.get("ignore_index")].long()]
     error = len(used) * DTYPES[comparison.call.get("weight").dtype].eps * used.abs().sum()
-    cancels: torch.Tensor = (used.sum().abs() <= error) & (used < 0).any() & (used > 0).any()
-    return cancels & (used.sum().abs() <= used.abs().sum() / 16)
+    is_small = used.sum().abs() <= torch.minimum(error, used.abs().sum() / 16)
+    cancels: torch.Tensor = is_small & (used < 0).any() & (used > 0).any()
+    return cancels

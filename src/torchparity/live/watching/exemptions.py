@@ -7,34 +7,37 @@ import torch
 
 from torchparity.calls import torch_internals
 from torchparity.calls.signature import signature
-from torchparity.planning.filling import why_never_run
+from torchparity.reasons import Reason
+from torchparity.sources.excluded import Exclusion, why_never_run
 
-CPU_CANNOT = "the CPU cannot repeat it"
-RANDOM = "its values are random, so only shapes and dtypes were compared"
-# Not worth a line in a report: nothing is computed.
-SILENT = "it computes nothing"
 _UNINITIALISED = ("empty", "empty_*", "new_empty*")
 _MAY_USE_TF32 = ("*conv*", "*mm", "*mm_*", "matmul", "linear", "*rnn*", "*attention*")
 
 
 @cache
-def why_not_repeated(op: str) -> str | None:
+def computes_nothing(op: str) -> bool:
+    """Such a call is not worth a line in a report."""
     facts = signature(op)
-    if reason := why_never_run(op):
-        return f"{CPU_CANNOT}: {reason}" if "vendor" in reason or "sparse" in reason or "c10d" in op else SILENT
-    if "inplace_view" in facts.tags or any(fnmatchcase(facts.family, glob) for glob in _UNINITIALISED):
-        return SILENT
+    if exclusion := why_never_run(op):
+        return exclusion in (Exclusion.SIDE_EFFECTS, Exclusion.BOOKKEEPING)
+    is_uninitialised = any(fnmatchcase(facts.family, glob) for glob in _UNINITIALISED)
+    return "inplace_view" in facts.tags or is_uninitialised or ("as_strided" in op and facts.is_view)
+
+
+@cache
+def _why_the_cpu_cannot(op: str) -> str | None:
+    facts = signature(op)
     if "as_strided" in op:
-        return SILENT if facts.is_view else f"{CPU_CANNOT}: it reads storage outside its tensors"
-    if not torch_internals.schema_of(facts.operator).returns and not any(p.written for p in facts.parameters):
-        return f"{CPU_CANNOT}: it has only side effects"
-    return None
+        return "it reads storage outside its tensors"
+    has_results = torch_internals.schema_of(facts.operator).returns or any(p.written for p in facts.parameters)
+    return why_never_run(op) or (None if has_results else "it has only side effects")
 
 
-def why_not_comparable(op: str, device: torch.device, tensors: list[torch.Tensor]) -> str | None:
-    for tensor in tensors:
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            return f"{CPU_CANNOT}: it takes a sparse, nested or quantised tensor"
+def why_not_compared(op: str, device: torch.device, tensors: list[torch.Tensor]) -> str | None:
+    if why := _why_the_cpu_cannot(op):
+        return Reason.CPU_CANNOT_REPEAT.format(why)
+    if any(tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized for tensor in tensors):
+        return Reason.CPU_CANNOT_REPEAT.format("it takes a sparse, nested or quantised tensor")
     return why_imprecise(op, device.type, tensors[0].dtype) if tensors else None
 
 
@@ -50,4 +53,4 @@ def why_imprecise(op: str, device_type: str, dtype: torch.dtype) -> str | None:
         is_on = backend.allow_tf32
     except RuntimeError:  # the program used the newer setting, which exists to choose TF32
         is_on = True
-    return "TF32 is on" if is_on else None
+    return Reason.TF32 if is_on else None

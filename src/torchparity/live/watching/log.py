@@ -5,11 +5,13 @@ import os
 import pickle
 import time
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from torchparity.files import write_atomically
 from torchparity.live.launch import writing_to
+from torchparity.reasons import Reason
 from torchparity.results import Counts, Finding, Results
 
 STACK_SUFFIX = ".stack.txt"
@@ -21,19 +23,23 @@ _MOST_REASONS = 8
 class Log:
     def __init__(self, target: str | None, torch: str) -> None:
         self.results = Results(target or "", torch, 0, "watch")
+        # The real values that scripts load, by path in the output folder. They are no part of the results.
+        self.private_files: dict[str, bytes] = {}
 
     def count(self, op: str, status: str, reason: str = "") -> None:
         counts = self.results.ops.get(op) or self.results.ops.setdefault(op, Counts())
-        counts.cases += 1
-        setattr(counts, status, getattr(counts, status) + 1)
+        counts.add(status, reason if len(counts.not_checked) < _MOST_REASONS else reason.partition(":")[0])
         counts.compared += status == "passed"
-        if reason:  # an error's words may differ from call to call
-            is_listed = reason in counts.not_checked or len(counts.not_checked) < _MOST_REASONS
-            counts.not_checked[reason if is_listed else reason.partition(":")[0]] += 1
 
-    def found(self, finding: Finding) -> None:
+    def found(self, finding: Finding, private_files: Mapping[str, bytes]) -> None:
         self.results.findings.append(finding)
+        self.private_files |= private_files
         self.count(finding.op, "failed")
+
+    def fail(self, op: str, why: str) -> None:
+        """torchparity could not decide about a call, so the run has no verdict."""
+        self.results.internal_errors.setdefault(op, why)
+        self.count(op, "skipped", Reason.OUR_BUG)
 
     def enter(self, op: str, sites: tuple[str, ...]) -> None:
         """The operator is about to run."""
@@ -51,7 +57,7 @@ class SpooledLog(Log):
         os.register_at_fork(after_in_child=self._begin)
 
     def _begin(self) -> None:
-        self.results.ops, self.results.findings = {}, []
+        self.results.ops, self.results.findings, self.private_files = {}, [], {}
         self._name, self._saved, self._found = f"{os.getpid()}-{uuid.uuid4().hex}", 0.0, 0.0
         self._mark: mmap.mmap | None = None
 
@@ -60,15 +66,19 @@ class SpooledLog(Log):
         if self.results.ops[op].cases == 1 or time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES:
             self.save()
 
-    def found(self, finding: Finding) -> None:
+    def found(self, finding: Finding, private_files: Mapping[str, bytes]) -> None:
         self._found = time.time()
-        super().found(finding)
+        super().found(finding, private_files)
+        self.save()
+
+    def fail(self, op: str, why: str) -> None:
+        super().fail(op, why)
         self.save()
 
     def save(self) -> None:
-        self._saved = time.monotonic()
+        self._saved, seen = time.monotonic(), (self._found, self.results, self.private_files)
         with writing_to(self._spool), suppress(RuntimeError):  # another thread is counting
-            write_atomically(self._spool / f"{self._name}.results", pickle.dumps((self._found, self.results)))
+            write_atomically(self._spool / f"{self._name}.results", pickle.dumps(seen))
 
     def enter(self, op: str, sites: tuple[str, ...]) -> None:
         if self._mark is None:
@@ -85,20 +95,22 @@ class SpooledLog(Log):
             self._mark[0] = 0
 
 
-def gather(spool: Path) -> Results | None:
-    """The results of all processes, with the findings in the order in which they were made."""
+def gather(spool: Path) -> Log | None:
+    """The logs of all processes, with the findings in the order in which they were made."""
     parts = sorted((pickle.loads(path.read_bytes()) for path in spool.glob("*.results")), key=lambda part: part[0])
     if not parts:
         return None
-    whole = Results(next((part.target for _, part in parts if part.target), ""), parts[0][1].torch, 0, "watch")
-    for _, part in parts:
+    log = Log(next((part.target for _, part, _ in parts if part.target), ""), parts[0][1].torch)
+    whole = log.results
+    for _, part, private_files in parts:
+        log.private_files = private_files | log.private_files
         whole.findings += [new for new in part.findings if all(new.id != old.id for old in whole.findings)]
         whole.internal_errors |= part.internal_errors
         for op, counts in part.ops.items():
             total = whole.ops.setdefault(op, Counts())
             for name in ("cases", "passed", "failed", "unsupported", "skipped", "compared", "not_checked"):
                 setattr(total, name, getattr(total, name) + getattr(counts, name))
-    return whole
+    return log
 
 
 def interrupted_calls(spool: Path) -> list[str]:

@@ -4,7 +4,9 @@ import os
 
 from torchparity.errors import TorchparityError
 from torchparity.targets.importing import is_file
-from torchparity.targets.interpreter import PREFIX
+from torchparity.targets.names import needs_its_own_process
+
+LANE = "torchparity.live.watching.lane"
 
 
 def anchored(name: str) -> str:
@@ -14,7 +16,7 @@ def anchored(name: str) -> str:
 def anchored_target(target: str | None) -> str | None:
     if target is None:
         return None
-    if target.startswith(PREFIX):
+    if needs_its_own_process(target):
         raise unwatchable(target)
     source, colon, attribute = target.rpartition(":")
     return anchored(source) + colon + attribute

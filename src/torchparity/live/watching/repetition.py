@@ -16,8 +16,6 @@ from torchparity.live.sketches import empty_call
 from torchparity.live.watching.twins import Scratch, copies, leaves, with_tensors
 from torchparity.targets.base import Target
 
-# The judge makes some twenty copies of a call, in float64.
-MOST_JUDGED_BYTES = 64 << 20
 # Batch norm writes to these, although its schema doesn't say so.
 _WRITTEN_ANYWAY = ("running_mean", "running_var")
 CPU = torch.device("cpu")
@@ -50,14 +48,13 @@ class Repetition:
         parameters = signature(op).parameters
         written = [slot for slot in tensors if (p := parameters[slot[0]]).written or p.name in _WRITTEN_ANYWAY]
         self._written, self._looked_at = written, list(tensors) if thorough else written
-        self.is_small = sum(tensor.nbytes for tensor in tensors.values()) <= MOST_JUDGED_BYTES
+        self.size_in_bytes = sum(tensor.nbytes for tensor in tensors.values())
         scratch.release()
-        self._before = self._copies(written) if self.is_small else {}
+        self._before = self._copies(written)
         on_host = [s for s in tensors if stays_on_host(Call(op, ()), s)] if target and target.device != "cpu" else []
         with self._context():
-            self._twins = self._copies([slot for slot in tensors if slot not in on_host], target) | self._copies(
-                on_host
-            )
+            placed = self._copies([slot for slot in tensors if slot not in on_host], target)
+        self._twins = placed | self._copies(on_host)
         # An `out=` argument may be resized.
         self._layouts = {slot: (tensors[slot].shape, tensors[slot].stride()) for slot in written}
 
@@ -109,14 +106,14 @@ class Repetition:
         return max((screen.eps_of(item.dtype) for item in involved if isinstance(item, torch.Tensor)), default=0)
 
     def inputs_on_cpu(self) -> dict[Slot, torch.Tensor]:
-        """As they were before the call, apart from those that a large call wrote to."""
+        """As they were before the call."""
         return (self._tensors if self._target else self._twins) | self._before
 
     def arguments_on_cpu(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return with_tensors(self.op, self._args, self._kwargs, self.inputs_on_cpu(), CPU)
 
     def call(self) -> Call:
-        """With its real values. Only for a small one."""
+        """With its real values."""
         call, inputs = empty_call(self.op, self._args, self._kwargs), self.inputs_on_cpu()
         changes = {}
         for slot, spec in call.tensors():
@@ -127,7 +124,7 @@ class Repetition:
             stored = torch_internals.negative_view(stored) if spec.neg else stored
             data = elements.to_bytes(stored[tuple(map(slice, spec.stored_shape))])
             changes[slot] = spec.with_data(data or elements.encode([1], spec.dtype))
-        return call.replace_all(changes)
+        return call.replace_all(changes)._replace(private=True)
 
     def observation(self, side: Side) -> Observation:
         """Without strides and aliasing, which are not watched."""

@@ -4,37 +4,45 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchparity.live.watching.log import STACK_SUFFIX
+from torchparity.live.watching.log import STACK_SUFFIX, Log
+from torchparity.live.watching.privacy import remove_folders
 from torchparity.reports.folder import OutputFolder
+from torchparity.reports.wording import count
 from torchparity.results import Finding, Results
 
 _INDENT = " " * 9
 
 
-def report(results: Results, folder: OutputFolder | None) -> None:
+def report(log: Log, folder: OutputFolder | None) -> None:
     """To stderr, since stdout is the program's."""
+    results, private_files, path = log.results, log.private_files, folder.path if folder else None
+    remove_folders(results, path)
     results.ops = dict(sorted(results.ops.items()))
-    path = folder.path if folder else None
     lines = [line for finding in results.findings for line in _describe(finding, results, path)]
+    lines += [f"Your tensors' real values are in {path / name}. Don't share it." for name in private_files if path]
     lines += _not_compared(results)
-    if results.internal_errors:
-        lines.append(f"Our own bug: torchparity failed on {', '.join(results.internal_errors)}; please report it")
+    lines += [f"torchparity failed on {op}: {why.splitlines()[-1]}" for op, why in results.internal_errors.items()]
     compared = [counts.passed + counts.failed for counts in results.ops.values() if counts.passed or counts.failed]
     if compared:
-        outcome = "Found a difference" if results.findings else "No difference"
-        lines.append(f"{outcome} in {sum(compared):,} calls of {len(compared):,} operators on {results.target}")
+        outcome = (
+            "Found a difference" if results.findings else "No verdict" if results.internal_errors else "No difference"
+        )
+        lines.append(
+            f"{outcome} in {count(sum(compared), 'call')} of {count(len(compared), 'operator')} on {results.target}"
+        )
     for line in lines:  # a target's words must not reach the terminal as escape codes
         print("".join(character if character.isprintable() else " " for character in line), file=sys.stderr)
     if folder:
         for finding in results.findings:
             folder.write_script(finding)
+        for name, content in private_files.items():
+            folder.write_private(name, content)
         folder.write_results(results)
 
 
 def _describe(finding: Finding, results: Results, folder: Path | None) -> Iterator[str]:
-    yield f"{finding.severity:{len(_INDENT)}}{finding.op}  {finding.kind}" + "".join(
-        f"  at {s}" for s in finding.sites[:1]
-    )
+    site = f"  at {finding.sites[0]}" if finding.sites else ""
+    yield f"{finding.severity:{len(_INDENT)}}{finding.op}  {finding.kind}{site}"
     details = [finding.call, f"cpu  {finding.expected}", f"{results.target}  {finding.actual}", finding.trigger]
     details += [str(folder / finding.repro)] if folder else []
     yield from (_INDENT + line for line in [*details, *finding.attachments[STACK_SUFFIX].splitlines()])

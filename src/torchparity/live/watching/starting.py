@@ -53,4 +53,4 @@ def watch(
             log.results.complete = True
         finally:
             log.results.seconds = time.monotonic() - started
-            report(log.results, folder)
+            report(log, folder)

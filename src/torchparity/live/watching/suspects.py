@@ -3,29 +3,40 @@
 import os
 import sys
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
+from torchparity.calls.call import Call
 from torchparity.errors import TorchparityError
+from torchparity.judge.observation import Observation
+from torchparity.judge.verdict import PASSED, Verdict
+from torchparity.live.watching.naming import LANE
 from torchparity.results import Finding
 from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
 from torchparity.sources.catalogue import GivenSeeds
-
-LANE = "torchparity.live.watching.lane"
+from torchparity.sources.recording import Entry
 
 
 class Suspect(NamedTuple):
+    """A call whose two results differ by more than the quick screen allows."""
+
+    # With its real values, and what the CPU and the other side did.
+    call: Call
+    expected: Observation
+    actual: Observation
     # As a recording would have it.
-    sketch: dict[str, Any]
-    # The Call with its real values, and the Observations of both sides. None if they are too large to send.
-    evidence: tuple[Any, ...] | None
+    entry: Entry
+    # The custom operators that it involves.
     custom: tuple[GivenSeeds, ...]
 
 
 class Ruling(NamedTuple):
     finding: Finding | None = None
-    # Why there is neither a finding nor a pass.
-    undecided: str = ""
+    # The file of real values that the finding's script loads, by its path in the output folder.
+    private_files: Mapping[str, bytes] = {}
+    # If there is no finding.
+    verdict: Verdict = PASSED
 
 
 class Examiner:

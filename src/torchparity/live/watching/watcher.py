@@ -4,7 +4,6 @@ import math
 import threading
 import traceback
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -19,30 +18,28 @@ from torchparity.calls.signature import signature
 from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
 from torchparity.judge import screen
-from torchparity.live.provenance import Provenance
+from torchparity.judge.verdict import Status
+from torchparity.live.provenance import Forward, Provenance
 from torchparity.live.sketches import name_of, sketch, tensors_of
-from torchparity.live.stacks import Stack
+from torchparity.live.stacks import Stack, Stacks
 from torchparity.live.torch_internals import without_function_modes
 from torchparity.live.watching import exemptions
-from torchparity.live.watching.exemptions import CPU_CANNOT, RANDOM, SILENT
 from torchparity.live.watching.log import STACK_SUFFIX, Log
 from torchparity.live.watching.naming import unwatchable
 from torchparity.live.watching.providers import providers
-from torchparity.live.watching.repetition import CPU, Repetition, Side, describe_error
-from torchparity.live.watching.suspects import Examiner, Suspect
+from torchparity.live.watching.repetition import CPU, Repetition, Side
+from torchparity.live.watching.suspects import Examiner, Ruling, Suspect
 from torchparity.live.watching.twins import Scratch, leaves
-from torchparity.results import Finding
+from torchparity.reasons import Reason
 from torchparity.settings import Settings
-from torchparity.sources.schemas import describe_if_defined
+from torchparity.sources.given import describe_if_defined
 from torchparity.targets.base import Target
 from torchparity.targets.loading import load_target
 
 # Views, and whether read-only inputs stay as they were, are checked up to this size and in an operator's first calls.
 _THOROUGH_BYTES, _THOROUGH_CALLS = 1 << 20, 4
-# After this many legal differences of one sort, the judge sees only the 8th, the 16th and so on.
-_ALWAYS_JUDGED = 4
-_LEGAL_BEFORE = "it differs as it did before, when that was legal"
-_UNSUPPORTED = "the target does not implement it"
+# A larger call is screened, but not sent to the judge.
+_MOST_JUDGED_BYTES = 2 << 30
 
 
 class Watcher:
@@ -54,7 +51,6 @@ class Watcher:
         # Held while the CPU's generator is borrowed, and by the program's own draws.
         self._generator_lock = threading.RLock()
         self._allowances: dict[tuple[str, float], float] = {}
-        self._suspicions: Counter[Any] = Counter()
 
     def close(self) -> None:
         self._examiner.close()
@@ -97,26 +93,25 @@ class Watcher:
             with without_function_modes():
                 yield
         except NotPlainData as error:
-            self._log.count(op, "skipped", f"{CPU_CANNOT}: it takes {error}")
+            self._log.count(op, Status.SKIPPED, Reason.CPU_CANNOT_REPEAT.format(f"it takes {error}"))
         except TorchparityError as error:  # the program may be half-way through importing the target's own file
-            self._log.count(op, "skipped", f"the target or the judge did not start: {error}")
+            self._log.count(op, Status.SKIPPED, Reason.TARGET_NOT_LOADED.format(error))
         except Exception:  # never the program's problem
-            self._log.results.internal_errors.setdefault(op, traceback.format_exc())
-            self._log.count(op, "skipped", "torchparity itself failed on it")
+            self._log.fail(op, traceback.format_exc())
 
     def _prepare(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Repetition | None:
         counts = self._log.results.ops.get(op)
-        if self._log.results.findings and counts:
+        if counts and (self._log.results.findings or op in self._log.results.internal_errors):
             return None  # a new operator is still tried once, to list it if the CPU can't repeat it
         self._provenance.note(op, args, kwargs)
         tensors = tensors_of(op, args, kwargs)
-        if (device := self._device(tensors, kwargs)) is None or (reason := exemptions.why_not_repeated(op)) == SILENT:
+        if (device := self._device(tensors, kwargs)) is None or exemptions.computes_nothing(op):
             return None
-        if reason := reason or exemptions.why_not_comparable(op, device, list(tensors.values())):
-            self._log.count(op, "skipped", reason)
+        if reason := exemptions.why_not_compared(op, device, list(tensors.values())):
+            self._log.count(op, Status.SKIPPED, reason)
             return None
         if (target := self.load_target()) and not target.supports(signature(op).operator):
-            self._log.count(op, "unsupported", _UNSUPPORTED)
+            self._log.count(op, Status.UNSUPPORTED, Reason.NOT_IMPLEMENTED)
             return None
         is_early = counts is None or counts.cases < _THOROUGH_CALLS
         thorough = is_early or sum(tensor.nbytes for tensor in tensors.values()) <= _THOROUGH_BYTES
@@ -143,7 +138,7 @@ class Watcher:
         if self._target is None and self._target_name:
             with self._borrowed_generator(), warnings.catch_warnings(action="ignore"):
                 target, facts = load_target(self._target_name, self._imports)
-            if not facts.has_data or facts.on_ranks or facts.compiler:
+            if not facts.can_run_inline:
                 raise unwatchable(facts.name)
             self._target = target
         return self._target
@@ -164,52 +159,65 @@ class Watcher:
             drew = drew or (self._target is None and _has_drawn_since(state))  # a target has no licence to draw
         cpu, other = (own, repeated) if self._target else (repeated, own)
         if cpu.error and other.error:
-            self._log.count(op, "passed")
+            self._log.count(op, Status.PASSED)
         elif isinstance(other.error, NotImplementedError):
-            self._log.count(op, "unsupported", _UNSUPPORTED)
+            self._log.count(op, Status.UNSUPPORTED, Reason.NOT_IMPLEMENTED)
         elif cpu.error and (isinstance(cpu.error, NotImplementedError) or not _is_about_an_index(cpu.error)):
-            self._log.count(op, "skipped", f"{CPU_CANNOT}: {describe_error(cpu.error).splitlines()[0][:100]}")
+            self._log.count(op, Status.SKIPPED, Reason.CPU_CANNOT_REPEAT.format(type(cpu.error).__name__))
         elif cpu.error or other.error:
             self._suspect(repetition, cpu, other, [math.inf])
         elif not all(screen.is_dense(item) for item in leaves(cpu.result) if isinstance(item, torch.Tensor)):
-            self._log.count(op, "skipped", f"{CPU_CANNOT}: it returns a sparse or nested tensor")
+            self._log.count(op, Status.SKIPPED, Reason.CPU_CANNOT_REPEAT.format("it returns a sparse or nested tensor"))
         elif drew and _outline(cpu) == _outline(other):
-            self._log.count(op, "skipped", RANDOM)
+            self._log.count(op, Status.SKIPPED, Reason.ONLY_SHAPES_COMPARED)
         else:
             distances = repetition.distances(cpu, other)
             if any(distances) and max(distances) > self._allowance(op, repetition.eps(cpu)):
                 self._suspect(repetition, cpu, other, distances)
             else:
-                self._log.count(op, "passed")
+                self._log.count(op, Status.PASSED)
 
     def _allowance(self, op: str, eps: float) -> float:
         return self._allowances.get((op, eps)) or screen.usual_allowance(eps, signature(op).pointwise)
 
     def _suspect(self, repetition: Repetition, cpu: Side, other: Side, distances: list[float]) -> None:
+        """Every result that the screen doesn't pass goes to the judge, however often the like was legal before."""
         op, eps, provenance = repetition.op, repetition.eps(cpu), self._provenance
+        if self._log.results.findings:
+            self._log.count(op, Status.SKIPPED, Reason.AFTER_A_FINDING)
+            return
         stack, forward = provenance.stacks.current(), provenance.forward()
-        sites, allowance = provenance.sites(stack, forward), self._allowance(op, eps)
-        sort = op, eps, sites, tuple(distance > allowance for distance in distances)
-        self._suspicions[sort] += 1
-        is_due = self._suspicions[sort] <= _ALWAYS_JUDGED or self._suspicions[sort].bit_count() == 1
-        if self._log.results.findings or not is_due:
-            self._log.count(op, "skipped", "it differs too" if self._log.results.findings else _LEGAL_BEFORE)
+        try:
+            ruling = self._examine(repetition, cpu, other, forward)
+        except TorchparityError as error:
+            self._log.fail(op, Reason.NOT_JUDGED.format(error))
             return
-        outline = sketch(op, *repetition.arguments_on_cpu())
-        if forward and forward.sketch and has_unchecked_preconditions(Call(op, ())):
-            outline["forward"] = forward.sketch
-        evidence = (repetition.call(), *map(repetition.observation, (cpu, other))) if repetition.is_small else None
-        named = {op, outline.get("forward", outline)["op"]}
-        custom = tuple(filter(None, (describe_if_defined(name) for name in named if not name.startswith("aten."))))
-        name = self._thread.device
-        imports = tuple(dict.fromkeys((*self._imports, *providers(name.partition(":")[0]))))
-        ruling = self._examiner.examine(Settings(name, imports=imports), Suspect(outline, evidence, custom))
         if ruling.finding:
-            self._log.found(_located(ruling.finding, sites, stack, forward.stack if forward else ()))
-            return
-        self._log.count(op, "skipped" if ruling.undecided else "passed", ruling.undecided)
-        if plausible := [distance for distance in distances if distance <= screen.largest_allowance(eps)]:
-            self._allowances[op, eps] = max(allowance, min(2 * max(plausible), screen.largest_allowance(eps)))
+            frames = _describe_stacks(provenance.stacks, stack, forward.stack if forward else ())
+            located = replace(
+                ruling.finding, sites=provenance.sites(stack, forward), attachments={STACK_SUFFIX: frames}
+            )
+            self._log.found(located, ruling.private_files)
+        elif reason := ruling.verdict.reason:
+            self._log.count(op, Status.SKIPPED, reason.format(ruling.verdict.detail))
+        else:
+            self._log.count(op, Status.PASSED)
+            if plausible := [distance for distance in distances if distance <= screen.largest_allowance(eps)]:
+                widened = min(2 * max(plausible), screen.largest_allowance(eps))
+                self._allowances[op, eps] = max(self._allowance(op, eps), widened)
+
+    def _examine(self, repetition: Repetition, cpu: Side, other: Side, forward: Forward | None) -> Ruling:
+        if repetition.size_in_bytes > _MOST_JUDGED_BYTES:
+            raise TorchparityError(f"its inputs have more than {_MOST_JUDGED_BYTES >> 30} GiB")
+        op, name = repetition.op, self._thread.device
+        entry = sketch(op, *repetition.arguments_on_cpu())
+        if forward and forward.sketch and has_unchecked_preconditions(Call(op, ())):
+            entry["forward"] = forward.sketch
+        named = {op, entry.get("forward", entry)["op"]}
+        custom = tuple(filter(None, (describe_if_defined(each) for each in named if not each.startswith("aten."))))
+        suspect = Suspect(repetition.call(), repetition.observation(cpu), repetition.observation(other), entry, custom)
+        imports = tuple(dict.fromkeys((*self._imports, *providers(name.partition(":")[0]))))
+        return self._examiner.examine(Settings(name, imports=imports), suspect)
 
 
 def _is_about_an_index(error: Exception) -> bool:
@@ -225,10 +233,12 @@ def _outline(side: Side) -> list[Any]:
     return [(item.shape, item.dtype) if isinstance(item, torch.Tensor) else type(item) for item in leaves(side.result)]
 
 
-def _located(finding: Finding, sites: tuple[str, ...], stack: Stack, forward: Stack) -> Finding:
+def _describe_stacks(stacks: Stacks, stack: Stack, forward: Stack) -> str:
+    """Files, lines and functions. Not the source, which may hold a secret."""
     lines = []
     for heading, frames in (("The call was made from", stack), ("It is the gradient of a call made from", forward)):
-        if frames:
-            summary = traceback.StackSummary.from_list([(*frame, None) for frame in reversed(frames)])
-            lines += [f"{heading}:\n", *summary.format()]
-    return replace(finding, sites=sites, attachments=finding.attachments | {STACK_SUFFIX: "".join(lines)})
+        lines += [f"{heading}:"] if frames else []
+        lines += [
+            f'  File "{stacks.short_name(path)}", line {line}, in {name}' for path, line, name in reversed(frames)
+        ]
+    return "".join(f"{line}\n" for line in lines)

@@ -1,8 +1,6 @@
 """What a compiler has to provide."""
 
-import inspect
 import os
-import re
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,16 +18,12 @@ from torchparity.targets.compilers import diagnostics, internals, merging
 from torchparity.targets.compilers.facts import CompilerFacts, Costs, Mode, Route
 from torchparity.targets.compilers.merging import Function, Graph
 from torchparity.targets.compilers.model import Model, mode_of
+from torchparity.targets.script import source_of
 
 
 class Listing(NamedTuple):
     suffix: str
     text: str
-
-
-def source_of(*functions: Callable[..., Any]) -> str:
-    """For a script. The functions import what they need but torch, and annotate everything as Any."""
-    return re.sub(r": Any\b| -> Any\b", "", "\n".join(map(inspect.getsource, functions))).rstrip()
 
 
 def trace_numbers(model: Any, example: Any) -> Any:
@@ -155,7 +149,7 @@ class Compiler(Target):
         whole, places = merging.merge(lowered)
         return merging.separate(self.compile(*whole), lowered, places)
 
-    def _heft(self, lowered: Any) -> float:
+    def _link_cost(self, lowered: Any) -> float:
         """What linking it costs, where a simple graph is 1."""
         return 1
 
@@ -164,7 +158,8 @@ class Compiler(Target):
         return Listing(".fx.txt", graph.module.print_readable(print_output=False))
 
     def _route(self, mode: Mode) -> Route:
-        return Route("", "model", f"target.compile_module(program, example{', True' * (mode is Mode.SYMBOLIC)})")
+        arguments = "program, example, True" if mode is Mode.SYMBOLIC else "program, example"
+        return Route("", "model", f"target.compile_module({arguments})")
 
     def _enter_route(self, route: Route, model: torch.nn.Module, example: list[Any]) -> dict[str, Any]:
         """The names that a script has when it comes to the route's expressions."""
@@ -185,21 +180,14 @@ class Compiler(Target):
         os.environ["TMPDIR"] = tempfile.tempdir = folder
 
     def _facts(self, versions: str, setup: tuple[str, ...]) -> CompilerFacts:
+        """`setup` is what each script starts with."""
         routes = {mode: self._route(mode) for mode in Mode}
         routes = {
             mode: r._replace(definitions="\n".join([*setup, r.definitions]).strip()) for mode, r in routes.items()
         }
         merges = type(self)._link is Compiler._link
-        missing = frozenset(self.missing_dtypes)
         return CompilerFacts(
-            self._has_layouts,
-            self._has_numbers,
-            missing,
-            self._costs,
-            merges,
-            self._refuses_by_aborting,
-            routes,
-            versions,
+            self._has_layouts, self._has_numbers, self._costs, merges, self._refuses_by_aborting, routes, versions
         )
 
 

@@ -47,7 +47,6 @@ class Costs(NamedTuple):
 class CompilerFacts(NamedTuple):
     has_layouts: bool
     has_numbers: bool
-    missing_dtypes: frozenset[str]
     costs: Costs
     # Whether a pack is one graph, so that running one member runs them all.
     merges: bool
@@ -55,6 +54,3 @@ class CompilerFacts(NamedTuple):
     refuses_by_aborting: bool
     routes: dict[Mode, Route]
     versions: str
-
-
-NO_LOWERING = "the compiler has no lowering for it"

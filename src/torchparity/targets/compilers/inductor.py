@@ -9,11 +9,12 @@ from torchparity.calls import torch_internals
 from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError, unknown
 from torchparity.targets.compilers import cpp_kernels, internals
-from torchparity.targets.compilers.base import Compiler, Listing, source_of
+from torchparity.targets.compilers.base import Compiler, Listing
 from torchparity.targets.compilers.facts import Costs, Mode, Route
 from torchparity.targets.compilers.merging import Function, Graph
 from torchparity.targets.device import Device
 from torchparity.targets.names import DEVICES
+from torchparity.targets.script import source_of
 
 _ONE_THREAD = "torch.set_num_threads(1)  # the generated code depends on it"
 
@@ -66,7 +67,7 @@ class Inductor(Compiler):
         cpp_kernels.build([kernels for _, kernels in lowered])
         return [function for function, _ in lowered]
 
-    def _heft(self, lowered: Any) -> float:
+    def _link_cost(self, lowered: Any) -> float:
         return sum(kernel.source.count(";") for kernel in lowered[1]) / 15
 
     def _listing(self, graph: Graph, lowered: bool) -> Listing:

@@ -11,9 +11,10 @@ from iree.compiler.extras.fx_importer import FxImporter
 from iree.turbine import aot
 
 from torchparity.targets.compilers import internals
-from torchparity.targets.compilers.base import Compiler, Listing, example_outputs, exported, source_of
+from torchparity.targets.compilers.base import Compiler, Listing, example_outputs, exported
 from torchparity.targets.compilers.facts import Costs, Mode, Route
 from torchparity.targets.compilers.merging import Function, Graph, label, mark
+from torchparity.targets.script import source_of
 
 FLAGS = (
     "--iree-input-type=torch",
@@ -101,7 +102,7 @@ class Iree(Compiler):
             raise NotImplementedError("Turbine exports only functions that return tensors")
         return graph, run_compiler(import_graphs(main=graph.module.graph), "torch-to-iree").count(b"\n")
 
-    def _heft(self, lowered: Any) -> float:
+    def _link_cost(self, lowered: Any) -> float:
         lines: int = lowered[1]
         return max(1, (lines - 40) / 6)
 

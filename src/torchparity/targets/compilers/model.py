@@ -7,9 +7,8 @@ import torch
 
 from torchparity.calls import build, literals, roles
 from torchparity.calls.call import Call
-from torchparity.calls.names import operator_source, variable_name
 from torchparity.calls.roles import Role
-from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.calls.source import call_expression, operator_source, variable_name
 from torchparity.targets.compilers import internals
 from torchparity.targets.compilers.facts import Mode
 
@@ -22,17 +21,18 @@ _RUNNING = ("running_mean", "running_var")
 _OTHER_SIZES = (6, 7, 11, 13, 14, 19, 23, 29, 31, 37, 41, 43)
 
 
-def mode_of(call: Call, symbolic: bool = False) -> Mode:
+def mode_of(call: Call) -> Mode:
     if call.signature.is_scalar and not call.tensors():
         return Mode.NUMBERS
-    return Mode.SYMBOLIC if symbolic else Mode.STATIC
+    return Mode.SYMBOLIC if call.dynamic else Mode.STATIC
 
 
 def graph_key(call: Call) -> Key:
     if mode_of(call) is Mode.NUMBERS:
         return call._replace(args=tuple(type(x) if type(x) in _NUMBERS else x for x in call.args)).key()
     sees_storage = "as_strided" in call.op
-    return call.map_tensors(lambda t: t._replace(data=b"", drift=0, spare=t.spare * sees_storage)).key()
+    call = at_other_sizes(call) if call.dynamic else call
+    return call.map_tensors(lambda t: t._replace(data=b"", drift=0, spare=t.spare if sees_storage else 0)).key()
 
 
 def neutral(call: Call) -> Call:
@@ -84,20 +84,13 @@ class Model:
 
     def source(self) -> list[str]:
         call, names = self._call, self.names
-        remaining = iter(names)
-
-        def convert(value: Any) -> str:
-            if type(value) is tuple:
-                return f"[{', '.join(map(convert, value))}]"
-            return next(remaining) if type(value) is TensorSpec else literals.argument(value, repr(self._device))
-
+        operator, device = operator_source(call.op), repr(self._device)
         if self.takes_numbers:
             given = dict(zip(self._slots, names))
-            listed = [given.get((position, -1)) or convert(value) for position, value in enumerate(call.args)]
+            listed = [given.get((n, -1)) or literals.argument(value, device) for n, value in enumerate(call.args)]
+            expression = f"{operator}({', '.join(listed)})"
         else:
-            args, kwargs = build.split_arguments(call, convert)
-            listed = [*args, *(f"{name}={value}" for name, value in kwargs.items())]
-        expression = f"{operator_source(call.op)}({', '.join(listed)})"
+            expression = call_expression(call, operator, device)
         body = [f"{names[n]} = {names[n]}.clone()" for n in self._written]
         if self._asked is not None:
             body.append(f"result = {expression}")

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from torchparity.targets.compilers import internals
-from torchparity.targets.compilers.base import Compiler, Listing, exported, source_of
+from torchparity.targets.compilers.base import Compiler, Listing, exported
 from torchparity.targets.compilers.facts import Costs, Mode, Route
 from torchparity.targets.compilers.merging import Function, Graph
+from torchparity.targets.script import source_of
 
 _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 

@@ -9,10 +9,11 @@ from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.extras.fx_importer import FxImporter
 
-from torchparity.targets.compilers.base import Compiler, Listing, example_outputs, exported, source_of
+from torchparity.targets.compilers.base import Compiler, Listing, example_outputs, exported
 from torchparity.targets.compilers.facts import Costs, Mode, Route
 from torchparity.targets.compilers.merging import Function, Graph
 from torchparity.targets.compilers.reference_backend import bfloat16_helpers, load_on_reference_backend, lower_to_llvm
+from torchparity.targets.script import source_of
 
 
 def _import(module: torch.fx.GraphModule, output_type: str) -> Any:

@@ -7,10 +7,10 @@ from random import Random
 from typing import Any
 
 from torchparity.calls.call import Call
+from torchparity.calls.capture import trimmed
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.findings.simplifications import trimmed
 from torchparity.judge.observation import Conditions, Snapshot
-from torchparity.planning.derivation import derive, is_sealed, root_of
+from torchparity.planning.derivation import derive, lacks_forward, root_of
 from torchparity.variations.reshaping import reshape, shapes_of
 from torchparity.workers.sandbox import Sandbox
 
@@ -20,9 +20,9 @@ _LONGEST_LIST = 3
 _SCALES = ((2, 1), (3, 1), (7, 1), (15, 2), (64, 8))
 
 
-def reduced(call: Call, reference: Sandbox) -> Call | None:
-    """The smallest likeness of the call that the CPU accepts."""
-    if is_sealed(call):
+def small_version(call: Call, reference: Sandbox) -> Call | None:
+    """The smallest call of the same structure that the CPU accepts."""
+    if lacks_forward(call):
         return call if call.numel <= _LARGEST else None
     tried = set()
     for root in _smaller(root_of(call)):

@@ -6,20 +6,21 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from torchparity.errors import describe_exit
 from torchparity.judge.observation import Observation, Outcome
 from torchparity.workers import process
 
 _STDERR = 2
 
 
-class Runner:
+class ForkedRunner:
     def __init__(self, run: Callable[..., Observation]) -> None:
         self._run = run
         self._child: tuple[int, Connection] | None = None
 
     def ask(self, timeout: float, *arguments: Any) -> Observation:
         if self._child is None and not process.can_fork():
-            return self._run(*arguments)  # the lane then compiles again what a crash takes with it
+            return self._run(*arguments)  # the backend then compiles again what a crash takes with it
         is_first = self._child is None
         answer = self._ask_child(timeout, arguments)
         # An earlier case may have corrupted the heap.
@@ -49,7 +50,7 @@ class Runner:
                 answer: Observation = channel.recv()
                 return answer
         except (EOFError, OSError):
-            return Observation(Outcome.DIED, process.describe_exit(self.stop()), log=process.tail(_STDERR))
+            return Observation(Outcome.DIED, describe_exit(self.stop()), log=process.tail(_STDERR))
         self.stop()
         return Observation(Outcome.HUNG, f"gave no answer in {timeout:g} s", log=process.tail(_STDERR))
 

@@ -1,0 +1,66 @@
+"""Checking one operator, on cases that start from PyTorch's samples or from a recording."""
+
+from dataclasses import replace
+from typing import Any
+
+from torchparity.calls.call import Call
+from torchparity.calls.codec import from_json
+from torchparity.checks.limits import Limits
+from torchparity.checks.operator_check import OperatorCheck
+from torchparity.judge.verdict import Status
+from torchparity.planning.planner import Planner
+from torchparity.planning.recorded import RecordedCases
+from torchparity.reasons import Reason
+from torchparity.results import Finding, OperatorResult
+from torchparity.settings import Settings
+from torchparity.sources.excluded import why_never_run
+from torchparity.sources.recording import MOST_SITES, Entry
+from torchparity.workers.sides import Sides
+
+_MOST_BYTES, _MOST_BYTES_IF_LARGE = 1 << 30, 4 << 30
+
+
+def check_operator(op: str, source: dict[str, Any], sides: Sides, limits: Limits, settings: Settings) -> OperatorResult:
+    """`source` is what the catalogue has of the operator: its `samples`, and with a recording the calls `recorded`."""
+    entries: list[Entry] = source.get("recorded", [])
+    for forward in {entry["forward"]["op"] for entry in entries if "forward" in entry}:
+        sides.declare(forward)
+    result = OperatorResult(op)
+    if not why_never_run(op) and not sides.declare(op):
+        result.counts.add(Status.SKIPPED, Reason.NOT_IMPORTED, len(entries))
+        return result
+    recorded = RecordedCases(entries, settings.dtypes, _MOST_BYTES_IF_LARGE if settings.large else _MOST_BYTES)
+    if recorded.calls or settings.calls is None:
+        if sides.backend.supports(op):
+            result = _check(op, [from_json(sample) for sample in source["samples"]], recorded, sides, limits, settings)
+        else:
+            result.counts.add(Status.UNSUPPORTED, Reason.NOT_IMPLEMENTED, len(recorded.calls) or 1)
+    for reason, number in recorded.skipped.items():
+        result.counts.add(Status.SKIPPED, reason, number)
+    if left_out := source.get("left_out"):
+        result.counts.add(Status.SKIPPED, Reason.NOT_RECORDED.format(left_out))
+    return result
+
+
+def _check(
+    op: str, samples: list[Call], recorded: RecordedCases, sides: Sides, limits: Limits, settings: Settings
+) -> OperatorResult:
+    # The usual reference has room only for small cases, which is what keeps variations small.
+    small, roomy = sides.reference(op), sides.reference(op, real_sizes=bool(recorded.calls))
+    own = recorded.seeds(small)
+    varied = Planner(op, own or samples, settings, small).batches() if own or samples else ()
+    result = OperatorCheck(op, samples + own, sides.backend, roomy, limits, settings).run(
+        varied, recorded.batches(roomy)
+    )
+    if recorded.calls:
+        everywhere = tuple(dict.fromkeys(site for _, sites in recorded.calls for site in sites))
+        result.findings = [_with_sites(finding, everywhere) for finding in result.findings]
+    return result
+
+
+def _with_sites(finding: Finding, everywhere: tuple[str, ...]) -> Finding:
+    """With the lines whose own calls failed that way, or else with all of the operator's."""
+    note = "; a recorded call fails" if finding.as_recorded else "; no recorded call fails"
+    sites = (finding.sites if finding.as_recorded else everywhere)[:MOST_SITES]
+    described = replace(finding, trigger=finding.trigger + note, summary=finding.summary + note)
+    return replace(described, sites=sites, as_recorded=bool(finding.as_recorded))

@@ -1,0 +1,94 @@
+"""A finding's trigger and its two results, in words."""
+
+import re
+
+from torchparity.calls.source import describe_call
+from torchparity.findings.example import Example, Shrunk
+from torchparity.findings.grouping import Group
+from torchparity.findings.oracle import Trial
+from torchparity.planning.traits import is_rank
+
+# A trait that says more makes these redundant.
+_IMPLIED = {
+    "expanded": "non-contiguous",
+    "permuted": "non-contiguous",
+    "sharded along dim": "sharded",
+    "uneven shards": "sharded",
+    "empty shard": "uneven shards",
+    "subnormals": "tiny values",
+    "negative zero": "zeros",
+}
+_NUMBER = re.compile(r"(?<![\w.])[-+]?\d[\d.]*(e[-+]?\d+)?j?")
+
+
+def describe_trigger(group: Group) -> str:
+    example = group.example
+    parts = [_circumstances(group)]
+    if example.shrunk is not Shrunk.NOT_AT_ALL and not example.prelude:
+        parts.append(group.trigger.describe_dtypes())
+    if example.shrunk is Shrunk.PARTLY:
+        parts.append("not fully shrunk")
+    if example.needs_dirty_memory:
+        parts.append("reads uninitialised memory")
+    if example.first_seen:
+        parts.append(f"in the run it showed as {example.first_seen.difference.kind}, and its script fails this way")
+    if example.frequency:
+        parts.append(f"failed {describe_frequency(example)}")
+    return "; ".join(filter(None, parts))
+
+
+def describe_frequency(example: Example) -> str | None:
+    return example.frequency and f"{example.frequency.failures} of {example.frequency.runs} runs"
+
+
+def _circumstances(group: Group) -> str:
+    example = group.example
+    if prelude := example.prelude:
+        calls = "an earlier call" if len(prelude) == 1 else f"{len(prelude)} earlier calls"
+        shown = ", then ".join(dict.fromkeys(map(describe_call, prelude[:2])))
+        return f"needs {calls} in the same process: {shown}{', ...' if len(prelude) > 2 else ''}"
+    if example.was_seen_once:
+        return "seen once, and not again in a new process, so its script may pass"
+    if example.shrunk is Shrunk.NOT_AT_ALL:
+        return "not shrunk" if example.frequency else "not shrunk: no other finding's trigger covers these calls"
+    phrases = _phrases(group)
+    if len(phrases) > 1:
+        phrases[-2:] = [" and ".join(phrases[-2:])]
+    return f"needs {', '.join(phrases)}" if phrases else "needs only arguments like these"
+
+
+def _phrases(group: Group) -> list[str]:
+    """One for each trait that isn't implied by another, with the other parameters in which it matters too."""
+    needed = group.example.needed
+    redundant = {_IMPLIED[name] for name in needed if name in _IMPLIED} | set([*filter(is_rank, needed)][:-1])
+    phrases = []
+    for name, phrase in needed.items():
+        others = sorted(where for trait, where in group.trigger.located - group.profile.located if trait == name)
+        if name not in redundant:
+            phrases.append(f"{phrase} (or {', '.join(others)})" if others else phrase)
+    # "x sharded" says nothing beside "x sharded on dimension 1".
+    return [p for p in dict.fromkeys(phrases) if not any(other.startswith(f"{p} on ") for other in phrases)]
+
+
+def describe_results(trial: Trial) -> tuple[str, str]:
+    """What the CPU and the target did. Of a private call, without any number that may come from its tensors."""
+    difference, call = trial.difference, trial.call
+    expected, actual = difference.expected, difference.actual
+    if call.private and difference.kind == "value":
+        unusual = (word for word in ("nan", "inf") if word in actual and word not in expected)
+        expected, actual = "a private value", next(unusual, "another value")
+    elif call.private:
+        expected = expected if trial.expected.returned else without_numbers(expected)
+        actual = actual if trial.actual.returned else without_numbers(actual)
+    if (place := difference.place) and difference.kind != "mutation":
+        if place.is_input:
+            actual += f" in {call.label(call.tensors()[place.number][0])}"
+        elif len(trial.expected.results) > 1:
+            actual += f" in result {place.number}"
+    if (difference.kind, difference.severity) == ("value", "warning") and difference.cause:
+        actual += f" ({difference.cause})"
+    return expected, actual
+
+
+def without_numbers(message: str) -> str:
+    return _NUMBER.sub("#", message)

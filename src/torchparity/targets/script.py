@@ -1,0 +1,129 @@
+"""How a script reaches a target.
+
+`scripts/` decides what a script checks. A target's `Harness` supplies the rest: the imports, and a function `run` that
+makes the call on either side.
+"""
+
+import inspect
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchparity.calls import source
+from torchparity.calls.call import Call
+
+
+@dataclass(frozen=True)
+class Script:
+    """How a repro script reaches a target, as Python source. In it, `op` is the operator."""
+
+    # Statements, such as imports.
+    setup: tuple[str, ...] = ()
+    # What to call in place of `op`, with the same arguments.
+    function: str = "op"
+    # A function that moves a CPU tensor to the target, where `device=` doesn't do it.
+    place: str | None = None
+    # A context manager to run in.
+    context: str | None = None
+
+
+class ScriptParts(NamedTuple):
+    """What a script has to show, whatever the target."""
+
+    call: Call
+    # Calls that the target must make first.
+    prelude: tuple[Call, ...]
+    # The kind of difference, and whether the CPU accepts the call.
+    kind: str
+    is_valid: bool
+    # What `run` returns: an expression over `result` and the call's tensors. It may use the helpers.
+    probe: str
+    helpers: list[Callable[..., Any]]
+    # Statements: those that prepare the process, those that run the CPU, and those that run and check the target.
+    setup: list[str]
+    on_cpu: list[str]
+    on_target: list[str]
+    # Whether to save lines, by joining statements.
+    compact: bool = False
+
+    def joined(self, statements: list[str]) -> list[str]:
+        return ["; ".join(statements)] if self.compact and statements else statements
+
+    def helper_lines(self) -> list[str]:
+        return [line for helper in self.helpers for line in ("", *source_of(helper).splitlines())]
+
+
+def source_of(*functions: Callable[..., Any]) -> str:
+    """For a script. The functions import what they need but torch, and annotate everything as Any."""
+    text = "\n".join(map(inspect.getsource, functions))
+    return re.sub(r": (Sequence\[Any\]|Any\b)| -> Any\b", "", text).rstrip()
+
+
+def indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+class Harness:
+    """The frame of a script for a target that runs operators directly. Other targets have subclasses."""
+
+    #: Whether the script can be squeezed into a screen.
+    can_compact = True
+    #: A line for the script's heading.
+    versions = ""
+
+    def __init__(self, script: Script, device: str) -> None:
+        self._script, self._device = script, device
+        # What `run` takes after `op`: its name, and its value on either side.
+        name, on_cpu, on_target = "", "", ""
+        if script.place:
+            name, on_cpu, on_target = ", place", ", lambda x: x", f", {script.place}"
+        elif device != "cpu":
+            name, on_cpu, on_target = ", device", ", 'cpu'", f", {device!r}"
+        self._parameters = f"(op{name})"
+        #: What `run` returns where only the outcome matters. Looking at a result waits for a device's queued work.
+        self.finished_result = "result" if device in ("cpu", "meta") else "repr(result)"
+        self.cpu_arguments, self.target_arguments = f"(op{on_cpu})", f"({script.function}{on_target})"
+
+    def in_context(self, statement: str) -> list[str]:
+        context = self._script.context
+        return [f"with {context}:", f"    {statement}"] if context else [statement]
+
+    def lines(self, parts: ScriptParts) -> list[str]:
+        call = parts.call
+        statements = [*parts.joined(self._tensors(call)), f"result = {self._expression(call)}"]
+        statements += [f"result = result, {source.gradients_expression(call)}"] if call.grad else []
+        return [
+            "import torch",
+            *parts.joined([*self._script.setup, *parts.setup]),
+            *parts.helper_lines(),
+            "",
+            f"def run{self._parameters}:",
+            *indented([*statements, f"return {parts.probe}"]),
+            "",
+            f"op = {source.operator_source(call.op)}",
+            *parts.on_cpu,
+            *self._before_the_target(parts),
+            *parts.on_target,
+        ]
+
+    def _tensors(self, call: Call) -> list[str]:
+        return source.tensor_statements(call, "device" if self._device != "cpu" else None, bool(self._script.place))
+
+    def _expression(self, call: Call) -> str:
+        has_device = self._device != "cpu" and not self._script.place
+        return source.call_expression(call, device="device" if has_device else "'cpu'")
+
+    def _before_the_target(self, parts: ScriptParts) -> list[str]:
+        lines, op = [], parts.call.op
+        for _, run in itertools.groupby(parts.prelude, Call.key):
+            earlier, *repeats = run
+            attempt = [f"try: {self._expression(earlier)}", "except Exception: pass"]
+            lines += [f"def earlier{self._parameters}:", *indented([*parts.joined(self._tensors(earlier)), *attempt])]
+            if earlier.op != op:
+                op = earlier.op
+                lines.append(f"op = {source.operator_source(op)}")
+            statements = self.in_context(f"earlier{self.target_arguments}")
+            lines += [f"for _ in range({len(repeats) + 1}):", *indented(statements)] if repeats else statements
+        return lines if op == parts.call.op else [*lines, f"op = {source.operator_source(parts.call.op)}"]

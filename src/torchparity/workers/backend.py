@@ -1,0 +1,183 @@
+"""How the checker reaches a target. Nothing outside this package asks which kind of target that is."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from random import Random
+from typing import NamedTuple
+
+from torchparity.calls.call import Call
+from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.errors import TorchparityError
+from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
+from torchparity.targets.compilers.facts import Costs
+from torchparity.targets.script import Harness, Script
+from torchparity.variations import VARIATIONS, Axis
+from torchparity.variations.dtype import retype
+from torchparity.workers import worker
+from torchparity.workers.sandbox import Sandbox
+
+# While shrinking a hang, anything this slow is taken for the same hang. The result is confirmed with the real timeout.
+_SHORT_TIMEOUT = 0.5
+# Workers lost in a row, before we ask whether the target runs anything: at first, and once it has answered a call.
+_LOSSES_AT_FIRST, _LOSSES_LATER = 4, 32
+# A hang costs a whole timeout, so it counts as this many deaths.
+_HANG_WEIGHT = 4
+_FIRST_ANSWER_TIMEOUT = 10.0
+_FREE = Costs(lowering=0, pack=0, member=0, most_graphs=1)
+
+
+class Preflight(NamedTuple):
+    """Calls of one operator that must work before any other's result means anything, and the backend to run them on."""
+
+    backend: "Backend"
+    calls: list[Call]
+    missing_dtypes: frozenset[str] = frozenset()
+
+
+class Backend:
+    """Runs calls on a target in a worker process. This one runs each directly; `CompilerBackend` compiles it first."""
+
+    #: Whether a new call costs so much that planning and shrinking need a budget.
+    is_metered = False
+    #: The stage that is named for a failure of the call itself, if the target has stages.
+    last_stage: str | None = None
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.facts, self._sandbox = sandbox.facts, sandbox
+        #: How a script reaches the target.
+        self.harness: Harness = self.facts.harness(self.facts.script, self.facts.device)
+        #: What preparing calls costs now, and what has been spent on this operator. Both are nominal milliseconds.
+        self.costs, self.spent = _FREE, 0
+        self._losses, self._has_answered = 0, False
+
+    @property
+    def timeout(self) -> float:
+        return self._sandbox.timeout
+
+    @property
+    def history(self) -> list[Call]:
+        """The calls that the present worker has run. The list grows for as long as that worker lives."""
+        return self._sandbox.history
+
+    def supports(self, op: str) -> bool:
+        return self._sandbox.run([op], worker.supports)[0] is not False
+
+    def stand_in_for(self, device: str) -> None:
+        """Judge, and write scripts, as for a device that could not be loaded. No call may be run afterwards."""
+        self.facts = replace(self.facts, name=device, device=device, exact_strides=False)
+        self.harness = Harness(Script(), device)
+
+    def preflight(self) -> Preflight | None:
+        """Copies of each dtype and layout to a device and back."""
+        if not self.facts.has_own_memory:
+            return None
+        source = TensorSpec.of([n - 10.25 for n in range(24)], "float32", (2, 3, 2, 2))
+        destination, op = source.with_values([55]), "aten.copy_.default"
+        copies = [
+            Call.of(op, destination, source._replace(host=True)),
+            Call.of(op, destination._replace(host=True), source),
+        ]
+        answers = self.observe_each([retype(copies[0], dtype) for dtype in DTYPES])
+        missing = {dtype for dtype, answer in zip(DTYPES, answers) if not (answer.returned or answer.fatal)}
+        calls = [retype(copy, dtype) for dtype in DTYPES if dtype not in missing for copy in copies]
+        layouts = [variation for variation in VARIATIONS if variation.axis is Axis.LAYOUT]
+        calls += [call for variation in layouts for copy in copies for call in variation.rewrite(copy, Random(0))]
+        return Preflight(Backend(self._sandbox), calls, frozenset(missing))
+
+    def start_operator(self) -> None:
+        """Forget what was prepared and spent for the last operator."""
+
+    def fit(self, call: Call) -> Call:
+        """The call without what the target cannot express, such as layouts."""
+        return call
+
+    def key(self, call: Call) -> object:
+        """Equal for calls that are prepared as one."""
+        return call.key()
+
+    def is_prepared(self, call: Call) -> bool:
+        """Whether running the call would cost next to nothing."""
+        return True
+
+    def prepare(self, calls: Iterable[Call]) -> None:
+        """Do the costly part for these calls together, which is cheaper than one at a time."""
+
+    def observe(
+        self, calls: list[Call], conditions: Conditions = USUAL, meanwhile: Callable[[], object] = bool
+    ) -> list[Observation]:
+        """The answers may stop short, with one that cost the worker. `meanwhile` may be called while it is busy."""
+        answers = self._observe(calls, conditions, meanwhile)
+        for answer in answers:
+            if answer.fatal:
+                self._losses += _HANG_WEIGHT if answer.outcome is Outcome.HUNG else 1
+            else:
+                self._losses, self._has_answered = 0, True
+        if self._losses >= (_LOSSES_LATER if self._has_answered else _LOSSES_AT_FIRST):
+            self._require_life()
+        return answers
+
+    def _observe(self, calls: list[Call], conditions: Conditions, meanwhile: Callable[[], object]) -> list[Observation]:
+        return self._sandbox.run_until_lost(calls, conditions, meanwhile)
+
+    def observe_each(self, calls: list[Call]) -> list[Observation]:
+        """An answer for every call, however many workers that takes."""
+        return self._sandbox.observe(calls)
+
+    def restart(self) -> None:
+        """Make the next call the first that its process runs."""
+        self._sandbox.refresh()
+
+    def observe_afresh(self, runs: list[tuple[Call, Conditions]]) -> list[Observation]:
+        """As a script would run them: in order, in a new process. The answers stop with one that ends the script."""
+        self.restart()
+        answers: list[Observation] = []
+        for conditions, group in itertools.groupby(runs, key=lambda run: run[1]):
+            calls = [call for call, _ in group]
+            answers += (batch := self._observe(calls, conditions, bool))
+            if len(batch) < len(calls) or batch[-1].fatal:
+                break
+        return answers
+
+    def as_the_cpu_would_show_it(self, expected: Observation, actual: Observation) -> Observation:
+        """The target's answer without the differences that it has declared it cannot avoid."""
+        return actual
+
+    @contextmanager
+    def reproducing(self, call: Call, answer: Observation) -> Iterator[None]:
+        """Within this, calls get only as much time and work as it takes to show the failure that `call` had."""
+        with self._waiting(_SHORT_TIMEOUT if answer.outcome is Outcome.HUNG else self.timeout):
+            yield
+
+    def attachments(self, call: Call) -> dict[str, str]:
+        """What to keep beside the call's script, by file suffix."""
+        return {}
+
+    @contextmanager
+    def _waiting(self, seconds: float) -> Iterator[None]:
+        timeout, self._sandbox.timeout = self.timeout, min(seconds, self.timeout)
+        try:
+            yield
+        finally:
+            self._sandbox.timeout = timeout
+
+    def _require_life(self) -> None:
+        """After a driver fault every call dies. That is no operator's doing, and would take hours to list."""
+        x = TensorSpec.of([1, 2], "float32")
+        timeout = self._sandbox.timeout
+        self._sandbox.timeout = max(timeout, _FIRST_ANSWER_TIMEOUT) if self._has_answered else _FIRST_ANSWER_TIMEOUT
+        try:
+            for call in (Call.of("aten.clone.default", x), Call.of("aten.add.Tensor", x, x)):
+                self.restart()
+                (answer,) = self._observe([call], USUAL, bool)
+                if not answer.fatal:
+                    self._losses, self._has_answered = 0, True
+                    return
+        finally:
+            self._sandbox.timeout = timeout
+        raise TorchparityError(
+            f"{self.facts.name} runs no call at all, not even an addition in a new process: {answer.message}. "
+            f"Check the device and its driver.\n{answer.log}".strip()
+        )
