@@ -1,8 +1,7 @@
 """What is known of ATen's operators, by exact name. Imports no torch.
 
-A name is a family: `add` stands for `add`, `add_` and all their overloads. Each public constant is a frozenset of
-families or a dict with families as keys, and a test looks every name up in torch. Ask with `is_in` and `look_up`, which
-never take another library's operator for ATen's.
+A name is a family: `add` stands for `add`, `add_` and all their overloads. The sets and dicts here hold families, and a
+test looks each one up in torch. Ask with `is_in` and `look_up`, which never take another library's operator for ATen's.
 """
 
 from collections.abc import Container, Mapping
@@ -17,6 +16,11 @@ def family_of(op: str) -> str:
     if base.startswith("__"):
         return "__" + base[3:] if base[2] == "i" and base not in ("__index__", "__invert__") else base
     return base.removesuffix("_")
+
+
+def is_backward(op: str) -> bool:
+    """Whether it computes another operator's gradients. torch's names, and those of most libraries, say so."""
+    return "backward" in family_of(op).split("_")
 
 
 def is_in(op: str, families: Container[str]) -> bool:
@@ -229,3 +233,84 @@ CHANNEL_DROPOUTS = _families("feature_dropout feature_alpha_dropout")
 RANDOM_SLOPES = _families("rrelu rrelu_with_noise rrelu_with_noise_functional")
 ATTENTION = _families("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu")
 RECURRENT_LAYERS = _families("gru lstm rnn_relu rnn_tanh")
+
+# Arguments
+
+# Their `target` holds class numbers. In other losses it holds values to compare with.
+CLASSIFICATION_LOSSES = WEIGHTED_LOSSES | _families("""
+    multi_margin_loss multi_margin_loss_backward multilabel_margin_loss multilabel_margin_loss_backward
+    multilabel_margin_loss_forward nll_loss_backward nll_loss2d_backward
+""")
+# Each index picks one element, and not a whole row.
+INDEXING_SINGLE_ELEMENTS = CLASSIFICATION_LOSSES | _families(
+    "gather gather_backward scatter scatter_add scatter_reduce"
+)
+PACKING = _families("_pack_padded_sequence _pack_padded_sequence_backward")
+PERMUTES = _families("permute permute_copy")
+# Their `size` or `shape` has as many elements as the input, in other dimensions.
+RESHAPES = _families("_reshape_alias _reshape_alias_copy _reshape_copy _unsafe_view reshape view view_copy")
+STRIDED_VIEW = _families("as_strided")
+STRIDED_WINDOWS = STRIDED_VIEW | _families("as_strided_copy as_strided_scatter")
+# Their `p` or `ord` may be infinite.
+NORMS_OF_ANY_ORDER = _families(
+    "_foreach_norm linalg_matrix_norm linalg_norm linalg_vector_norm native_norm norm renorm"
+)
+# Their tensor arguments take a Python number too.
+TAKING_NUMBERS = _families("add sub mul div floor_divide true_divide subtract multiply divide")
+# They update running statistics, though they have no `training` argument.
+ALWAYS_TRAINING = _families("_batch_norm_with_update _batch_norm_with_update_functional batch_norm_update_stats")
+RECURRENT_GATES = {"lstm": 4, "mkldnn_rnn_layer": 4, "gru": 3, "rnn_relu": 1, "rnn_tanh": 1}
+
+# Kernels that trust their callers to have checked something. `variations/preconditions.py` says what.
+
+ITEM = _families("_local_scalar_dense")
+CPU_FLASH_ATTENTION = _families(
+    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"
+)
+PUBLIC_ATTENTION = _families("scaled_dot_product_attention")
+SOFTMAX_BACKWARDS = _families("_softmax_backward_data _log_softmax_backward_data")
+BINARY_CROSS_ENTROPY = _families("binary_cross_entropy")
+
+# Gaps in torch's tags and naming
+
+UNTAGGED_POINTWISE = _families("""
+    floor_divide hardswish complex polar log_sigmoid log_sigmoid_forward divide multiply subtract absolute negative
+    hardswish_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward elu_backward softplus_backward
+    softshrink_backward hardshrink_backward mish_backward isclose arctan2 special_expit special_ndtr
+""")
+POINTWISE_WITH_A_SECOND_TENSOR = _families("max min where")
+# Those whose names, against torch's conventions, don't tell with which operator they share their arguments.
+IRREGULAR_STEMS = {
+    "__and__": "bitwise_and",
+    "__or__": "bitwise_or",
+    "index_copy": "index_copy",
+    "_to_copy": "to_copy",
+}
+# Composite operators reach these on their way, but they are not what their names stand for.
+INCIDENTAL = (
+    UNINITIALISED
+    | ITEM
+    | _families("""
+    _to_copy _unsafe_view clone copy fill fill_diagonal full full_like new_full new_ones new_zeros ones ones_like zeros
+    zeros_like
+""")
+)
+
+# Operators that are never run. These are patterns, since each release adds to them under the same conventions.
+
+WITH_SIDE_EFFECTS = """
+    save from_file manual_seed _print _assert* _functional_assert* _test_* _foobar set_data backward _backward
+    retain_grad requires_grad record_stream *pin_memory is_pinned
+""".split()
+BOOKKEEPING = """
+    _fw_primal* _make_dual* _unpack_dual _version _new_zeros_with_same_feature_meta _has_same_storage_numel
+    _efficientzerotensor _is_zerotensor lift* is_leaf output_nr retains_grad is_inference data _lazy_clone
+    _linalg_check_errors _debug_* _nnpack_available _fused_sdp_choice _propagate_xla_data sym_constrain_range*
+    _make_dep_token set _autocast_to_*
+""".split()
+NOT_DENSE = """
+    *sparse* *nested* *_mkldnn to_dense* _to_dense *indices_copy indices _indices values* _values* c*_indices
+    row_indices *coalesce* _nnz _dim[IV] dense_dim q_* qscheme int_repr dequantize quantize* _make_per_* sspaddmm smm
+    hspmm
+""".split()
+OF_ONE_VENDOR = "*cudnn* *miopen* mps_* _mps_* *_mps fbgemm_* _cslt_* _cufft_* _triton_* _nnpack_*".split()

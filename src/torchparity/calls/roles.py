@@ -4,6 +4,7 @@ import enum
 import math
 from typing import Any
 
+from torchparity.calls import operators
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.signature import Parameter
 from torchparity.calls.tensor_spec import TensorSpec
@@ -19,7 +20,6 @@ class Role(enum.Enum):
     OUT = enum.auto()
 
 
-_INDICES = frozenset({"index", "indices", "target"})
 _MASKS = frozenset({"mask", "condition", "attn_mask", "indices"})
 _STRUCTURE = frozenset(
     """
@@ -50,16 +50,10 @@ def role(call: Call, slot: Slot, tensor: TensorSpec) -> Role:
         return Role.MASK
     if name in _FLOAT_STRUCTURE or (tensor.kind == "int" and name in _STRUCTURE):
         return Role.STRUCTURE
-    if tensor.kind == "int" and name in _INDICES and _indexes_something(call, name):
+    is_class = name == "target" and operators.is_in(call.op, operators.CLASSIFICATION_LOSSES)
+    if tensor.kind == "int" and (name in ("index", "indices") or is_class):
         return Role.STRUCTURE if index_bound(call, slot) is None else Role.INDEX
     return Role.DATA
-
-
-def _indexes_something(call: Call, name: str) -> bool:
-    if name != "target":
-        return True
-    # A loss takes class numbers, or values to compare with.
-    return any(word in call.op for word in ("nll_loss", "cross_entropy_loss", "multi_margin", "multilabel_margin"))
 
 
 def with_role(call: Call, *wanted: Role) -> list[tuple[Slot, TensorSpec]]:
@@ -91,7 +85,7 @@ def index_bound(call: Call, slot: Slot) -> int | None:
         return size_along(indexed, sum(map(_dims_consumed, call.args[slot[0]][: slot[1]])))
     if name == "target":
         return size_along(indexed, min(1, max(indexed.rank - 1, 0)))
-    if "backward" in call.op:
+    if operators.is_backward(call.op):
         return None
     if "output_size" in call.signature.position:
         return math.prod(max(size, 0) for size in call.get("output_size"))
@@ -106,7 +100,7 @@ def _dims_consumed(index: Any) -> int:
 def stays_on_host(call: Call, slot: Slot) -> bool:
     """Devices take these as CPU tensors, because their values decide shapes or launches."""
     name = call.parameter(slot).name
-    return name in _ON_HOST or (name in ("lengths", "out1") and "_pack_padded" in call.op)
+    return name in _ON_HOST or (name in ("lengths", "out1") and operators.is_in(call.op, operators.PACKING))
 
 
 def is_size_list(parameter: Parameter, value: Any) -> bool:
@@ -115,7 +109,7 @@ def is_size_list(parameter: Parameter, value: Any) -> bool:
 
 def has_unchecked_preconditions(call: Call) -> bool:
     """Backward kernels trust that their arguments came from a forward call."""
-    return "backward" in call.signature.family and not call.signature.pointwise
+    return operators.is_backward(call.op) and not call.signature.pointwise
 
 
 def dtypes_of(call: Call) -> set[str]:

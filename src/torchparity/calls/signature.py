@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from torchparity.calls import torch_internals
-from torchparity.calls.operators import family_of as family_of
+from torchparity.calls import operators, torch_internals
+from torchparity.calls.operators import family_of
 
 
 class Symbol(NamedTuple):
@@ -98,21 +98,12 @@ def _parameter(argument: Any) -> Parameter:
 def _is_pointwise(op: str) -> bool:
     """PyTorch tags some overloads of a pointwise operator and not others, and no `_foreach` form."""
     family = family_of(op).removeprefix("_foreach_")
-    if family in _UNTAGGED_POINTWISE:
+    if family in operators.UNTAGGED_POINTWISE:
         return True
-    if family in ("max", "min", "where"):  # pointwise only with a second tensor
+    if family in operators.POINTWISE_WITH_A_SECOND_TENSOR:
         return op.split(".")[2] not in ("default", "dim", "dim_max", "dim_min", "unary_out")
     try:
         packet = torch_internals.find_packet(op.split(".")[0], family)
     except AttributeError:
         return False
     return any(tag.name == "pointwise" for name in packet.overloads() for tag in getattr(packet, name).tags)
-
-
-_UNTAGGED_POINTWISE = frozenset(
-    """
-    floor_divide hardswish complex polar log_sigmoid log_sigmoid_forward divide multiply subtract absolute negative
-    hardswish_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward elu_backward softplus_backward
-    softshrink_backward hardshrink_backward mish_backward isclose arctan2 special_expit special_ndtr
-    """.split()
-)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchparity.calls import elements, roles, torch_internals
+from torchparity.calls import elements, operators, roles, torch_internals
 from torchparity.calls.build import storage_groups
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.codec import from_json
@@ -83,8 +83,9 @@ def ready_to_run(call: Call) -> Call:
     """With guards, without the part of a storage that lies far before its views, and each tensor on the right side."""
     slots, specs = zip(*call.tensors()) if call.tensors() else ((), ())
     changes: dict[Slot, Any] = {}
+    reads_storage = operators.is_in(call.op, operators.STRIDED_WINDOWS)
     for group in storage_groups(specs):
-        unused = 0 if "as_strided" in call.op else unused_before(min(specs[position].offset for position in group))
+        unused = 0 if reads_storage else unused_before(min(specs[position].offset for position in group))
         for slot, spec in ((slots[position], specs[position]) for position in group):
             host = spec.host or roles.stays_on_host(call, slot)
             changes[slot] = spec._replace(offset=spec.offset - unused, spare=spec.spare or SPARE, host=host)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple
 
-from torchparity.calls import roles
+from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES, FLOATS
 from torchparity.judge.observation import Observation, Outcome, Snapshot
@@ -314,7 +314,7 @@ def _is_quadratic(call: Call, root: Call) -> bool:
     rows = ((index.numel, roles.index_bound(call, slot)) for slot, index in roles.with_role(call, roles.Role.INDEX))
     touched = [count * subject.numel // bound for count, bound in rows if bound]
     one_per_element = (
-        "gather" in call.op or "scatter" in call.op or "loss" in call.op or "num_weights" in call.signature.position
+        operators.is_in(call.op, operators.INDEXING_SINGLE_ELEMENTS) or call.get("num_weights") is not None
     )
     return size > _allowance(root) or (not one_per_element and max(touched, default=0) > 4 * _allowance(root))
 

@@ -3,7 +3,7 @@
 import enum
 from fnmatch import fnmatchcase
 
-from torchparity.calls.signature import family_of
+from torchparity.calls import operators
 
 
 class Exclusion(enum.StrEnum):
@@ -20,27 +20,15 @@ _NAMESPACES = {
     Exclusion.BOOKKEEPING: ("profiler", "debugprims", "prim.", "inductor", "fsdp"),
 }
 _EXCLUDED = {
-    Exclusion.SIDE_EFFECTS: "save from_file manual_seed _print _assert* _functional_assert* _test_* _foobar set_data "
-    "backward _backward retain_grad requires_grad record_stream *pin_memory is_pinned",
-    Exclusion.BOOKKEEPING: "_fw_primal* _make_dual* _unpack_dual _version "
-    "_new_zeros_with_same_feature_meta _has_same_storage_numel _efficientzerotensor _is_zerotensor lift* is_leaf "
-    "output_nr retains_grad is_inference data _lazy_clone _linalg_check_errors _debug_* _nnpack_available "
-    "_fused_sdp_choice _propagate_xla_data sym_constrain_range* _make_dep_token set _autocast_to_*",
-    Exclusion.NOT_DENSE: "*sparse* *nested* *_mkldnn to_dense* _to_dense *indices_copy "
-    "indices _indices values* _values* c*_indices row_indices *coalesce* _nnz _dim[IV] dense_dim q_* qscheme "
-    "int_repr dequantize quantize* _make_per_* sspaddmm smm hspmm",
-    Exclusion.ONE_VENDOR: "*cudnn* *miopen* mps_* _mps_* *_mps fbgemm_* _cslt_* _cufft_* _triton_* _nnpack_*",
+    Exclusion.SIDE_EFFECTS: operators.WITH_SIDE_EFFECTS,
+    Exclusion.BOOKKEEPING: operators.BOOKKEEPING,
+    Exclusion.NOT_DENSE: operators.NOT_DENSE,
+    Exclusion.ONE_VENDOR: operators.OF_ONE_VENDOR,
 }
-
-
-def exclusion(family: str) -> Exclusion | None:
-    for reason, patterns in _EXCLUDED.items():
-        if any(fnmatchcase(family, pattern) for pattern in patterns.split()):
-            return reason
-    return None
 
 
 def why_never_run(op: str) -> Exclusion | None:
     if op.startswith("aten."):
-        return exclusion(family_of(op))
+        family = operators.family_of(op)
+        return next((reason for reason, globs in _EXCLUDED.items() if any(fnmatchcase(family, g) for g in globs)), None)
     return next((reason for reason, namespaces in _NAMESPACES.items() if op.startswith(namespaces)), None)

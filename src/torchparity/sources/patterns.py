@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from torchparity.calls.operators import INCIDENTAL, is_backward, is_in
 from torchparity.errors import TorchparityError, unknown
 from torchparity.sources.catalogue import Catalogue
 
 _PREFIXES = ("torch.ops.", "torch.", "Tensor.")
-# A composite operator reaches these on its way, but they are not what its name stands for.
-_INCIDENTAL = ("empty", "zeros", "ones", "full", "fill", "clone", "copy", "_to_copy", "new_", "_unsafe_view", "_local")
 
 
 def select_ops(catalogue: Catalogue, patterns: Iterable[str]) -> list[str]:
@@ -67,10 +66,10 @@ def _forms(catalogue: Catalogue, name: str) -> set[str]:
     stem = name.removeprefix("nn.functional.").replace(".", "_")
     own = {op for op, facts in ops.items() if facts["family"] == stem}
     reached = catalogue.names.get(name) or catalogue.names.get(f"nn.functional.{name}", [])
-    behind = [op for op in reached if stem in op or "backward" in op]
-    if all(ops[op]["composite"] for op in behind if "backward" not in op):
-        behind += [op for op in reached if not ops[op]["view"] and not ops[op]["family"].startswith(_INCIDENTAL)]
-    families = {ops[op]["family"] for op in behind if stem in op or "backward" in op}
+    behind = [op for op in reached if stem in op or is_backward(op)]
+    if all(ops[op]["composite"] for op in behind if not is_backward(op)):
+        behind += [op for op in reached if not ops[op]["view"] and not is_in(op, INCIDENTAL)]
+    families = {ops[op]["family"] for op in behind if stem in op or is_backward(op)}
     # A method such as `half` stands for nothing but what is incidental to others.
     return own | set(behind) | {op for op, facts in ops.items() if facts["family"] in families} or set(reached)
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from torchparity.calls import torch_internals
 from torchparity.calls.call import Call
-from torchparity.calls.signature import Parameter, family_of, signature
+from torchparity.calls.operators import IRREGULAR_STEMS, family_of
+from torchparity.calls.signature import Parameter, signature
 from torchparity.calls.tensor_spec import TensorSpec
 
 _MISSING = object()
@@ -27,11 +28,12 @@ _GUESSES = (
 def stem(op: str) -> str:
     """The name that an operator shares with those that take the same arguments."""
     name = family_of(op)
-    name = f"bitwise_{name.strip('_')}" if name in ("__and__", "__or__") else name
+    if name in IRREGULAR_STEMS:
+        return IRREGULAR_STEMS[name]
     for prefix in ("_unsafe_", "unsafe_", "special_"):
         name = name.removeprefix(prefix)
     for suffix in ("_functional", "_impl", "_copy"):
-        name = name.removesuffix(suffix) if name not in ("index_copy", "_to_copy") else name
+        name = name.removesuffix(suffix)
     return name.strip("_")
 
 

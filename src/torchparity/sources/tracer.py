@@ -16,12 +16,13 @@ from torchparity.calls import torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.capture import NotPlainData, capture
 from torchparity.calls.codec import to_json
+from torchparity.calls.operators import family_of, is_backward
 from torchparity.calls.roles import has_unchecked_preconditions
-from torchparity.calls.signature import family_of, signature
+from torchparity.calls.signature import signature
 from torchparity.sources import siblings
 from torchparity.sources.backward import backward_calls
 from torchparity.sources.catalogue import write_catalogue
-from torchparity.sources.excluded import exclusion
+from torchparity.sources.excluded import why_never_run
 from torchparity.sources.given import describe
 from torchparity.sources.programs import programs
 from torchparity.sources.selection import select
@@ -33,7 +34,7 @@ _NUMBER_TYPES = frozenset({"int", "float", "bool", "complex", "number"})
 
 @cache
 def _wanted(op: str) -> bool:
-    return op.startswith("aten.") and not exclusion(family_of(op))
+    return op.startswith("aten.") and not why_never_run(op)
 
 
 class Trace:
@@ -123,10 +124,10 @@ def _with_backward(seeds: dict[str, list[Call]]) -> dict[str, set[str]]:
     for op, calls in seeds.items():
         for forward in calls:
             for call in backward_calls(
-                forward, lambda name: _wanted(name) and ("backward" in name or name not in seeds)
+                forward, lambda name: _wanted(name) and (is_backward(name) or name not in seeds)
             ):
                 unchecked = has_unchecked_preconditions(call)
-                if "backward" in call.op:
+                if is_backward(call.op):
                     backward_of[op].add(call.op)
                 if call.numel <= _LARGEST_SEED:
                     found[call.op].append(call if unchecked else call._replace(origin=None))
@@ -165,7 +166,7 @@ def _with_siblings(seeds: dict[str, list[Call]]) -> None:
             for name, calls in seeds.items()
             if siblings.stem(name) == stem and not signature(name).is_scalar
         }
-        is_public = not op.split(".")[1].startswith("_") and "backward" not in op
+        is_public = not op.split(".")[1].startswith("_") and not is_backward(op)
         calls = siblings.from_donors(op, donors)
         if not calls and (is_public or signature(op).pointwise):
             calls = list(siblings.guessed(op))
@@ -188,7 +189,7 @@ def main(path: Path) -> None:
     index = {
         "ops": {op: describe(op) for op in sorted(seeds)},
         "names": names,
-        "unreached": {op: exclusion(family_of(op)) or "no sample reaches it" for op in sorted(known - set(seeds))},
+        "unreached": {op: why_never_run(op) or "no sample reaches it" for op in sorted(known - set(seeds))},
     }
     write_catalogue(path, index, {op: [to_json(call) for call in calls] for op, calls in seeds.items()})
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from random import Random
 from typing import Any
 
-from torchparity.calls import roles
+from torchparity.calls import operators, roles
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.signature import Parameter, Symbol
 from torchparity.variations.registry import Axis, shuffled, variation
@@ -145,7 +145,7 @@ def scalar_edges(call: Call, rng: Random) -> Iterator[Call]:
     for _ in range(12):
         for slot, parameter, _value in _numbers(call, rng, ("float", "number", "Tensor")):
             choices: tuple[Any, ...] = (0.0, 1.0, 2.0, 0.5, 0.3, -1.0, -2.5, 3.0)
-            if parameter.name in roles.ORDERS and "norm" in call.op:
+            if parameter.name in roles.ORDERS and operators.is_in(call.op, operators.NORMS_OF_ANY_ORDER):
                 choices += (float("inf"), float("-inf"))
             if "float" not in parameter.type:
                 choices += (0, 1, 2, -1, -3, 3, True, 1.5 - 0.5j)

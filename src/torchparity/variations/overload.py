@@ -3,20 +3,13 @@
 from collections.abc import Iterator
 from random import Random
 
-from torchparity.calls import roles, torch_internals
+from torchparity.calls import operators, roles, torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.gradients import differentiable
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.variations.registry import Axis, each_and_all, shuffled, variation
 from torchparity.variations.reshaping import like_values
-
-# The only operators whose tensor arguments take a Python number.
-_TAKE_NUMBERS = frozenset(
-    """
-    add sub mul div floor_divide true_divide subtract multiply divide
-    """.split()
-)
 
 
 @variation(Axis.OVERLOAD, draws=6, direct=True)
@@ -36,11 +29,18 @@ def out_has_another_shape(call: Call, rng: Random) -> Iterator[Call]:
     )
 
 
+@variation(Axis.OVERLOAD, draws=2, direct=True)
+def out_must_grow(call: Call, rng: Random) -> Iterator[Call]:
+    """Its storage is replaced, so a pointer or a map that was taken earlier is stale."""
+    outs = [(slot, out) for slot, out in roles.with_role(call, Role.OUT) if out.numel > 1]
+    return each_and_all(call, outs, rng, lambda out: out.plain().with_shape((1,)))
+
+
 @variation(Axis.OVERLOAD, draws=6)
 def number_for_tensor(call: Call, rng: Random) -> Iterator[Call]:
     """A Python number promotes more weakly than a 0-d tensor does."""
     other = call.get("other")
-    if call.signature.family not in _TAKE_NUMBERS or call.parameter((1, -1)).type != "Tensor":
+    if not operators.is_in(call.op, operators.TAKING_NUMBERS) or call.parameter((1, -1)).type != "Tensor":
         return
     if type(other) is TensorSpec:
         yield from (call.set(other=number) for number in shuffled((2, -3, 0.1, 2.5, True), rng))

@@ -7,20 +7,19 @@ no meaning, so none is planned.
 from collections.abc import Callable
 from functools import cache
 
-from torchparity.calls import roles
+from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
 from torchparity.calls.signature import Symbol, signature
 from torchparity.calls.tensor_spec import TensorSpec
 
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
-_GATES = {"lstm": 4, "mkldnn_rnn": 4, "gru": 3, "rnn": 1}
 
 
 def _one_value_per_channel(call: Call) -> bool:
     subject = roles.subject(call)
     given = [tensor for name in _PER_CHANNEL if (tensor := call.get(name))]
     statistics = [call.get(name) for name in _PER_CHANNEL[2:]]
-    is_training = call.get("training", call.get("use_input_stats", "with_update" in call.op))
+    is_training = call.get("training", call.get("use_input_stats", operators.is_in(call.op, operators.ALWAYS_TRAINING)))
     has_statistics = all(statistics) or (is_training and not any(statistics))
     shaped = subject is not None and subject.rank >= 2 and all(t.shape == subject.shape[1:2] for t in given)
     return bool(shaped and has_statistics)
@@ -50,7 +49,7 @@ def _recurrent_weights_fit(call: Call) -> bool:
     ):
         return False
     hidden, directions = states[0].shape[-1], 1 + bool(call.get("params") and call.get("bidirectional"))
-    rows = hidden * next(gates for name, gates in _GATES.items() if name in call.op)
+    rows = hidden * (operators.look_up(call.op, operators.RECURRENT_GATES) or 1)
     layers = call.get("num_layers") if call.get("params") else 1
     widths = [source.shape[-1]] * directions + [hidden * directions] * (directions * (layers - 1))
     biases = [(rows,)] * (2 * call.get("has_biases"))
@@ -99,18 +98,18 @@ def _window_is_inside(call: Call) -> bool:
     """Only `as_strided` itself, a view, may reach the rest of the storage."""
     base, size, stride = call.get("self"), call.get("size"), call.get("stride")
     reach = (call.get("storage_offset") or 0) + sum((length - 1) * step for length, step in zip(size, stride))
-    is_view = call.signature.family == "as_strided"
+    is_view = operators.is_in(call.op, operators.STRIDED_VIEW)
     return is_view or (base.strides is None and not base.offset and bool(0 in size or reach < base.numel))
 
 
 def _keys_match_values(call: Call) -> bool:
     query, key, value = (call.get(name).shape for name in ("query", "key", "value"))
-    is_kernel = call.op.startswith("aten._")  # the public operator checks, and broadcasts
+    is_kernel = call.op.startswith("aten.") and not operators.is_in(call.op, operators.PUBLIC_ATTENTION)
     return not is_kernel or bool(key[:-1] == value[:-1] and query[:2] == key[:2])
 
 
 def _one_target_per_input(call: Call) -> bool:
-    return call.signature.family != "binary_cross_entropy" or bool(call.get("self").shape == call.get("target").shape)
+    return bool(call.get("self").shape == call.get("target").shape)
 
 
 def _sequences_differ_only_in_length(call: Call) -> bool:
@@ -142,12 +141,11 @@ def _heads_are_dense(call: Call) -> bool:
 
 
 # These hold for a backward kernel too, whatever its forward call was.
-_BY_FAMILY: dict[str, Callable[[Call], bool]] = {
-    "_local_scalar_dense": _is_one_element,
-    "_scaled_dot_product_flash_attention_for_cpu": _heads_are_dense,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _heads_are_dense,
-    "_softmax_backward_data": _input_dtype_is_the_gradients,
-    "_log_softmax_backward_data": _input_dtype_is_the_gradients,
+_BY_FAMILY: dict[frozenset[str], Callable[[Call], bool]] = {
+    operators.ITEM: _is_one_element,
+    operators.CPU_FLASH_ATTENTION: _heads_are_dense,
+    operators.SOFTMAX_BACKWARDS: _input_dtype_is_the_gradients,
+    operators.BINARY_CROSS_ENTROPY: _one_target_per_input,
 }
 # By the names of the arguments that mark such a kernel.
 _PRECONDITIONS: dict[frozenset[str], Callable[[Call], bool]] = {
@@ -166,7 +164,6 @@ _PRECONDITIONS: dict[frozenset[str], Callable[[Call], bool]] = {
     frozenset({"self", "output_size", "scales_w"}): _scales_give_the_output_size,
     frozenset({"self", "size", "stride", "storage_offset"}): _window_is_inside,
     frozenset({"query", "key", "value"}): _keys_match_values,
-    frozenset({"self", "target", "weight"}): _one_target_per_input,
     frozenset({"sequences"}): _sequences_differ_only_in_length,
     frozenset({"self", "dim", "normalization"}): _transform_fits_the_signal,
 }
@@ -178,7 +175,7 @@ def _for_operator(op: str) -> list[Callable[[Call], bool]]:
 
 
 def meets_preconditions(call: Call) -> bool:
-    if (holds := _BY_FAMILY.get(call.signature.family)) and not holds(call):
+    if not all(holds(call) for families, holds in _BY_FAMILY.items() if operators.is_in(call.op, families)):
         return False
     if roles.has_unchecked_preconditions(call):
         return call.origin is None or meets_preconditions(call.origin)

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from random import Random
 from typing import Any
 
-from torchparity.calls import elements, roles
+from torchparity.calls import elements, operators, roles
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
@@ -32,7 +32,7 @@ def shapes_of(call: Call) -> Shapes:
 
 
 def _is_reshape_target(call: Call, name: str) -> bool:
-    return name in ("size", "shape") and any(word in call.op for word in ("view", "reshape"))
+    return name in ("size", "shape") and operators.is_in(call.op, operators.RESHAPES)
 
 
 def groups_of(shapes: Shapes) -> tuple[Group, ...]:

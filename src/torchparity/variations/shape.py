@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from random import Random
 
-from torchparity.calls import roles
+from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
@@ -129,7 +129,7 @@ def _make_room(call: Call, rank: int, count: int, leading: bool) -> Call:
         moved = map_dims(call, lambda dim: dim + count if dim >= 0 else dim)
     else:
         moved = map_dims(call, lambda dim: dim - count if dim < 0 else dim)
-    if "permute" in call.op and type(order := moved.get("dims")) is tuple:
+    if operators.is_in(call.op, operators.PERMUTES) and type(order := moved.get("dims")) is tuple:
         return moved.set(dims=(*order, *(range(count) if leading else range(rank, rank + count))))
     return moved
 

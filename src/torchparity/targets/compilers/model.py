@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchparity.calls import build, literals, roles
+from torchparity.calls import build, literals, operators, roles
 from torchparity.calls.call import Call
 from torchparity.calls.roles import Role
 from torchparity.calls.source import call_expression, operator_source, variable_name
@@ -30,7 +30,7 @@ def mode_of(call: Call) -> Mode:
 def graph_key(call: Call) -> Key:
     if mode_of(call) is Mode.NUMBERS:
         return call._replace(args=tuple(type(x) if type(x) in _NUMBERS else x for x in call.args)).key()
-    sees_storage = "as_strided" in call.op
+    sees_storage = operators.is_in(call.op, operators.STRIDED_WINDOWS)
     call = at_other_sizes(call) if call.dynamic else call
     return call.map_tensors(lambda t: t._replace(data=b"", drift=0, spare=t.spare if sees_storage else 0)).key()
 
@@ -51,6 +51,11 @@ def at_other_sizes(call: Call) -> Call:
     ladder = [size for size in _OTHER_SIZES if size not in sizes]
     other = dict(zip(sizes, ladder))
     return neutral(call).map_tensors(lambda t: t.with_shape(tuple(other.get(size, size) for size in t.shape)))
+
+
+def _updates_statistics(call: Call) -> bool:
+    trains = call.get("training") or call.get("use_input_stats") or operators.is_in(call.op, operators.ALWAYS_TRAINING)
+    return bool(trains) and not operators.is_backward(call.op)
 
 
 class Model:
@@ -75,8 +80,7 @@ class Model:
         )
         declared = [n for n, slot in enumerate(slots) if call.parameter(slot).written]
         hidden = [n for n, slot in enumerate(slots) if call.parameter(slot).name in _RUNNING and n not in declared]
-        updates = call.get("training") or call.get("use_input_stats") or "update_stats" in call.op
-        self._written = sorted(declared + (hidden if updates and "backward" not in call.op else [])) if pure else []
+        self._written = sorted(declared + (hidden if _updates_statistics(call) else [])) if pure else []
         results = internals.arguments_returned(call.signature.operator)
         # The inputs that come back as results, with their place among them, and those that are returned after them.
         self._as_results = {n: results[slots[n][0]] for n in self._written if slots[n][0] in results}
