@@ -86,7 +86,7 @@ def test_resume_after_a_kill_and_a_torn_line(home, unbroken, tmp_path):
 
 def test_resume_after_the_disk_refuses_more(home, unbroken, tmp_path):
     await_tasks(process := start(home, tmp_path), tmp_path, 1)
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (6000, 6000))  # the command alone, not its lanes
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (6000, 6000))  # the command alone, not its jobs
     output, _ = process.communicate()
     assert (process.returncode, "--resume" in output, "Traceback" in output) == (2, True, False)
     assert outcome(run_in(home, tmp_path, *RUN, "--resume")) == unbroken
@@ -167,7 +167,7 @@ def test_a_ray_node_killed_midway_changes_nothing(home, unbroken, tmp_path, monk
         node = cluster.add_node(**options)
         raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
         await_tasks(process := start(home, tmp_path, "--ray", cluster.address), tmp_path, 1)
-        while not any("runs.lane" in " ".join(child.cmdline()) for child in raylet.children(recursive=True)):
+        while not any("runs.job" in " ".join(child.cmdline()) for child in raylet.children(recursive=True)):
             assert process.poll() is None
             time.sleep(0.05)
         for member in (raylet, *raylet.children(recursive=True)):

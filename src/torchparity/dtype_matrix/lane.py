@@ -16,13 +16,13 @@ from torchparity.dtype_matrix.tables import CRASHED, HUNG, REFUSED, Cell, Matrix
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation, Outcome, Snapshot
 from torchparity.planning.derivation import derive, root_of
-from torchparity.runs.lane import Lane
+from torchparity.runs.job import Job
 from torchparity.runs.serving import serve
 from torchparity.variations.dtype import retype
 from torchparity.workers.sandbox import Sandbox
 
 
-class MatrixLane(Lane):
+class MatrixLane(Job):
     def check(self, request: Any) -> Iterator[Any]:
         assert isinstance(request, Request)
         self._sides.declare(request.op)

@@ -12,16 +12,16 @@ from torchparity.errors import TorchparityError, describe_exit
 from torchparity.files import require_temporary_space, writing_temporary_files
 from torchparity.workers import process
 
-# A BLAS pool started at import would make the lane unsafe to fork.
+# A BLAS pool started at import would make the job unsafe to fork.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
 
-class _LaneProcess:
+class _JobProcess:
     def __init__(self, module: str, settings: object) -> None:
         with writing_temporary_files():
             self._log = process.scratch_file()
         self.channel, theirs = process.channel_pair()
-        # In a session of its own: Ctrl-C reaches only the parent, which then ends the lane with all its descendants.
+        # In a session of its own: Ctrl-C reaches only the parent, which then ends the job with all its descendants.
         self._process = subprocess.Popen(
             process.python_command(module, theirs),
             stdin=subprocess.DEVNULL,
@@ -46,7 +46,7 @@ class _LaneProcess:
             ending = describe_exit(self._process.wait())
             raise TorchparityError(f"A checking process {ending}.\n{process.tail(self._log)}".strip()) from None
         if isinstance(message, TorchparityError):
-            require_temporary_space()  # which would be the cause of whatever the lane met
+            require_temporary_space()  # which would be the cause of whatever the job met
             raise message
         return message
 
@@ -59,43 +59,43 @@ class _LaneProcess:
 
 
 class LocalExecutor:
-    """Hands tasks to lanes. The `main` of `module` is a lane: see `serving`."""
+    """Hands tasks to jobs. The `main` of `module` is a job: see `serving`."""
 
-    def __init__(self, settings: object, jobs: int, module: str = "torchparity.runs.lane") -> None:
-        self._settings, self._jobs, self._module = settings, jobs, module
-        self._lanes: list[_LaneProcess] = []
+    def __init__(self, settings: object, jobs: int, module: str = "torchparity.runs.job") -> None:
+        self._settings, self._first_jobs, self._module = settings, jobs, module
+        self._jobs: list[_JobProcess] = []
 
     def __enter__(self) -> Self:
         try:
-            self.grow(self._jobs)
+            self.grow(self._first_jobs)
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._lanes:
-            self._lanes.pop().close()
+        while self._jobs:
+            self._jobs.pop().close()
 
     def grow(self, jobs: int) -> None:
-        while len(self._lanes) < jobs:
-            self._lanes.append(_LaneProcess(self._module, self._settings))
+        while len(self._jobs) < jobs:
+            self._jobs.append(_JobProcess(self._module, self._settings))
 
     def prepare(self) -> Any:
-        self._lanes[0].send(None)
-        return self._lanes[0].receive()
+        self._jobs[0].send(None)
+        return self._jobs[0].receive()
 
     def run(self, tasks: Iterator[Any]) -> Iterator[Any]:
         """Results in the order in which they finish."""
-        busy: dict[Connection, _LaneProcess] = {}
+        busy: dict[Connection, _JobProcess] = {}
 
-        def assign(lane: _LaneProcess) -> None:
+        def assign(job: _JobProcess) -> None:
             if task := next(tasks, None):
-                lane.send(task)
-                busy[lane.channel] = lane
+                job.send(task)
+                busy[job.channel] = job
 
-        for lane in self._lanes:
-            assign(lane)
+        for job in self._jobs:
+            assign(job)
         while busy:
             for channel in wait(list(busy)):
                 assert isinstance(channel, Connection)

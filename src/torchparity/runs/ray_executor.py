@@ -36,8 +36,8 @@ def _versions() -> tuple[str, ...]:
     return tuple(f"{package} {version(package)}" for package in ("torch", "torchparity"))
 
 
-# In a Ray worker: the lane that it keeps warm from one task to the next, and what that was started for.
-_lane = ExitStack()
+# In a Ray worker: the job that it keeps warm from one task to the next, and what that was started for.
+_job = ExitStack()
 _warm: dict[object, LocalExecutor] = {}
 
 
@@ -46,23 +46,23 @@ def _run_on_node(order: _Order, task: Any) -> Any:
     key = order, tuple(value for name, value in os.environ.items() if "VISIBLE" in name or "DEVICE_SELECTOR" in name)
     try:
         if key not in _warm:
-            _stop_lane()
+            _stop_job()
             if _versions() != order.versions:
                 ours, theirs = (" and ".join(each) for each in (order.versions, _versions()))
                 raise TorchparityError(f"The node {socket.gethostname()} has {theirs}, but the run needs {ours}.")
             with suppress(OSError):  # only a target that is a file needs the folder
                 os.chdir(order.folder)
             os.environ.update(order.environment)
-            _warm[key] = _lane.enter_context(LocalExecutor(order.settings, 1, order.module))
+            _warm[key] = _job.enter_context(LocalExecutor(order.settings, 1, order.module))
         return _warm[key].prepare() if task is None else list(_warm[key].run(iter([task])))
     except BaseException:
-        _stop_lane()
+        _stop_job()
         raise
 
 
-def _stop_lane() -> None:
+def _stop_job() -> None:
     _warm.clear()
-    _lane.close()
+    _job.close()
 
 
 def _require_listening(address: str) -> None:
@@ -126,7 +126,7 @@ class RayExecutor:
             self.__exit__()
             is_ours = isinstance(error, TorchparityError)
             raise error if is_ours else TorchparityError(f"Cannot use Ray at {self._address}: {error}") from None
-        # Ray would otherwise end a worker, and with it the warm lane, after each task that has a GPU.
+        # Ray would otherwise end a worker, and with it the warm job, after each task that has a GPU.
         self._remote = self._ray.remote(num_cpus=1, max_retries=_RETRIES, max_calls=0, **options)(_run_on_node)
         return self
 

@@ -91,7 +91,7 @@ def _default_jobs(settings: Settings) -> int:
 def _executor(settings: Settings, jobs: int | None, operators: int, ray: str | None) -> "LocalExecutor | RayExecutor":
     if jobs is not None and jobs < 1:
         raise TorchparityError(f"The number of jobs must be at least 1, not {jobs}.")
-    module = "torchparity.runs.lane"
+    module = "torchparity.runs.job"
     if ray is None:
         return LocalExecutor(settings, min(jobs or _default_jobs(settings), operators), module)
     from torchparity.runs.ray_executor import RayExecutor

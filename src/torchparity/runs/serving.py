@@ -1,4 +1,4 @@
-"""The lane's side of the executor's protocol."""
+"""The job's side of the executor's protocol."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,12 +15,12 @@ class Served(Protocol):
     def check(self, task: Any) -> Iterator[Any]: ...
 
 
-def serve(descriptor: int, make_lane: Callable[[Any], Served]) -> None:
+def serve(descriptor: int, make_job: Callable[[Any], Served]) -> None:
     """Takes the settings. Then answers None with what `prepare` gives, and a task with its results and a None."""
     process.become_disposable()
     channel = Connection(descriptor)
     try:
-        _answer(channel, make_lane(channel.recv()))
+        _answer(channel, make_job(channel.recv()))
     except TorchparityError as error:
         channel.send(error)
     except Exception:
@@ -28,13 +28,13 @@ def serve(descriptor: int, make_lane: Callable[[Any], Served]) -> None:
     channel.poll(None)  # the executor ends this process
 
 
-def _answer(channel: Connection, lane: Served) -> None:
+def _answer(channel: Connection, job: Served) -> None:
     process.tune_memory()
     while True:
         task = channel.recv()
         if task is None:
-            channel.send(lane.prepare())
+            channel.send(job.prepare())
             continue
-        for result in lane.check(task):
+        for result in job.check(task):
             channel.send(result)
         channel.send(None)

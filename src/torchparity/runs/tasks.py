@@ -1,4 +1,4 @@
-"""The units of work that an executor hands to lanes. Plain data, without torch."""
+"""The units of work that an executor hands to jobs. Plain data, without torch."""
 
 from typing import NamedTuple
 
@@ -27,9 +27,9 @@ class Task(NamedTuple):
 
 
 def split_into_tasks(ops: list[str], catalogue: Catalogue) -> list[list[str]]:
-    """The split depends only on the operators, never on how many lanes there are."""
+    """The split depends only on the operators, never on how many jobs there are."""
     size = min(max(len(ops) // _FEWEST_TASKS, 1), _MOST_OPERATORS)
-    if size == 1:  # the quick ones last, so that the lanes finish together
+    if size == 1:  # the quick ones last, so that the jobs finish together
         ops = sorted(ops, key=lambda op: (not catalogue.ops[op]["tensors"], "out" not in op.rpartition(".")[2]))
     return [ops[start : start + size] for start in range(0, len(ops), size)]
 

@@ -1,4 +1,4 @@
-"""Checking operators one at a time, in a lane that stays up between them."""
+"""Checking operators one at a time, in a job that stays up between them."""
 
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -18,14 +18,14 @@ from torchparity.sources.patterns import select_ops
 
 
 class Session:
-    """The lane of one test suite. Starting one imports torch, which takes longer than checking most operators."""
+    """The job of one test suite. Starting one imports torch, which takes longer than checking most operators."""
 
     def __init__(self, settings: Settings, gate: Gate) -> None:
         gate.require_target(settings.target, settings.imports)
         self._settings, self._gate = settings, gate
         self._catalogue = load_catalogue()
         self._stack = ExitStack()
-        self._lane: tuple[LocalExecutor, Ready] | None = None
+        self._job: tuple[LocalExecutor, Ready] | None = None
         self._failure_to_start: TorchparityError | None = None
         self._owes_preflight = True
         # The operators that have run, those of them with a checked case, and results that no test has asked for yet.
@@ -43,15 +43,15 @@ class Session:
     def _start(self) -> tuple[LocalExecutor, Ready]:
         if self._failure_to_start:
             raise TorchparityError(str(self._failure_to_start))
-        if self._lane is None:
+        if self._job is None:
             try:
                 executor = self._stack.enter_context(LocalExecutor(self._settings, 1))
-                self._lane = executor, executor.prepare()
+                self._job = executor, executor.prepare()
             except BaseException as error:
                 self._failure_to_start = error if isinstance(error, TorchparityError) else None
                 self.close()
                 raise
-        return self._lane
+        return self._job
 
     def checks_any(self, ops: list[str]) -> bool:
         """Whether a case of one of `ops` can be checked. Finding out runs them in turn; `check` gets those results."""
@@ -97,5 +97,5 @@ class Session:
         return again
 
     def close(self) -> None:
-        self._lane = None
+        self._job = None
         self._stack.close()

@@ -19,7 +19,7 @@ from torchparity.settings import Settings
 from torchparity.workers.sides import Sides
 
 
-class Lane:
+class Job:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._sides = settings, Sides(settings, real_sizes=settings.calls is not None)
         self._is_used = False
@@ -45,4 +45,4 @@ class Lane:
 
 
 def main(descriptor: int) -> None:
-    serve(descriptor, Lane)
+    serve(descriptor, Job)
