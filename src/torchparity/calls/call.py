@@ -75,7 +75,7 @@ class Call(NamedTuple):
             args[position] = value if item < 0 else (*args[position][:item], value, *args[position][item + 1 :])
         return Call(self.op, tuple(args), self.grad, self.origin, self.dynamic, self.private)
 
-    def set(self, **named: Any) -> "Call":
+    def set(self, /, **named: Any) -> "Call":
         position = signature(self.op).position
         return self.replace_all({(position[name], -1): value for name, value in named.items()})
 

@@ -68,7 +68,8 @@ INDEXED_WRITES = UNPOOLING | _families("index_put _index_put_impl _unsafe_index_
 # Selecting by order
 
 SORTS = _families("sort argsort topk")
-ORDER_STATISTICS = _families("kthvalue median nanmedian cummax cummin")
+RUNNING_EXTREMES = _families("cummax cummin")
+ORDER_STATISTICS = RUNNING_EXTREMES | _families("kthvalue median nanmedian")
 MODE = _families("mode")
 UNORDERED_UNIQUE = _families("_unique _unique2")
 UNIQUE = UNORDERED_UNIQUE | _families("unique_consecutive unique_dim unique_dim_consecutive")

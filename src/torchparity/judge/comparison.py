@@ -243,6 +243,11 @@ class Comparison:
             parts.append(values.conj().resolve_conj() if spec.conj else values)
         return torch.cat([torch.view_as_real(part).flatten() if part.is_complex() else part.double() for part in parts])
 
+    @cached_property
+    def largest_input(self) -> float:
+        """Of the finite ones, by magnitude."""
+        return float(finite_magnitude(self.real_inputs).max()) if len(self.real_inputs) else 0
+
 
 def once_per_comparison(compute: Callable[[Comparison], Answer]) -> Callable[[Comparison], Answer]:
     """Caches what every output and chunk of a comparison needs."""

@@ -28,6 +28,8 @@ from torchparity.judge.observation import Conditions, Observation, widen
 ULPS = 4
 # Far above float64's rounding, and far enough below float32's that a nudge seldom crosses a step.
 _NUDGE = 2.0**-28
+# A nudge that crosses several steps of a float64 result with only a digit or two left.
+_FAR = 2.0**-6
 # How many times larger than an element, or than 1, a neighbour may be and still pass on its rounding error.
 _NEIGHBOURS = 1024
 WIDE = Conditions(wide=True)
@@ -223,12 +225,26 @@ class Rounding:
             terms = torch.maximum(terms, torch.fmin(_NUDGE * absolute.abs(), most))
         yield (bound := self._bound(chunk, sensitivity, terms))
         # Where the float64 result moves in steps, or not at all, it has lost digits to cancellation itself.
-        largest = (
-            float(finite_magnitude(self._comparison.real_inputs).max()) if len(self._comparison.real_inputs) else 0
-        )
-        lost_digits = ULPS * _FLOAT64.eps * min(largest, 1e3) * (is_rough | (sensitivity == 0)).double()
+        is_rough = is_rough | (sensitivity == 0) | self._is_on_a_stair(chunk, base, sensitivity)
+        lost_digits = ULPS * _FLOAT64.eps * min(self._comparison.largest_input, 1e3) * is_rough.double()
         scale = (size + sensitivity / _NUDGE).clamp(max=_FLOAT64.highest)
         yield bound + lost_digits + 3 * self._cpu_error(chunk, scale)
+
+    @cached_property
+    def _far_runs(self) -> list[Observation]:
+        call = self._wide_call
+        return [
+            self._comparison.run(self._nudged(call, self._nudgeable(call), size, 0), WIDE) for size in (_FAR, -_FAR)
+        ]
+
+    def _is_on_a_stair(self, chunk: Chunk, base: torch.Tensor, sensitivity: torch.Tensor) -> torch.Tensor:
+        """Whether the result is much steeper on both sides than here, as `x * (1 + erf(x))` is at -6 in float64."""
+        if not self._pointwise or self.precision(chunk.want.dtype).eps > _FLOAT64.eps:
+            return torch.tensor(False)
+        above, below = (chunk.of(run) for run in self._far_runs)
+        if above is None or below is None:
+            return torch.tensor(False)
+        return torch.minimum((above - base).abs(), (below - base).abs()) / _FAR > 4 * sensitivity / _NUDGE
 
     def _neighbours(self, size: torch.Tensor) -> torch.Tensor:
         """The largest element, as far as it can lend its error to each of the others."""

@@ -17,7 +17,7 @@ from torchparity.judge.observation import Snapshot, widen
 from torchparity.judge.rounding import ULPS, rounding_of, within
 from torchparity.judge.second_opinions import UNINITIALISED, elements_alone, is_elementwise, second_opinions_of
 from torchparity.judge.verdict import Difference, Place
-from torchparity.judge.wording import describe_element
+from torchparity.judge.wording import describe_element, element_probe
 from torchparity.reasons import Reason
 
 # Which elements of a chunk may be as they are, and why they then count as unchecked.
@@ -220,7 +220,7 @@ def _difference(chunk: Chunk, wrong: torch.Tensor) -> Difference:
 
 def _described(difference: Difference, want: Snapshot, got: Snapshot) -> Difference:
     position = difference.position or 0
-    probe = f"{{}}.cpu().flatten()[{position}].item()" if difference.condition else None
+    probe = element_probe(position) if difference.condition else None
     return difference._replace(
         expected=describe_element(want, position), actual=describe_element(got, position), probe=probe
     )

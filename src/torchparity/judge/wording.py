@@ -17,6 +17,11 @@ def describe_element(snapshot: Snapshot, position: int) -> str:
     return f"{value} at {list(unravel(position, snapshot.shape))}"
 
 
+def element_probe(position: int) -> str:
+    """A `Difference.probe` that reads one element."""
+    return f"{{}}.cpu().flatten()[{position}].item()"
+
+
 def unravel(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     index: tuple[int, ...] = ()
     for size in reversed(shape):

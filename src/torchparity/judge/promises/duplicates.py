@@ -8,7 +8,7 @@ from torchparity.judge.comparison import Comparison, rounded, same
 from torchparity.judge.contents import CHUNK
 from torchparity.judge.observation import Snapshot, widen
 from torchparity.judge.verdict import Difference, Place
-from torchparity.judge.wording import describe_element
+from torchparity.judge.wording import describe_element, element_probe
 
 _MASKS = ("bool", "uint8")
 
@@ -88,6 +88,6 @@ def one_of_the_writes_wins(comparison: Comparison) -> Difference | None:
         f"one of the {len(written)} values written there",
         describe_element(got, position),
         place=Place(False, 0),
-        probe=f"{{}}.cpu().flatten()[{position}].item()",
+        probe=element_probe(position),
         condition=f"str(actual) in {written!r}",
     )

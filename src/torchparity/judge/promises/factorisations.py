@@ -122,12 +122,12 @@ def factors_multiply_back(comparison: Comparison) -> Difference | None:
     residual, open_results = _RESIDUALS[operators.look_up(call.op, operators.FACTORISATIONS)]
     residual = eigh_upper_residual if call.get("UPLO", "L") in "Uu" else residual
     (_, spec), matrix = call.tensors()[0], comparison.argument("A", "self")
-    if not _computes_vectors(comparison) or not matrix.numel():
+    if not _computes_vectors(comparison):
         return None
     is_too_tall = residual is lu_factor_residual and matrix.shape[-2] > _MOST_PIVOTED_ROWS
     if is_too_tall and comparison.can_compare(1) and torch.equal(*comparison.result(1)):
         return None  # with the same pivots, the factors are unique
-    if is_too_tall or not comparison.can_compare(*numbers):
+    if is_too_tall or not matrix.numel() or not comparison.can_compare(*numbers):
         for number in (*open_results, *range(len(numbers), len(comparison.expected.results))):
             comparison.free(number, Reason.CHOICE_DECIDES)
         return None

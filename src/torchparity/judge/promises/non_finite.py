@@ -112,8 +112,8 @@ def scaled_by_zero_or_infinity(comparison: Comparison, chunk: Chunk) -> torch.Te
         return torch.tensor(False)
     factors = {slot: mask for slot, mask in _not_finite(comparison).items() if call.parameter(slot).name != "self"}
     skipped = chunk.of(comparison.run(with_replaced(comparison, factors, lambda _: 0))) if factors else None
-    if skipped is None:
+    if skipped is None or (product := chunk.of(comparison.run(call.set(alpha=1)))) is None:
         return torch.tensor(False)
     tolerance = rounding_of(comparison).few_ulps(chunk.want.dtype, skipped)
-    is_multiplied = chunk.actual.isnan() & Dependents(comparison, factors).among(chunk)
+    is_multiplied = chunk.actual.isnan() & ~product.isfinite()
     return is_multiplied | within(chunk.actual, skipped, tolerance, DTYPES[chunk.want.dtype])

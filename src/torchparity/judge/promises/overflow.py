@@ -52,9 +52,8 @@ def sum_overflows(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     shows_overflow = chunk.not_finite | (chunk.actual == 0)
     if not is_inexact(chunk.want.dtype) or not shows_overflow.any() or comparison.moves_data():
         return torch.tensor(False)
-    largest = finite_magnitude(comparison.real_inputs).max() if len(comparison.real_inputs) else 0
     overflows = torch.tensor(False)
-    for run in _worst_order(comparison) if largest > 1 else ():
+    for run in _worst_order(comparison) if comparison.largest_input > 1 else ():
         if (absolute := chunk.of(run)) is not None:
             overflows = overflows | ~absolute.isfinite()
     # A sum that overflows is never zero, unless something is divided by it or it is an exponent. Then the CPU has NaN.

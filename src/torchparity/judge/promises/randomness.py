@@ -114,7 +114,7 @@ def _element_limits(comparison: Comparison, want: Snapshot) -> tuple[torch.Tenso
 def _beyond_its_limits(comparison: Comparison, want: Snapshot, actual: torch.Tensor) -> Difference | None:
     call, facts = comparison.call, DTYPES[want.dtype]
     if operators.is_in(call.op, operators.DROPOUTS) and 0 < call.get("p") < 1:
-        kept = _real(comparison.argument("input").flatten()) / (1 - call.get("p"))
+        kept = _real(comparison.argument("input", "self").flatten()) / (1 - call.get("p"))
         low = high = kept.where(actual != 0, 0)
         slack = max(8 * facts.eps, 1e-6) * low.abs() + facts.tiny
     elif limits := _element_limits(comparison, want):

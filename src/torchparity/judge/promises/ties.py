@@ -1,5 +1,8 @@
 """Equal elements: any of them may be the one whose index is returned."""
 
+import math
+from typing import NamedTuple
+
 import torch
 
 from torchparity.calls import operators
@@ -8,115 +11,104 @@ from torchparity.calls.dtypes import DTYPES
 from torchparity.judge.comparison import Comparison, same
 from torchparity.judge.rounding import ULPS, WIDE, widened
 from torchparity.judge.verdict import Difference, Place
-from torchparity.judge.wording import describe_element
+from torchparity.judge.wording import describe_element, element_probe
 from torchparity.reasons import Reason
 
 # A script lists at most this many of the indices that would be right.
 _MOST_CHOICES = 4096
 
 
-def _dim(comparison: Comparison) -> int:
-    dim: int = comparison.call.get("dim", -1)
-    return dim
+class _Rows(NamedTuple):
+    """The input and both sides' indices, each as rows along the dimension that the indices count."""
+
+    source: torch.Tensor
+    expected: torch.Tensor
+    actual: torch.Tensor
+    # Each index's position in the result.
+    positions: torch.Tensor
 
 
 def _index_number(comparison: Comparison) -> int:
     return comparison.forward_results - 1
 
 
-def _wrong_index(comparison: Comparison, position: int, allowed: torch.Tensor) -> Difference:
-    number = _index_number(comparison)
-    want, got = comparison.expected.results[number], comparison.actual.results[number]
-    choices = {*allowed.nonzero().flatten()[:_MOST_CHOICES].tolist(), int(want.flat(slice(position, position + 1)))}
-    return Difference(
-        "value",
-        "index " + describe_element(want, position),
-        "index " + describe_element(got, position),
-        place=Place(False, number),
-        probe=f"{{}}.cpu().flatten()[{position}].item()",
-        condition=f"actual in {sorted(choices)}",
-    )
-
-
-def _check_indices(
-    comparison: Comparison, rows: torch.Tensor, expected: torch.Tensor, actual: torch.Tensor, order: torch.Tensor
-) -> Difference | None:
-    """Each row of `actual` must point, in that of `rows`, at the same values as `expected` does.
-
-    `order` gives each index's position in the result.
-    """
-    comparison.accept(_index_number(comparison))
-    length = rows.shape[1]
-    wanted = rows.gather(1, expected.clamp(0, length - 1))
-    right = same(rows.gather(1, actual.clamp(0, length - 1)), wanted) & (actual >= 0) & (actual < length)
-    if not (wrong := ~right & (actual != expected)).any():
-        return None
-    row, column = wrong.nonzero()[0].tolist()
-    return _wrong_index(comparison, int(order[row, column]), same(rows[row], wanted[row, column]))
-
-
-def _rows(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor] | None:
-    """The input and both sides' indices, each as rows along the operator's dimension."""
+def _rows(comparison: Comparison) -> _Rows | None:
     if not comparison.can_compare(_index_number(comparison)):
         return None
     expected, actual = comparison.result(_index_number(comparison))
-    source, dim = torch.atleast_1d(comparison.argument("self")), _dim(comparison)
+    source, dim = torch.atleast_1d(comparison.argument("self")), comparison.call.get("dim", -1)
     if not source.numel() or not expected.numel():
         return None
-    order = torch.arange(expected.numel()).view(expected.shape)
-    kept = (t if t.dim() == source.dim() else t.unsqueeze(dim) for t in (source, expected, actual, order))
-    first, second, third, fourth = (tensor.movedim(dim, -1).reshape(-1, tensor.shape[dim]) for tensor in kept)
-    return first, second, third, fourth
+    positions = torch.arange(expected.numel()).view(expected.shape)
+    kept = (t if t.dim() == source.dim() else t.unsqueeze(dim) for t in (source, expected, actual, positions))
+    return _Rows(*(tensor.movedim(dim, -1).reshape(-1, tensor.shape[dim]) for tensor in kept))
+
+
+def _check_indices(comparison: Comparison, rows: _Rows, in_window: torch.Tensor | bool = True) -> Difference | None:
+    """The target's indices must point at the same values as the CPU's do."""
+    source, expected, actual, positions = rows
+    number, length = _index_number(comparison), source.shape[1]
+    comparison.accept(number)
+    wanted = source.gather(1, expected.clamp(0, length - 1))
+    right = same(source.gather(1, actual.clamp(0, length - 1)), wanted) & (actual >= 0) & (actual < length) & in_window
+    if not (wrong := ~right & (actual != expected)).any():
+        return None
+    row, column = wrong.nonzero()[0].tolist()
+    equal = same(source[row], wanted[row, column]).nonzero().flatten()[:_MOST_CHOICES].tolist()
+    choices = {*equal, int(expected[row, column])} - {int(actual[row, column])}
+    position = int(positions[row, column])
+    want, got = (describe_element(side.results[number], position) for side in (comparison.expected, comparison.actual))
+    probe, condition = element_probe(position), f"actual in {sorted(choices)}"
+    return Difference(
+        "value", f"index {want}", f"index {got}", place=Place(False, number), probe=probe, condition=condition
+    )
 
 
 def index_points_at_the_value(comparison: Comparison) -> Difference | None:
-    rows = _rows(comparison)
-    return _check_indices(comparison, *rows) if rows else None
+    if not (rows := _rows(comparison)):
+        return None
+    if operators.is_in(comparison.call.op, operators.RUNNING_EXTREMES):
+        return _check_indices(comparison, rows, rows.actual <= torch.arange(rows.actual.shape[1]))
+    return _check_indices(comparison, rows)
 
 
 def indices_are_distinct_and_point_at_the_values(comparison: Comparison) -> Difference | None:
     if not (rows := _rows(comparison)):
         return None
-    source, expected, actual, order = rows
-    number = _index_number(comparison)
     if comparison.call.get("sorted") is False and comparison.can_compare(0):
-        return _same_selection(comparison, source, expected, actual)
-    repeated = (actual.sort().values.diff() == 0).any(1)
-    if (difference := _check_indices(comparison, *rows)) or not repeated.any():
+        return _same_selection(comparison, rows)
+    repeated = (rows.actual.sort().values.diff() == 0).any(1)
+    if (difference := _check_indices(comparison, rows)) or not repeated.any():
         return difference
-    positions = order[int(repeated.nonzero()[0])].tolist()
-    step = positions[1] - positions[0]
+    positions = rows.positions[int(repeated.nonzero()[0])].tolist()
     return Difference(
         "value",
         "each index once",
         "an index twice",
-        place=Place(False, number),
-        probe=f"{{}}.cpu().flatten()[{positions[0]}:{positions[-1] + 1}:{step}].tolist()",
+        place=Place(False, _index_number(comparison)),
+        probe=f"{{}}.cpu().flatten()[{positions[0]}:{positions[-1] + 1}:{positions[1] - positions[0]}].tolist()",
         condition="len(set(actual)) == len(actual)",
     )
 
 
-def _same_selection(
-    comparison: Comparison, source: torch.Tensor, expected: torch.Tensor, actual: torch.Tensor
-) -> Difference | None:
+def _same_selection(comparison: Comparison, rows: _Rows) -> Difference | None:
     """An unsorted top k may come in any order."""
+    source, expected, actual, positions = rows
     for number in (0, 1):
         comparison.accept(number)
     if not torch.equal(expected, actual):
         comparison.free_gradients(Reason.CHOICE_DECIDES)
-    dim = _dim(comparison)
-    values = [torch.atleast_1d(side).movedim(dim, -1).reshape(actual.shape) for side in comparison.result(0)]
+    usual, chosen = (side.flatten()[positions] for side in comparison.result(0))
+    has_the_values = same(usual.sort().values, chosen.sort().values).all()
     inside = ((actual >= 0) & (actual < source.shape[1])).all()
-    pointed = inside and same(source.gather(1, actual), values[1]).all() and actual.sort().values.diff().all()
-    if pointed and same(values[0].sort().values, values[1].sort().values).all():
+    if has_the_values and inside and same(source.gather(1, actual), chosen).all() and actual.sort().values.diff().all():
         return None
-    number = 1 if same(values[0].sort().values, values[1].sort().values).all() else 0
     return Difference(
         "value",
         "the top k, in any order",
         "other values or indices",
-        place=Place(False, number),
-        probe=f"{{}}.cpu().sort({dim}).values.tolist()",
+        place=Place(False, 1 if has_the_values else 0),
+        probe=f"{{}}.cpu().sort({comparison.call.get('dim')}).values.tolist()",
         condition="str(actual) == str(expected)",
     )
 
@@ -124,22 +116,15 @@ def _same_selection(
 def value_is_a_most_frequent_one(comparison: Comparison) -> Difference | None:
     if not (rows := _rows(comparison)) or not comparison.can_compare(0):
         return None
-    source, expected, actual, order = rows
-    usual, chosen = (side.reshape(-1, 1).to(source.dtype) for side in comparison.result(0))
-    as_frequent = (source == chosen).sum(1) == (source == usual).sum(1)
-    as_frequent &= same(source, chosen).any(1)
-    unordered = (source != source).any(1)  # NaN equals nothing, so no count is defined
-    comparison.accept(0, as_frequent | (unordered & same(source, chosen).any(1)))
+    usual, chosen = (side.reshape(-1, 1).to(rows.source.dtype) for side in comparison.result(0))
+    matches = same(rows.source, chosen)
+    has_nan = (rows.source != rows.source).any(1)  # NaN equals nothing, so no count is defined
+    is_a_mode = matches.any(1) & (has_nan | (matches.sum(1) == (rows.source == usual).sum(1)))
+    comparison.accept(0, is_a_mode)
     if not torch.equal(usual, chosen):
         comparison.free_gradients(Reason.CHOICE_DECIDES)
-    first_match = same(source, chosen).byte().argmax(1, keepdim=True)
-    return _check_indices(
-        comparison,
-        source,
-        first_match.where((as_frequent | unordered)[:, None], expected),
-        actual,
-        order,
-    )
+    first_match = matches.byte().argmax(1, keepdim=True)
+    return _check_indices(comparison, rows._replace(expected=first_match.where(is_a_mode[:, None], rows.expected)))
 
 
 def _outside_its_window(comparison: Comparison, sizes: torch.Size, index: torch.Tensor) -> torch.Tensor:
@@ -159,25 +144,16 @@ def pooled_index_points_at_the_value(comparison: Comparison) -> Difference | Non
     want, got = comparison.expected.results[1], comparison.actual.results[1]
     if not comparison.can_compare(1) or want.data == got.data:
         return None
-    expected, actual = comparison.result(1)
     dims = operators.look_up(comparison.call.op, operators.POOLED_DIMS) or 0
     images = comparison.argument("self")
-    tensors = (images, expected, actual, torch.arange(want.numel), comparison.expected.results[0].tensor())
-    source, expected, actual, order, pooled = (t.reshape(expected.shape[:-dims].numel(), -1) for t in tensors)
+    tensors = (images, *comparison.result(1), torch.arange(want.numel), comparison.expected.results[0].tensor())
+    source, expected, actual, positions, pooled = (t.reshape(math.prod(want.shape[:-dims]), -1) for t in tensors)
     # A dilated window can lie wholly in the padding, and then there is nothing to point at.
     real = same(source.gather(1, expected.clamp(0, source.shape[1] - 1)), pooled) & (expected < source.shape[1])
     actual = actual.where(real, expected)
-    if difference := _check_indices(comparison, source, expected, actual, order):
-        return difference
     # Among -inf, kernels keep the index that they started from, which for some is not in the window.
-    strays = (
-        _outside_its_window(comparison, images.shape[-dims:], actual) & (actual != expected) & (pooled != -torch.inf)
-    )
-    if not strays.any():
-        return None
-    row, column = strays.nonzero()[0].tolist()
-    allowed = same(source[row], pooled[row, column]) & (torch.arange(source.shape[1]) != actual[row, column])
-    return _wrong_index(comparison, int(order[row, column]), allowed)
+    in_window = ~_outside_its_window(comparison, images.shape[-dims:], actual) | (pooled == -torch.inf)
+    return _check_indices(comparison, _Rows(source, expected, actual, positions), in_window)
 
 
 def gradient_goes_to_an_equal_element(comparison: Comparison) -> None:

@@ -1,0 +1,296 @@
+"""For each entry of `judge.unspecified.TABLE`: a legal difference that needs it, and a wrong result beside it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+from in_process import InProcess, judge_for, verdict
+
+from torchparity.calls.call import Call
+from torchparity.calls.capture import capture
+from torchparity.calls.placement import Placement
+from torchparity.calls.signature import DEVICE
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.judge import judge, unspecified
+from torchparity.judge.verdict import Status
+
+NAN, INF = math.nan, math.inf
+T = torch.tensor
+
+
+class Example(NamedTuple):
+    call: Call
+    # Targets, which take the operator and its arguments.
+    legal: Callable
+    wrong: Callable
+    # Skipped, where the legal difference leaves nothing to compare.
+    status: Status = Status.PASSED
+    # For `wrong`, where nothing in `call` can be wrong.
+    nearest_call: Call | None = None
+
+
+class LeftOnTheCpu(NamedTuple):
+    """Stands for a device that returns one item of the result on the CPU."""
+
+    number: int
+
+
+def judged(call, target):
+    if not isinstance(target, LeftOnTheCpu):
+        return verdict(call, target)
+    (expected,) = InProcess().observe([call])
+    results = tuple(item._replace(left_behind=n == target.number) for n, item in enumerate(expected.results))
+    return judge_for(call.op)(call, expected, expected._replace(results=results))
+
+
+def call(op, *args, **kwargs):
+    return capture(f"aten.{op}" if "." in op else f"aten.{op}.default", args, kwargs)
+
+
+def changed(change, number=None):
+    """A target that passes the CPU's result, or one item of it, through `change`."""
+
+    def target(op, *args, **kwargs):
+        result = op(*args, **kwargs)
+        if number is None:
+            return change(result)
+        return tuple(change(item) if position == number else item for position, item in enumerate(result))
+
+    return target
+
+
+def setting(index, value, number=None):
+    """A target that overwrites some elements of the CPU's result."""
+
+    def change(result):
+        result[index] = value
+        return result
+
+    return changed(change, number)
+
+
+def adding(index, amount, number=None):
+    def change(result):
+        result[index] += amount
+        return result
+
+    return changed(change, number)
+
+
+def returning(result):
+    return lambda *args, **kwargs: result
+
+
+def selecting_the_other_one(receiver):
+    """A `kthvalue` of `TIES`. `receiver` gives the element that gets the gradient."""
+
+    def target(op, x, *args):
+        value, index = op(x.detach(), *args)
+        chosen = x[receiver(1 - index)]
+        return value + chosen - chosen.detach(), 1 - index
+
+    return target
+
+
+def other_ldl_pivots(op, matrix, **options):
+    factors, pivots = op(matrix, **options)
+    factors[0], pivots[0] = op(matrix[0].flip(0, 1))[0], T([2, 2])
+    return factors, pivots
+
+
+ROW = T([0.3, -1.7, 2.9, 0.011])
+ROWS = T([[0.3, -1.7, 2.9], [1.1, 0.4, -0.8]])
+TIES = T([1.0, 1.0, 2.0])
+SYMMETRIC = T([[2.0, 1.0], [1.0, 3.0]])
+ONES = torch.ones(3)
+STEPPED = TensorSpec.of([1, 2, 3, 4], "float32")._replace(strides=(2,), storage=1)
+SHARDED = TensorSpec.of([0, 1], "float32")._replace(placements=(Placement(2, 0),))
+SIGNAL = T([[[1e4, 0, 0, 0, 0, 1e-3, 0, 0], [0, 0, 0, 0, 0, 1e-3, 0, 0]]])
+
+# By a part of the entry's `what`.
+EXAMPLES = {
+    "an output that shares elements": Example(
+        Call.of("aten.neg.out", STEPPED, out=STEPPED.with_offset(4)),
+        setting(2, 9),
+        setting(1, 9),
+    ),
+    "a gathered tensor's": Example(Call.of("aten.neg.default", SHARDED), setting(0, 0.0), setting(1, 1.0)),
+    "a row that is not sorted": Example(
+        call("searchsorted.Tensor", T([[3.0, 1, 2], [1, 2, 3]]), T([[1.5], [1.5]])), setting(0, 0), setting(1, 0)
+    ),
+    "`assume_unique`": Example(
+        call("isin.Tensor_Tensor", T([1, 1, 2]), T([2, 3]), assume_unique=True), setting(0, True), setting(2, False)
+    ),
+    "an unchecked read": Example(call("_unsafe_index.Tensor", ROW, [T([-1, 1])]), setting(0, 9), setting(1, 9)),
+    "an unchecked write": Example(
+        call("_unsafe_index_put", ROW, [T([-1])], T([5.0])),
+        lambda op, x, *args: x.clone(),
+        lambda op, x, *args: x.clone(),
+        Status.SKIPPED,
+        call("_unsafe_index_put", ROW, [T([3])], T([5.0])),
+    ),
+    "the number of the device": Example(call("get_device.default", ROW), returning(0), returning(None)),
+    "uninitialised memory": Example(call("empty_like", ROW), returning(ROW), returning(ROW[:3])),
+    "that a resize adds": Example(call("resize_", ROW, [6]), setting(5, 9), setting(3, 9)),
+    "whether the result is a view": Example(
+        call("reshape", ROW, [2, 2]), changed(torch.clone), changed(lambda y: y.t().contiguous())
+    ),
+    "a copy where the CPU returns a view": Example(
+        call("dropout", ROW, 0.5, False), changed(torch.clone), changed(lambda y: 2 * y)
+    ),
+    "a list of lengths": Example(
+        call("_pack_padded_sequence", ROWS, T([2, 2, 1]), False), LeftOnTheCpu(1), LeftOnTheCpu(0)
+    ),
+    "results that an `output_mask`": Example(
+        call("_unique2", TIES, True, False, True), changed(lambda _: T([7, 7]), 1), adding(0, 1, 2)
+    ),
+    "saved statistics in evaluation mode": Example(
+        call("native_batch_norm", ROWS, None, None, ONES, ONES, False, 0.1, 1e-5),
+        changed(lambda _: ONES, 1),
+        adding(0, 1, 0),
+    ),
+    "saved statistics in half precision": Example(
+        call("native_layer_norm", ROWS.half(), [3], None, None, 1e-5),
+        changed(torch.Tensor.float, 1),
+        changed(lambda mean: mean.float() + 1, 1),
+    ),
+    "workspaces": Example(call("log_sigmoid_forward", ROW), changed(lambda _: ROW[:0], 1), adding(0, 1, 0)),
+    "an unreduced loss": Example(
+        call("nll_loss_forward", ROWS, T([0, 2]), None, 0, -100), adding((), 2, 1), adding(0, 2, 0)
+    ),
+    "which of 0.0 and -0.0": Example(
+        call("amax", T([[0.0, -0.0], [1, 2]]), [1]), changed(lambda y: y * T([-1, 1])), changed(torch.neg)
+    ),
+    "with the negative bit": Example(
+        Call.of("aten.view_as_real_copy.default", TensorSpec.of([1j, 1], "complex64")._replace(neg=True)),
+        changed(lambda y: y.where(y != 0, -y)),
+        changed(torch.neg),
+    ),
+    "a cast from a float": Example(call("_to_copy", T([NAN, 1]), dtype=torch.int32), setting(0, 7), setting(1, 7)),
+    "integers that are interpolated": Example(
+        call("linspace", 0, 90, 4, dtype=torch.int64), adding(1, -1), adding(1, -2)
+    ),
+    "others in its plane": Example(
+        call("conv1d", SIGNAL, torch.ones(2, 1, 2), groups=2), adding((0, 0, 4), 1e-3), adding((0, 1, 4), 1e-3)
+    ),
+    "a Euclidean distance": Example(
+        call("cdist", T([[100.0, 100], [0, 0]]), T([[100.0, 100.01], [0, 0.01]])),
+        adding((0, 0), 0.02),
+        adding((1, 1), 0.02),
+    ),
+    "whose weights cancel": Example(
+        call("nll_loss_forward", torch.eye(3), T([0, 1, 2]), T([0.1, 0.6, -0.7]), 1, -100),
+        setting((), NAN, 0),
+        setting((), 1, 1),
+        Status.SKIPPED,
+    ),
+    "whether a sum overflows": Example(
+        call("sum.dim_IntList", T([[3e38, -3e38, 3e38], [1, 2, 3]]), [1]), setting(0, INF), setting(1, INF)
+    ),
+    "whether squares overflow": Example(
+        call("std.correction", T([[1e-30, 3e-30], [2, 2]]), [1]), setting(0, 0), setting(0, 1e-3)
+    ),
+    "whether a product leaves": Example(
+        call("prod.dim_int", T([[1e-30, 1e30, 1e-30, 1e30], [1, 2, 3, 4]]), 1), setting(0, 0), setting(1, 0)
+    ),
+    "a scaled product": Example(
+        call("addcmul", torch.zeros(2), T([1e30, 1]), T([1e30, 2]), value=1e-30), setting(0, INF), setting(1, INF)
+    ),
+    "complex arithmetic": Example(call("sin", T([complex(INF, 1), 1j])), setting(0, 3), setting(1, 3)),
+    "distances from a point": Example(
+        call("cdist", T([[NAN, 1], [0, 0]]), T([[1.0, 2]]), INF), setting(0, 7), setting(1, 7)
+    ),
+    "a sample at a coordinate": Example(
+        call("grid_sampler_2d", SYMMETRIC[None, None], T([[[[NAN, 0], [0, 0]]]]), 0, 1, False),
+        setting((..., 0), 7),
+        setting((..., 1), 7),
+    ),
+    "within one transform": Example(
+        call("conv1d", T([[[NAN, 1, 2, 3]], [[0, 1, 2, 3]]]), torch.ones(1, 1, 2)), setting(0, NAN), setting(1, NAN)
+    ),
+    "whose `alpha` is zero": Example(
+        call("addmv", T([1.0, 2]), T([[NAN, 1], [1, 1]]), T([1.0, 1]), alpha=0),
+        changed(lambda y: y.where(T([False, True]), 1.0 if y[0].isnan() else NAN)),
+        setting(1, NAN),
+    ),
+    "the moments of infinite data": Example(
+        call("var_mean.correction", T([[INF, 1, 2], [1, 2, 3]]), [1]),
+        changed(lambda mean: mean.where(mean.isfinite(), INF if mean[0].isnan() else NAN), 1),
+        setting(0, 5, 1),
+    ),
+    "others of its matrix": Example(
+        call("linalg_svdvals", T([[[1e4, 0], [0, 1e-3]], [[1e-3, 0], [0, 1e-3]]])),
+        adding((0, 1), 1e-3),
+        adding((1, 1), 1e-3),
+    ),
+    "in the results for one matrix": Example(
+        call("linalg_solve_triangular", T([[[1, NAN], [0, 1]], [[1, 1], [0, 1]]]), torch.ones(2, 2, 1), upper=True),
+        setting(0, NAN),
+        setting(1, NAN),
+    ),
+    "singular to working precision": Example(
+        call("linalg_matrix_rank.atol_rtol_float", T([[[1, 0], [0, 3e-7]], [[1, 0], [0, 1]]])),
+        setting(0, 1),
+        setting(1, 1),
+    ),
+    "a Cholesky factor": Example(
+        call("linalg_cholesky_ex", T([[1.0, 2], [2, 1]])), setting((1, 1), 7, 0), setting((0, 0), 7, 0)
+    ),
+    "order in a factorisation": Example(
+        call("_linalg_eigh", SYMMETRIC), changed(torch.neg, 1), changed(lambda vectors: vectors.flip(0), 1)
+    ),
+    "an LDL factorisation": Example(
+        call("linalg_ldl_factor", SYMMETRIC.expand(2, 2, 2)), other_ldl_pivots, adding((0, 0, 0), 1, 0)
+    ),
+    "the winner among writes": Example(
+        call("index_copy", ROW, 0, T([1, 1, 2]), T([4.0, 5, 6])), setting(1, 4), setting(1, 6)
+    ),
+    "ties in an unstable sort": Example(call("sort", TIES), setting(..., T([1, 0, 2]), 1), setting(1, 0, 1)),
+    "equal elements an index names": Example(call("cummax", TIES, 0), setting(1, 0, 1), setting(..., T([1, 1, 2]), 1)),
+    "a pooling index": Example(
+        call("max_pool1d_with_indices", torch.ones(1, 4), [2]), setting((0, 0), 1, 1), setting((0, 0), 2, 1)
+    ),
+    "several modes": Example(call("mode", T([1.0, 1, 2, 2, 3])), returning((T(2.0), T(3))), returning((T(3.0), T(4)))),
+    "gets the gradient": Example(
+        call("kthvalue", TIES, 1)._replace(grad=True),
+        selecting_the_other_one(lambda index: index),
+        selecting_the_other_one(lambda index: 2),
+    ),
+    "unique elements": Example(
+        call("_unique", TIES, False, True),
+        changed(lambda found: (found[0].flip(0), 1 - found[1])),
+        changed(lambda values: values.flip(0), 0),
+    ),
+    "the random stream": Example(
+        Call.of("aten.rand.default", (999,), device=DEVICE), changed(lambda y: 1 - y), changed(torch.square)
+    ),
+}
+
+
+def entry_for(words):
+    (entry,) = [entry for entry in unspecified.TABLE if words in entry.what]
+    return entry
+
+
+def test_every_excuse_has_an_example():
+    assert {entry_for(words).what for words in EXAMPLES} == {entry.what for entry in unspecified.TABLE}
+
+
+@pytest.mark.parametrize("words", EXAMPLES)
+def test_the_legal_difference_is_no_finding_thanks_to_its_excuse(words, monkeypatch):
+    example = EXAMPLES[words]
+    found = judged(example.call, example.legal)
+    assert found.status is example.status, found
+    others = [entry for entry in unspecified.entries_for(example.call) if entry is not entry_for(words)]
+    monkeypatch.setattr(judge, "entries_for", lambda call: others)
+    without = judged(example.call, example.legal)
+    assert without.difference or without.reference_fault
+
+
+@pytest.mark.parametrize("words", EXAMPLES)
+def test_the_wrong_result_beside_it_is_an_error(words):
+    example = EXAMPLES[words]
+    found = judged(example.nearest_call or example.call, example.wrong)
+    assert found.difference and found.difference.severity == "error", found
