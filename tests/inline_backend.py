@@ -44,7 +44,7 @@ def oracle_for(op, function):
     return Oracle(Backend(InlineSandbox(lambda: function)), InlineSandbox(), seeds_of(op))
 
 
-def check_calls(calls, make_function, effort=Effort.QUICK):
+def check_calls(calls, make_function, effort=Effort.QUICK, faults_a_case=1):
     """The result of checking just these calls. `make_function` gives the target anew for each worker."""
     op, reference = calls[0].op, InlineSandbox()
     backend, settings = Backend(InlineSandbox(make_function)), Settings("inline", effort=effort)
@@ -52,5 +52,5 @@ def check_calls(calls, make_function, effort=Effort.QUICK):
         [list(map(Case, calls, reference.observe(calls)))]
     )
     assert result.internal_error is None, result.internal_error
-    assert sum(finding.cases for finding in result.findings) == result.counts.failed
+    assert sum(finding.cases for finding in result.findings) == faults_a_case * result.counts.failed
     return result

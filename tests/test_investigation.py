@@ -110,3 +110,17 @@ def test_a_smaller_failure_lowers_the_size_in_a_trigger():
         [long, short], wrong_if(lambda x: x.numel() >= (40 if x.dtype == torch.float64 else 900))
     ).findings
     assert finding.trigger.startswith("needs about 40 elements or more")
+
+
+def test_each_wrong_output_is_a_finding_of_its_own():
+    def two_faults():
+        def run(op, x, *rest):
+            values, indices = op(x, *rest)
+            return values * math.nan, indices[None]
+
+        return run
+
+    result = check_calls([Call.of("aten.sort.default", tensor(3))], two_faults, faults_a_case=2)
+    found = {finding.kind: finding.actual for finding in result.findings}
+    assert found.keys() == {"value", "shape"} and result.counts.failed == 1
+    assert found["value"].endswith("in result 0") and found["shape"].endswith("in result 1")

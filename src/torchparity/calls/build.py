@@ -90,12 +90,14 @@ def view_of(storage: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     return torch_internals.negative_view(view) if spec.neg else view
 
 
-def build_tensors(call: Call) -> list[torch.Tensor]:
-    """The call's tensors on the CPU, in the order of `call.tensors()`."""
+def build_tensors(call: Call, place: Callable[[torch.Tensor], torch.Tensor] | None = None) -> list[torch.Tensor]:
+    """The call's tensors, in the order of `call.tensors()`. `place` moves a storage from the CPU."""
     specs = [spec for _, spec in call.tensors()]
     built: dict[int, torch.Tensor] = {}
     for group in storage_groups(specs):
         storage = new_storage([specs[position] for position in group])
+        if place and not specs[group[0]].host:
+            storage = place(storage)
         built |= {position: view_of(storage, specs[position]) for position in group}
     return [built[position] for position in range(len(specs))]
 

@@ -1,11 +1,13 @@
-"""Every private torch API that the checker uses, each behind a name."""
+"""The private torch APIs that the layers of the checker share, each behind a name."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 Operator: TypeAlias = "OpOverload[..., Any]"
 
@@ -20,6 +22,22 @@ def find_operator(name: str) -> Operator:
     namespace, base, overload = name.split(".")
     operator: Operator = getattr(find_packet(namespace, base), overload)
     return operator
+
+
+def overloads_of(op: Any) -> list[Operator]:
+    """Of an overload, a name or what `torch.library.custom_op` returns. Empty for anything else."""
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    op = getattr(op, "_opoverload", op)
+    return [op] if isinstance(op, OpOverload) else []
+
+
+def tensors_in(nested: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], nested: Any) -> Any:
+    return tree_map_only(torch.Tensor, change, nested)
 
 
 def schema_of(operator: Operator) -> Any:
@@ -106,8 +124,6 @@ def wait_for_collective(tensor: torch.Tensor) -> torch.Tensor:
 
 def load_lazy_modules() -> None:
     """Import what torch's Python kernels import on their first call, which costs a second in each new process."""
-    import importlib
-
     for name in ("torch._dynamo", "torch.fx.experimental.symbolic_shapes"):
         importlib.import_module(name)
 

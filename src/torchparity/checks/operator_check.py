@@ -117,9 +117,9 @@ class OperatorCheck:
         if trial and backend.facts.has_data and backend.is_prepared(trial.call):
             history = backend.history
             failures, _ = self._oracle.repeat(trial, *_REPEATS[self._effort])
-            for failure in failures[:1]:
-                self._investigation.add(failure, None, history, len(history))
-            self._investigation.advance()
+            if failures:
+                self._investigation.add(failures[0], None, history, len(history))
+                self._investigation.advance()
 
 
 def _is_worth_repeating(trial: Trial) -> bool:

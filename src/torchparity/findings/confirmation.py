@@ -117,11 +117,9 @@ class Confirmer:
             can_ask = actual.outcome is Outcome.DIED and self._backend.is_prepared(call)
             is_dirty = can_ask and not self._oracle.attempt(call, trial.expected, Conditions(garbage=0)).actual.fatal
         else:
-            may_vary = "nondeterministic_seeded" in call.signature.tags or trial.difference.kind not in (
-                "value",
-                "raises",
-            )
-            is_dirty = not may_vary and repr(with_other_garbage.actual) != repr(actual)
+            is_random = "nondeterministic_seeded" in call.signature.tags
+            could_tell = trial.difference.kind in ("value", "raises") and not is_random
+            is_dirty = could_tell and repr(with_other_garbage.actual) != repr(actual)
         trial = trial._replace(actual=actual._replace(stage=example.trial.actual.stage))
         return example._replace(trial=trial, frequency=None, needs_dirty_memory=is_dirty)
 

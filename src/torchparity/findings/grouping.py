@@ -86,9 +86,7 @@ class Groups:
         return max(matches, key=lambda group: len(group.trigger.traits), default=None)
 
     def stateful(self, kind: str) -> Group | None:
-        return next(
-            (group for group in self.all if group.example.is_stateful and group.trigger.sort.kind == kind), None
-        )
+        return next((g for g in self.all if g.example.is_stateful and g.trigger.sort.kind == kind), None)
 
     def known_fatal(self, call: Call, expected: Observation) -> str | None:
         """The kind of a crash or hang that is known well enough not to be provoked again."""
@@ -114,10 +112,9 @@ class Groups:
         trigger = trigger_of(example)
         if (group := self.explaining(example)) is None:
             group, same = Group(example, trigger), self._with_identifier(trigger)
-            for old in [
-                old for old in self.all if old is same or (group.explains(old) and not old.example.is_stateful)
-            ]:
-                self.all.remove(old)  # a special case of the new one
+            special_cases = [g for g in self.all if g is same or (group.explains(g) and not g.example.is_stateful)]
+            for old in special_cases:
+                self.all.remove(old)
                 group.count(old.cases, old.sites)
                 group.trigger = _widened(group.trigger, old.trigger)
             self.all.append(group)

@@ -148,7 +148,8 @@ class Investigation:
         # In a pack, another case's stray write may have spoilt it.
         shares_a_process = self._backend.is_metered and not trial.actual.fatal and self._backend.is_prepared(trial.call)
         if (stateful or shares_a_process) and self._passes_alone(failure):
-            self._shrinks[failure.symptom] += stateful is None
+            if stateful is None:  # its confirmation will cost as much as shrinking
+                self._shrinks[failure.symptom] += 1
             return Example(trial, frequency=Frequency(1, 2))
         self._shrinks[failure.symptom] += 1
         alike = (other.profile for other in self._open if other.trial.fails_like(trial))

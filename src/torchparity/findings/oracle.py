@@ -5,7 +5,7 @@ import math
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from torchparity.judge.verdict import PASSED, Difference, Status, Verdict, faile
 from torchparity.planning.planner import Case
 from torchparity.reasons import Reason
 from torchparity.workers.backend import Backend
-from torchparity.workers.sandbox import Sandbox
+from torchparity.workers.sandbox import Chore, Sandbox
 
 _DISK_FULL = os.strerror(errno.ENOSPC)
 # Repeating a call starts with so many runs at a time, and judges at most so many different answers.
@@ -79,7 +79,7 @@ class Oracle:
         costs = self.backend.costs
         return self.backend.spent + costs.pack + calls * costs.graph <= self.limit
 
-    def run(self, cases: list[Case], meanwhile: Callable[[], object] = bool) -> list[Trial]:
+    def run(self, cases: list[Case], meanwhile: Chore = None) -> list[Trial]:
         """The trials may stop short, with the one that cost the worker."""
         answers = self.backend.observe([case.call for case in cases], USUAL, meanwhile)
         return [self.judged(case.call, case.expected, actual) for case, actual in zip(cases, answers)]

@@ -86,10 +86,10 @@ class Shrinker:
 
     def _accept(self, candidate: Call, upcoming: Iterable[Call] = (), despite_traits: bool = False) -> bool:
         trial = self._try(candidate, upcoming, despite_traits)
-        if is_better := bool(trial and trial.fails_like(self._best)):
-            assert trial is not None
-            self._best, self._traits = trial.with_fault_of(self._best), traits_of(trial.call, trial.expected)
-        return is_better
+        if trial is None or not trial.fails_like(self._best):
+            return False
+        self._best, self._traits = trial.with_fault_of(self._best), traits_of(trial.call, trial.expected)
+        return True
 
     def _try(self, call: Call, upcoming: Iterable[Call] = (), despite_traits: bool = False) -> Trial | None:
         if (key := call.key()) in self._trials:
@@ -100,7 +100,8 @@ class Shrinker:
         trial, expected = None, self._expected(call, despite_traits)
         if expected is not None and self._prepare(call, upcoming):
             trial = self._attempt(call, expected)
-            self._losses -= trial.actual.fatal
+            if trial.actual.fatal:
+                self._losses -= 1
         self._trials[key] = trial
         return trial
 

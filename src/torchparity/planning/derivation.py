@@ -41,15 +41,14 @@ def derive(op: str, roots: list[Call], reference: Sandbox) -> list[Call | None]:
         calls = [call if call is None or call.op == functional else adapt(call, functional) for call in calls]
         results = iter(reference.observe([call for call in calls if call], Conditions(with_data=False)))
         calls = [call and _with_outputs(op, call, next(results)) for call in calls]
-    return [call and _ready_for_any_target(call if call.op == op else adapt(call, op)) for call in calls]
+    calls = [call if call is None or call.op == op else adapt(call, op) for call in calls]
+    return [call and ready_for_any_target(call) for call in calls]
 
 
-def _ready_for_any_target(call: Call | None) -> Call | None:
+def ready_for_any_target(call: Call) -> Call:
     """With guards after each tensor, and with each argument on the right side of a device."""
-    if call is None:
-        return None
     changes: dict[Slot, Any] = {
-        slot: tensor._replace(spare=tensor.spare or SPARE, host=roles.stays_on_host(call, slot))
+        slot: tensor._replace(spare=tensor.spare or SPARE, host=tensor.host or roles.stays_on_host(call, slot))
         for slot, tensor in call.tensors()
     }
     if "device" in call.signature.position and call.get("self") is None:

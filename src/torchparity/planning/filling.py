@@ -12,9 +12,9 @@ from torchparity.calls.call import Call, Slot
 from torchparity.calls.codec import from_json
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
-from torchparity.calls.signature import DEVICE, Symbol, signature
+from torchparity.calls.signature import Symbol, signature
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.planning.derivation import SPARE
+from torchparity.planning.derivation import ready_for_any_target
 from torchparity.reasons import Reason
 from torchparity.sources.excluded import why_never_run
 from torchparity.sources.recording import Entry
@@ -81,17 +81,14 @@ def _check_types(call: Call) -> None:
 
 def ready_to_run(call: Call) -> Call:
     """With guards, without the part of a storage that lies far before its views, and each tensor on the right side."""
-    slots, specs = zip(*call.tensors()) if call.tensors() else ((), ())
-    changes: dict[Slot, Any] = {}
-    reads_storage = operators.is_in(call.op, operators.STRIDED_WINDOWS)
-    for group in storage_groups(specs):
-        unused = 0 if reads_storage else unused_before(min(specs[position].offset for position in group))
-        for slot, spec in ((slots[position], specs[position]) for position in group):
-            host = spec.host or roles.stays_on_host(call, slot)
-            changes[slot] = spec._replace(offset=spec.offset - unused, spare=spec.spare or SPARE, host=host)
-    if "device" in call.signature.position and call.get("self") is None:
-        changes[call.signature.position["device"], -1] = DEVICE
-    return call.replace_all(changes)
+    tensors = call.tensors()
+    changes: dict[Slot, TensorSpec] = {}
+    if not operators.is_in(call.op, operators.STRIDED_WINDOWS):  # those read the storage itself
+        for group in storage_groups([spec for _, spec in tensors]):
+            members = [tensors[position] for position in group]
+            unused = unused_before(min(spec.offset for _, spec in members))
+            changes |= {slot: spec.with_offset(spec.offset - unused) for slot, spec in members}
+    return ready_for_any_target(call.replace_all(changes))
 
 
 def unused_before(offset: int) -> int:

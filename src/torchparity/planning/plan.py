@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, cast
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call
@@ -17,9 +16,6 @@ from torchparity.settings import Effort, Settings
 from torchparity.targets.compilers.model import at_other_sizes, graph_key
 from torchparity.workers.backend import Backend
 from torchparity.workers.sandbox import Sandbox
-
-if TYPE_CHECKING:
-    from torchparity.workers.compiler_backend import CompilerBackend
 
 # An operator is given up if this many graphs in a row have no lowering, from the first on.
 _HOPELESS = 32
@@ -59,9 +55,8 @@ class Plan:
         left_out: dict[object, Case] = {}
         for case in (case for batch in batches for case in batch):
             if verdict := rule_out(case):
-                left_out.setdefault(
-                    (verdict, *roles.dtypes_of(case.call)) if verdict.reference_fault else verdict, case
-                )
+                reason = (verdict, *roles.dtypes_of(case.call)) if verdict.reference_fault else verdict
+                left_out.setdefault(reason, case)
             elif RESIZED_OUT not in traits_of(case.call, case.expected):  # a graph's inputs keep their shapes
                 cases[case.call.key()] = case
         yield list(left_out.values())  # one for each reason, so that the results name it
@@ -74,7 +69,7 @@ class Plan:
 
     def _packs(self, cases: Iterable[Case], values: OtherValues, limit: float) -> Iterator[list[Case]]:
         """For each pack of the graphs that cover most: one case of each, then other values for those that work."""
-        backend, selection = cast("CompilerBackend", self._backend), Selection(cases)
+        backend, selection = self._backend, Selection(cases)
         costs, count = backend.costs, self.budget.values
         each = costs.graph + count
         tried = lowered = 0
@@ -87,7 +82,7 @@ class Plan:
             first = [graph.first for graph in pack]
             yield first
             for graph in pack:
-                failure = backend.failure_to_compile(graph.first.call)
+                failure = backend.failure_to_prepare(graph.first.call)
                 selection.learn(graph, compiled=failure is None)
                 lowered += failure is None or failure.reason is None
             tried += len(pack)

@@ -19,9 +19,8 @@ from torchparity.sharding.dtensor_internals import overloads_by_method
 from torchparity.sharding.results import OperatorResult, Options, Registered, Task
 from torchparity.sharding.validation import Validation, ask
 from torchparity.sources.catalogue import GivenSeeds
-from torchparity.sources.custom_operators import declare
 from torchparity.sources.excluded import why_never_run
-from torchparity.sources.given import describe_if_defined, given_seeds
+from torchparity.sources.given import declare, describe_if_defined, given_seeds
 from torchparity.sources.recording import read_recording
 from torchparity.sources.siblings import functional_form
 from torchparity.workers.sandbox import Sandbox

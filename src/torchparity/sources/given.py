@@ -2,17 +2,20 @@
 
 from typing import Any
 
+import torch
+
 from torchparity.calls import torch_internals
 from torchparity.calls.capture import NotPlainData, capture
 from torchparity.calls.codec import to_json
 from torchparity.calls.signature import signature
 from torchparity.errors import TorchparityError
-from torchparity.sources import custom_operators
 from torchparity.sources.catalogue import GivenSeeds
 
 MOST_ELEMENTS = 2048
 
 _given: dict[str, GivenSeeds] = {}
+# A library takes its definitions with it when it is collected.
+_declared: dict[str, torch.library.Library] = {}
 
 
 def add_sample(op: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -29,7 +32,7 @@ def add_sample(op: Any, /, *args: Any, **kwargs: Any) -> None:
         raise TorchparityError(f"The sample has too many arguments for {schema}.")
     if unexpected := sorted(kwargs.keys() - {parameter.name for parameter in parameters[len(args) :]}):
         raise TorchparityError(f"The sample has an unexpected argument {unexpected[0]!r} for {schema}.")
-    for tensor in custom_operators.tensors_in((args, kwargs)):
+    for tensor in torch_internals.tensors_in((args, kwargs)):
         if tensor.numel() > MOST_ELEMENTS:
             raise TorchparityError(
                 f"A sample of {name} has a tensor of {tensor.numel():,} elements. The limit is {MOST_ELEMENTS:,}."
@@ -47,7 +50,7 @@ def add_sample(op: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _overload(op: Any) -> torch_internals.Operator:
-    overloads = custom_operators.overloads_of(op)
+    overloads = torch_internals.overloads_of(op)
     if not overloads:
         raise TorchparityError(f"add_sample takes an operator such as torch.ops.mylib.scale first, not {op!r}.")
     if len(overloads) > 1:
@@ -79,3 +82,12 @@ def describe_if_defined(op: str) -> GivenSeeds | None:
     except (AttributeError, RuntimeError):
         return None
     return GivenSeeds(op, str(torch_internals.schema_of(facts.operator)), tuple(sorted(facts.tags)), describe(op), [])
+
+
+def declare(given: GivenSeeds) -> None:
+    """Make the operator's schema known to a process that must not load the user's code. It gets no kernel."""
+    namespace, base, overload = given.op.split(".")
+    if not hasattr(getattr(getattr(torch.ops, namespace), base, None), overload):
+        library = _declared[given.op] = torch.library.Library(namespace, "FRAGMENT")
+        tags = tuple(getattr(torch.Tag, name) for name in given.tags)
+        library.define(given.schema.partition("::")[2], tags=tags)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 
+from torchparity.calls.operators import family_of
 from torchparity.errors import TorchparityError
 from torchparity.sources.catalogue import Catalogue, GivenSeeds
 from torchparity.sources.patterns import select_ops
@@ -18,8 +19,7 @@ class RecordedCatalogue(Catalogue):
         self.names, self.unreached = samples.names, {}
         self.ops, self.given = dict(samples.ops), {}
         for op in self._recorded - samples.ops.keys():
-            family = op.split(".")[1].removesuffix("_")
-            self.ops[op] = {"family": family, "core": False, "composite": False, "view": False, "tensors": True}
+            self.ops[op] = {"family": family_of(op), "core": False, "composite": False, "view": False, "tensors": True}
             # The lane gets the schema from the user's imports, and never from the file.
             self.given[op] = GivenSeeds(op, "", (), self.ops[op], [])
 
@@ -29,7 +29,8 @@ class RecordedCatalogue(Catalogue):
     def select(self, patterns: Iterable[str]) -> list[str]:
         patterns = list(patterns)
         if not (ops := [op for op in select_ops(self, patterns) if op in self._recorded]):
-            raise TorchparityError(f"The recording has no calls{' of ' * bool(patterns)}{', '.join(patterns)}.")
+            of_what = f" of {', '.join(patterns)}" if patterns else ""
+            raise TorchparityError(f"The recording has no calls{of_what}.")
         return ops
 
     def source(self, op: str) -> bytes:

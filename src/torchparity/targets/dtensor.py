@@ -17,7 +17,7 @@ from torchparity.calls import torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.placement import Placement, local_part
 from torchparity.calls.tensor_spec import contiguous_strides
-from torchparity.calls.torch_internals import Operator
+from torchparity.calls.torch_internals import Operator, map_tensors
 from torchparity.errors import TorchparityError
 from torchparity.targets.base import Target
 from torchparity.targets.dtensor_script import RanksHarness
@@ -70,19 +70,9 @@ def join_mesh(rank: int, shape: tuple[int, ...], store: str) -> Any:
 
 
 def _in_torch(placement: Placement) -> Any:
-    return (
-        Partial(placement.reduce)
-        if placement.reduce
-        else Replicate()
-        if placement.dim is None
-        else Shard(placement.dim)
-    )
-
-
-def _map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return [_map_tensors(change, item) for item in value]
-    return change(value) if isinstance(value, torch.Tensor) else value
+    if placement.reduce:
+        return Partial(placement.reduce)
+    return Replicate() if placement.dim is None else Shard(placement.dim)
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -135,16 +125,15 @@ class OneRank(Target):
                 written.append((tensor, distributed))
             return distributed
 
-        positional = _map_tensors(distribute, args)
-        named = {name: _map_tensors(distribute, value) for name, value in kwargs.items()}
+        positional, named = map_tensors(distribute, (args, kwargs))
         result = op(*positional, **named)
-        _map_tensors(self._finish, result)
+        map_tensors(self._finish, result)
         # If another rank has raised, gathering would wait for it, and that wait would be ours and not DTensor's.
         self._await_others()
         for tensor, distributed in written:
             _write_back(tensor, _whole(distributed))
         originals = {id(distributed): tensor for tensor, distributed in written}
-        return _map_tensors(lambda item: originals[id(item)] if id(item) in originals else _whole(item), result)
+        return map_tensors(lambda item: originals[id(item)] if id(item) in originals else _whole(item), result)
 
     def _finish(self, tensor: torch.Tensor) -> None:
         self.claims.append((tensor.shape, tensor.dtype))

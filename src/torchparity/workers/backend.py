@@ -1,7 +1,7 @@
 """How the checker reaches a target. Nothing outside this package asks which kind of target that is."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from random import Random
@@ -17,7 +17,7 @@ from torchparity.targets.script import Harness, Script
 from torchparity.variations import VARIATIONS, Axis
 from torchparity.variations.dtype import retype
 from torchparity.workers import worker
-from torchparity.workers.sandbox import Sandbox
+from torchparity.workers.sandbox import Chore, Sandbox
 
 # While shrinking a hang, anything this slow is taken for the same hang. The result is confirmed with the real timeout.
 _SHORT_TIMEOUT = 0.5
@@ -44,6 +44,8 @@ class Backend:
     is_metered = False
     #: The stage that is named for a failure of the call itself, if the target has stages.
     last_stage: str | None = None
+    #: How many of this operator's prepared calls have hung.
+    hangs_in_runs = 0
 
     def __init__(self, sandbox: Sandbox) -> None:
         self.facts, self._sandbox = sandbox.facts, sandbox
@@ -80,7 +82,7 @@ class Backend:
             Call.of(op, destination, source._replace(host=True)),
             Call.of(op, destination._replace(host=True), source),
         ]
-        answers = self.observe_each([retype(copies[0], dtype) for dtype in DTYPES])
+        answers = self._sandbox.observe([retype(copies[0], dtype) for dtype in DTYPES])
         missing = {dtype for dtype, answer in zip(DTYPES, answers) if not (answer.returned or answer.fatal)}
         calls = [retype(copy, dtype) for dtype in DTYPES if dtype not in missing for copy in copies]
         layouts = [variation for variation in VARIATIONS if variation.axis is Axis.LAYOUT]
@@ -105,9 +107,15 @@ class Backend:
     def prepare(self, calls: Iterable[Call]) -> None:
         """Do the costly part for these calls together, which is cheaper than one at a time."""
 
-    def observe(
-        self, calls: list[Call], conditions: Conditions = USUAL, meanwhile: Callable[[], object] = bool
-    ) -> list[Observation]:
+    def failure_to_prepare(self, call: Call) -> Observation | None:
+        """The answer to a call that never got as far as running."""
+        return None
+
+    def can_run(self, call: Call) -> bool:
+        """Whether the call is worth running with other values."""
+        return True
+
+    def observe(self, calls: list[Call], conditions: Conditions = USUAL, meanwhile: Chore = None) -> list[Observation]:
         """The answers may stop short, with one that cost the worker. `meanwhile` may be called while it is busy."""
         answers = self._observe(calls, conditions, meanwhile)
         for answer in answers:
@@ -119,7 +127,7 @@ class Backend:
             self._require_life()
         return answers
 
-    def _observe(self, calls: list[Call], conditions: Conditions, meanwhile: Callable[[], object]) -> list[Observation]:
+    def _observe(self, calls: list[Call], conditions: Conditions, meanwhile: Chore = None) -> list[Observation]:
         return self._sandbox.run_until_lost(calls, conditions, meanwhile)
 
     def observe_each(self, calls: list[Call]) -> list[Observation]:
@@ -136,7 +144,7 @@ class Backend:
         answers: list[Observation] = []
         for conditions, group in itertools.groupby(runs, key=lambda run: run[1]):
             calls = [call for call, _ in group]
-            answers += (batch := self._observe(calls, conditions, bool))
+            answers += (batch := self._observe(calls, conditions))
             if len(batch) < len(calls) or batch[-1].fatal:
                 break
         return answers
@@ -148,35 +156,25 @@ class Backend:
     @contextmanager
     def reproducing(self, call: Call, answer: Observation) -> Iterator[None]:
         """Within this, calls get only as much time and work as it takes to show the failure that `call` had."""
-        with self._waiting(_SHORT_TIMEOUT if answer.outcome is Outcome.HUNG else self.timeout):
+        is_hang = answer.outcome is Outcome.HUNG
+        with self._sandbox.waiting(min(_SHORT_TIMEOUT, self.timeout) if is_hang else self.timeout):
             yield
 
     def attachments(self, call: Call) -> dict[str, str]:
         """What to keep beside the call's script, by file suffix."""
         return {}
 
-    @contextmanager
-    def _waiting(self, seconds: float) -> Iterator[None]:
-        timeout, self._sandbox.timeout = self.timeout, min(seconds, self.timeout)
-        try:
-            yield
-        finally:
-            self._sandbox.timeout = timeout
-
     def _require_life(self) -> None:
         """After a driver fault every call dies. That is no operator's doing, and would take hours to list."""
         x = TensorSpec.of([1, 2], "float32")
-        timeout = self._sandbox.timeout
-        self._sandbox.timeout = max(timeout, _FIRST_ANSWER_TIMEOUT) if self._has_answered else _FIRST_ANSWER_TIMEOUT
-        try:
-            for call in (Call.of("aten.clone.default", x), Call.of("aten.add.Tensor", x, x)):
-                self.restart()
-                (answer,) = self._observe([call], USUAL, bool)
-                if not answer.fatal:
-                    self._losses, self._has_answered = 0, True
-                    return
-        finally:
-            self._sandbox.timeout = timeout
+        patience = max(self.timeout, _FIRST_ANSWER_TIMEOUT) if self._has_answered else _FIRST_ANSWER_TIMEOUT
+        for call in (Call.of("aten.clone.default", x), Call.of("aten.add.Tensor", x, x)):
+            self.restart()
+            with self._sandbox.waiting(patience):
+                (answer,) = self._observe([call], USUAL)
+            if not answer.fatal:
+                self._losses, self._has_answered = 0, True
+                return
         raise TorchparityError(
             f"{self.facts.name} runs no call at all, not even an addition in a new process: {answer.message}. "
             f"Check the device and its driver.\n{answer.log}".strip()

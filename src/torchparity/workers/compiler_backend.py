@@ -4,7 +4,7 @@ Calls that differ only in their values share a graph. `compile_worker` is the ot
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ from torchparity.targets.compilers.model import Key, at_other_sizes, graph_key, 
 from torchparity.targets.compilers.script import CompilerHarness
 from torchparity.workers.backend import Backend, Preflight
 from torchparity.workers.compile_worker import KEPT_HANGING, Reply, Step, take_step
-from torchparity.workers.sandbox import Sandbox
+from torchparity.workers.sandbox import Chore, Sandbox
 
 # What a worker may grow by.
 _MEMORY = 2 << 30
@@ -81,12 +81,11 @@ class CompilerBackend(Backend):
         number = self._numbers.get(graph_key(call))
         return number in self._failures or number in (self._linked if self._links else self._known_to_lower)
 
-    def failure_to_compile(self, call: Call) -> Observation | None:
+    def failure_to_prepare(self, call: Call) -> Observation | None:
         return self._failures.get(self._number(call))
 
     def can_run(self, call: Call) -> bool:
-        """Whether other values are worth running on the call's graph."""
-        return not self.failure_to_compile(call) and self._number(call) not in self._unrunnable
+        return not self.failure_to_prepare(call) and self._number(call) not in self._unrunnable
 
     def prepare(self, calls: Iterable[Call]) -> None:
         numbers = list(dict.fromkeys(map(self._number, calls)))
@@ -102,7 +101,7 @@ class CompilerBackend(Backend):
     def restart(self) -> None:
         self._needs_new_fork = True  # compiled code runs in a fork of the worker, which keeps its graphs
 
-    def _observe(self, calls: list[Call], conditions: Conditions, meanwhile: Callable[[], object]) -> list[Observation]:
+    def _observe(self, calls: list[Call], conditions: Conditions, meanwhile: Chore = None) -> list[Observation]:
         numbers = [self._number(call) for call in calls]
         if not self._linked.issuperset(numbers):
             self.prepare(calls)
@@ -190,17 +189,14 @@ class CompilerBackend(Backend):
 
     def _send(self, steps: list[Step], patience: float | None = None) -> list[Any]:
         """The replies stop with the step that cost the worker."""
-        sandbox, timeout = self._sandbox, self.timeout
+        sandbox = self._sandbox
         if not self._has_worker:
             sandbox.refresh()
             sandbox.run_until_lost([Step("begin", (self._memory,))], take_step)
             self._has_worker = True
             self.spent += _NEW_WORKER
-        sandbox.timeout = patience or timeout + 2  # a run's own timeout comes first
-        try:
+        with sandbox.waiting(patience or self.timeout + 2):  # a run's own timeout comes first
             replies = sandbox.run_until_lost(steps, take_step)
-        finally:
-            sandbox.timeout = timeout
         for count, reply in enumerate(replies, 1):
             if isinstance(reply, Observation) or (isinstance(reply, Reply) and reply.spoils_worker):
                 self._drop_worker()

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -18,9 +18,10 @@ from torchparity.workers.worker import Recipe
 
 _POLL_SECONDS = 0.05
 
-
 # What a worker does with each item: call a function on it, or observe it, a call, under these conditions.
 Work = Callable[[Any], Any] | Conditions
+# Something for this process to do while the worker is busy.
+Chore = Callable[[], object] | None
 
 
 class Sandbox:
@@ -50,11 +51,8 @@ class Sandbox:
             answers += batch[:-1] if died and not (is_first and len(batch) == 1) else batch
         return answers
 
-    def run_until_lost(self, items: list[Any], work: Work, meanwhile: Callable[[], object] = bool) -> list[Any]:
-        """Like `run`, but all in one worker: the answers stop with the one that cost it.
-
-        `meanwhile` is called while the worker is busy.
-        """
+    def run_until_lost(self, items: list[Any], work: Work, meanwhile: Chore = None) -> list[Any]:
+        """Like `run`, but all in one worker: the answers stop with the one that cost it."""
         if self._channel is None:
             self._start()
         assert self._channel is not None
@@ -66,7 +64,8 @@ class Sandbox:
         with suppress(OSError):  # the reply shows how the worker died
             self._channel.send((items, work))
         try:
-            meanwhile()
+            if meanwhile:
+                meanwhile()
         except BaseException:
             self._stop()  # or the next request would get these answers
             raise
@@ -79,6 +78,15 @@ class Sandbox:
         if isinstance(reply, Observation):
             answers[len(items) - 1 :] = [reply]  # if it died after the last answer, that item is the suspect
         return answers
+
+    @contextmanager
+    def waiting(self, seconds: float) -> Iterator[None]:
+        """With another timeout."""
+        timeout, self.timeout = self.timeout, seconds
+        try:
+            yield
+        finally:
+            self.timeout = timeout
 
     def refresh(self) -> None:
         """Make the next call the first that its process sees."""

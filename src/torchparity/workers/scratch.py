@@ -27,4 +27,5 @@ class Scratch:
     def empty(self) -> None:
         for entry in self.path.iterdir():
             with suppress(OSError):
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                remove = shutil.rmtree if entry.is_dir() else Path.unlink
+                remove(entry)

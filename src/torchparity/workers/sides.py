@@ -6,8 +6,7 @@ import torch
 
 from torchparity.settings import Effort, Settings
 from torchparity.sources.catalogue import GivenSeeds
-from torchparity.sources.custom_operators import declare
-from torchparity.sources.given import describe_if_defined, given_seeds
+from torchparity.sources.given import declare, describe_if_defined, given_seeds
 from torchparity.workers.backend import Backend
 from torchparity.workers.loaded_code import LoadedCode, loaded_code
 from torchparity.workers.sandbox import Sandbox

@@ -128,7 +128,7 @@ def _in_some_order(chunk: Chunk, log_largest: torch.Tensor, log_smallest: torch.
     facts = DTYPES[chunk.want.dtype]
     overflows = log_largest >= math.log(facts.highest / 2)
     # What underflow loses is scaled up by the later factors, and is at most the whole product.
-    lost = (log_largest + math.log(count * facts.tiny * facts.eps)).exp()
+    lost = (log_largest + math.log(max(count, 1) * facts.tiny * facts.eps)).exp()
     lost = torch.fmin(lost, 1.01 * (log_largest + log_smallest).exp() + count * facts.tiny)
     underflows = log_smallest < math.log(facts.tiny)
     return (overflows & chunk.not_finite) | (underflows & (chunk.error <= lost + chunk.tolerance))

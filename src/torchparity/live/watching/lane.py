@@ -27,7 +27,7 @@ from torchparity.planning.small_versions import small_version
 from torchparity.runs.serving import serve
 from torchparity.scripts.writer import PRIVATE_SUFFIX, private_values
 from torchparity.settings import Effort, Settings
-from torchparity.sources.custom_operators import declare
+from torchparity.sources.given import declare
 from torchparity.sources.recording import Entry
 from torchparity.workers.sandbox import Sandbox
 from torchparity.workers.sides import Sides

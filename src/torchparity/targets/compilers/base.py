@@ -100,12 +100,12 @@ class Compiler(Target):
         """One call, compiled by itself through the public route. `check` doesn't come this way."""
         names = [parameter.name for parameter in signature(str(op)).parameters]
         given = dict(zip(names, args)) | kwargs
-        tensors = [item for name in names for item in _items(given.get(name)) if torch.is_tensor(item)]
+        tensors = torch_internals.tensors_in([given.get(name) for name in names])
         if not self._has_layouts and not all(x.is_contiguous() and not (x.is_conj() or x.is_neg()) for x in tensors):
             raise NotImplementedError("its tensors have no layouts")
         if not self.supports(op) or (signature(str(op)).is_view and not self._has_layouts):
             raise NotImplementedError("a graph cannot do this to its inputs")
-        call = capture(str(op), (), {name: _on_cpu(value) for name, value in given.items()})
+        call = capture(str(op), (), torch_internals.map_tensors(torch.Tensor.cpu, given))
         model = Model(call, not self._has_layouts, self.device)
         inputs = model.inputs(self.place) if model.takes_numbers else [tensor.detach() for tensor in tensors]
         try:
@@ -189,16 +189,6 @@ class Compiler(Target):
         return CompilerFacts(
             self._has_layouts, self._has_numbers, self._costs, merges, self._refuses_by_aborting, routes, versions
         )
-
-
-def _items(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_on_cpu(item) for item in value]
-    return value.cpu() if torch.is_tensor(value) else value
 
 
 def _lift_constants(module: torch.fx.GraphModule) -> list[Any]:

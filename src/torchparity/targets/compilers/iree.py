@@ -77,7 +77,8 @@ def run_compiler(text: Any, passes: Any = None) -> Any:
     parsed = invocation.parse_source(Source.wrap_buffer(session, text.encode()))
     if not (parsed and (invocation.execute_text_pass_pipeline(passes) if passes else invocation.execute())):
         raise RuntimeError("Compilation failed: See diagnostics")
-    invocation.output_ir(output) if passes else invocation.output_vm_bytecode(output)
+    write = invocation.output_ir if passes else invocation.output_vm_bytecode
+    write(output)
     return bytes(output.map_memory())
 
 

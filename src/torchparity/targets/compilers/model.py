@@ -9,6 +9,7 @@ from torchparity.calls import build, literals, operators, roles
 from torchparity.calls.call import Call
 from torchparity.calls.roles import Role
 from torchparity.calls.source import call_expression, operator_source, variable_name
+from torchparity.calls.torch_internals import tensors_in
 from torchparity.targets.compilers import internals
 from torchparity.targets.compilers.facts import Mode
 
@@ -133,19 +134,12 @@ class Model:
     def inputs(self, place: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
         if self.takes_numbers:
             return [self._call.args[position] for position, _ in self._slots]
-        specs = [spec for _, spec in self._call.tensors()]
-        built: dict[Any, Any] = {}
-        for group in build.storage_groups(specs):
-            storage = build.new_storage([specs[n] for n in group])
-            storage = storage if specs[group[0]].host else place(storage)
-            built |= {n: build.view_of(storage, specs[n]).detach() for n in group}
-        return [built[n] for n in range(len(specs))]
+        return [tensor.detach() for tensor in build.build_tensors(self._call, place)]
 
     def inputs_among(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         if self.takes_numbers:
             return [args[n] if n < len(args) else self._call.args[n] for n, _ in self._slots]
-        items = (item for value in (*args, *kwargs.values()) for item in (value if type(value) is list else [value]))
-        return [item.detach() for item in items if isinstance(item, torch.Tensor)]
+        return [tensor.detach() for tensor in tensors_in((args, kwargs))]
 
     def invoke(self, function: Callable[..., Sequence[Any]], inputs: list[Any], has_numbers: bool) -> Any:
         """Do with the compiled module what the operator would do."""
