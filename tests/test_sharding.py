@@ -19,7 +19,7 @@ from strategies import tensor_specs
 from torchparity import TorchparityError, add_sample
 from torchparity.calls.build import build_tensor
 from torchparity.calls.codec import from_json
-from torchparity.sharding import conditions, lane
+from torchparity.sharding import conditions, job
 from torchparity.sharding.examination import call_from, first_trial
 from torchparity.sharding.notation import PARTIALS, RARE_PARTIALS
 from torchparity.sharding.registry import Lookup
@@ -264,7 +264,7 @@ def test_reading_a_strategy_directly_agrees_with_the_propagator(catalogue, op):
         trial = first_trial(call_from(f"aten.{op}", from_json(document)), cpu)
         direct, asked = Lookup(trial, 3, cpu), Lookup(trial, 3, cpu)
         direct.find_all()
-        asked.find_all(directly=False)
+        asked.probe()
         asked.ask(rule.inputs for rule in direct.rules)
         assert direct.rules == asked.rules
 
@@ -273,11 +273,12 @@ def test_our_own_bug_on_one_operator_spares_the_others(monkeypatch, catalogue):
     def validate(op, *_):
         return SimpleNamespace(run=lambda: 1 / 0 if "neg" in op else OperatorResult(op, samples=1))
 
-    monkeypatch.setattr(lane, "Validation", validate)
-    monkeypatch.setattr(lane, "Sandbox", mock.Mock())
-    checking = lane.Lane(Options())
+    monkeypatch.setattr(job, "Validation", validate)
+    monkeypatch.setattr(job, "Sandbox", mock.Mock())
+    monkeypatch.setattr(job, "ask", lambda worker, function, item: function(item))
+    checking = job.Job(Options())
     broken, sound = (
-        next(checking.check(Task(op, catalogue.seeds(op)))) for op in ("aten.neg.default", "aten.abs.default")
+        next(checking.check(Task(op, catalogue.source(op)))) for op in ("aten.neg.default", "aten.abs.default")
     )
     assert broken.not_compared and "ZeroDivisionError" in broken.internal_error
     assert (sound.samples, sound.internal_error) == (1, None)

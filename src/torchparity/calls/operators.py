@@ -23,6 +23,11 @@ def is_backward(op: str) -> bool:
     return "backward" in family_of(op).split("_")
 
 
+def is_foreach(op: str) -> bool:
+    """Whether it takes lists of tensors, and treats each position in them as a call of its own."""
+    return op.startswith("aten._foreach_") or is_in(op, IRREGULAR_FOREACH)
+
+
 def is_in(op: str, families: Container[str]) -> bool:
     return op.startswith("aten.") and family_of(op) in families
 
@@ -84,6 +89,7 @@ POOLED_DIMS = {
     "fractional_max_pool2d": 2,
     "fractional_max_pool3d": 3,
 }
+POOLING_BACKWARD_DIMS = {"max_pool2d_with_indices_backward": 2, "max_pool3d_with_indices_backward": 3}
 # The gradient goes to whichever of several equal elements was chosen.
 CHOOSING_AMONG_TIES = (SORTS | ORDER_STATISTICS | MODE).union(
     POOLED_DIMS, _families("msort quantile nanquantile max_pool1d max_pool2d max_pool3d")
@@ -146,6 +152,19 @@ GRID_SAMPLERS = _families("""
 """)
 SPACED_POINTS = _families("linspace logspace")
 DISTANCE_BACKWARDS = _families("_cdist_backward")
+
+# On CUDA, whether these round float32 to TF32 is a setting: cuDNN's for the first, and cuBLAS's for the second.
+
+CUDNN_TF32 = CONVOLUTIONS | _families("""
+    _conv_depthwise2d _slow_conv2d_backward _slow_conv2d_forward conv_depthwise3d slow_conv_dilated2d
+    slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell
+""")
+CUBLAS_TF32 = _families("""
+    _addmm_activation _grouped_mm _native_multi_head_attention addbmm addmm baddbmm bmm linear matmul mm
+    _efficient_attention_backward _efficient_attention_forward _scaled_dot_product_attention_math
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    scaled_dot_product_attention
+""")
 
 # Linear algebra
 
@@ -279,6 +298,8 @@ UNTAGGED_POINTWISE = _families("""
     hardswish_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward elu_backward softplus_backward
     softshrink_backward hardshrink_backward mish_backward isclose arctan2 special_expit special_ndtr
 """)
+FUSED_OPTIMISERS = _families("_fused_adagrad _fused_adam _fused_adamw _fused_sgd")
+IRREGULAR_FOREACH = FUSED_OPTIMISERS | _families("_amp_foreach_non_finite_check_and_unscale")
 POINTWISE_WITH_A_SECOND_TENSOR = _families("max min where")
 # Those whose names, against torch's conventions, don't tell with which operator they share their arguments.
 IRREGULAR_STEMS = {

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -9,9 +10,9 @@ from torchparity.cli._output import WithOutputFolder
 from torchparity.errors import TorchparityError
 from torchparity.reports.folder import OutputFolder
 from torchparity.runs.run import make_settings
-from torchparity.sharding.report import Printer, print_registry, print_summary
+from torchparity.sharding.report import print_registry, print_summary
 from torchparity.sharding.results import Options
-from torchparity.sharding.run import Selection, read_registry, run_sharding
+from torchparity.sharding.run import read_registry, run_sharding
 
 _AT_LEAST_ONE = click.IntRange(min=1)
 
@@ -36,6 +37,7 @@ _AT_LEAST_ONE = click.IntRange(min=1)
 @click.option("--max-samples", type=_AT_LEAST_ONE, metavar="N", help="Samples for each overload.")
 @click.option(
     "--show-repro",
+    "repros",
     type=click.IntRange(min=-1),
     is_flag=False,
     flag_value=1,
@@ -53,18 +55,13 @@ def command(
     all_registered: bool,
     calls: str | None,
     world_sizes: tuple[int, ...],
-    imports: tuple[str, ...],
-    incorrect_only: bool,
     allow_composite: bool,
-    device: str,
     dtypes: tuple[str, ...],
-    max_samples: int | None,
-    show_repro: int,
     report: bool,
     report_full: bool,
-    seed: int,
     jobs: int | None,
     out: Path,
+    **others: Any,
 ) -> None:
     """Test DTensor's sharding rules on simulated ranks: which are correct, incorrect or missing.
 
@@ -76,25 +73,16 @@ def command(
     folder = click.get_current_context().with_resource(OutputFolder(out)) if has_operators else None
     if all_registered and (patterns or calls is not None):
         raise click.UsageError("--all-registered goes with neither --op nor --calls.")
-    options = Options(
-        tuple(sorted(set(world_sizes))) or Options.world_sizes,
-        imports,
-        device,
-        make_settings(device, dtypes, "normal", seed, 1, imports, False, None).dtypes,
-        incorrect_only,
-        max_samples,
-        show_repro,
-        calls,
-        seed,
-    )
+    dtypes = make_settings("cpu", dtypes, "normal", 0, 1, (), False, None).dtypes
+    options = Options(tuple(sorted(set(world_sizes))) or Options.world_sizes, dtypes=dtypes, calls=calls, **others)
     if report or report_full:
         print_registry(read_registry(options), report_full)
     if folder is None:
         return
-    results = run_sharding(options, Selection(patterns, all_registered, allow_composite), jobs, folder, Printer())
+    results = run_sharding(options, None if all_registered else patterns, allow_composite, jobs, folder)
     print_summary(results, out)
-    if failed := [result.op for result in results.ops if result.internal_error]:
+    if failed := [result.op for result in results if result.internal_error]:
         raise TorchparityError(f"torchparity failed on {', '.join(failed)}. Please report each `internal_error`.")
-    if all(result.not_compared for result in results.ops):
+    if all(result.not_compared for result in results):
         raise TorchparityError("No registered rule was compared.")
-    sys.exit(int(any(result.with_verdict("incorrect") for result in results.ops)))
+    sys.exit(int(any(result.with_verdict("incorrect") for result in results)))

@@ -1,18 +1,20 @@
 """The private DTensor APIs that the validator uses, each behind a name."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from torchparity.calls import torch_internals
 from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
-from torchparity.sharding.notation import REPLICATED, UNPLACED, Placements, sharded_dim
+from torchparity.sharding.notation import REPLICATED, Placements, Rule, sharded_dim
+from torchparity.sharding.results import Method
 
 if not torch.distributed.is_available():
     raise TorchparityError(f"This build of torch {torch.__version__} has no torch.distributed, and so no DTensor.")
@@ -25,7 +27,6 @@ try:
     from torch.distributed.tensor._op_schema import OpSchema
     from torch.distributed.tensor._ops import single_dim_strategy
     from torch.distributed.tensor.placement_types import _StridedShard
-    from torch.utils._pytree import tree_leaves
 except ImportError as error:
     raise TorchparityError(
         f"The validator reads DTensor's registry as torch 2.13 keeps it, and torch {torch.__version__} differs: "
@@ -35,62 +36,49 @@ except ImportError as error:
 _dispatcher: Any = DTensor._op_dispatcher
 _propagator = _dispatcher.sharding_propagator
 
-HANDLER, SINGLE_DIM, STRATEGY, RULE, DECOMPOSITION = (
-    "handler",
-    "single_dim_strategy",
-    "op_strategy",
-    "rule",
-    "decomposition",
-)
 # In the order in which DTensor consults them.
 _TABLES = {
-    HANDLER: _dispatcher._custom_op_handlers,
-    SINGLE_DIM: _propagator.op_single_dim_strategy_funcs,
-    STRATEGY: _propagator.op_strategy_funcs,
-    RULE: _propagator.op_to_rules,
+    Method.HANDLER: _dispatcher._custom_op_handlers,
+    Method.SINGLE_DIM_STRATEGY: _propagator.op_single_dim_strategy_funcs,
+    Method.OP_STRATEGY: _propagator.op_strategy_funcs,
+    Method.RULE: _propagator.op_to_rules,
 }
 
 
-class Strategy(NamedTuple):
-    # Of every tensor argument, `out=` ones too.
-    inputs: Placements
-    # One for each result. A single one may stand for all.
-    outputs: Placements
-
-
 class Answer(NamedTuple):
-    """What the propagator does with inputs that are placed in one way."""
+    """What the propagator does with inputs that are placed in one way.
 
-    chosen: Strategy
-    offered: list[Strategy]
+    The rules are as DTensor has them: `out=` arguments are inputs, and a single output may stand for all.
+    """
+
+    chosen: Rule
+    offered: list[Rule]
     # The operator and positional arguments that the rank runs, where they aren't the caller's.
     rewritten: tuple[str, tuple[Any, ...]] | None
 
 
-def method_of(operator: Operator) -> str | None:
-    """How DTensor finds the operator's rules."""
+def method_of(operator: Operator) -> Method | None:
     methods = [method for method, table in _TABLES.items() if operator in table]
-    if methods[1:] and has_handler(operator) and not _TABLES[HANDLER][operator].__module__.startswith("torch."):
+    if methods[1:] and has_handler(operator) and not _TABLES[Method.HANDLER][operator].__module__.startswith("torch."):
         return methods[1]  # whoever adds a handler answers for the rule too, which decompositions still read
-    return methods[0] if methods else DECOMPOSITION if DecompShardingStrategy.has_decomp(operator) else None
+    return methods[0] if methods else Method.DECOMPOSITION if DecompShardingStrategy.has_decomp(operator) else None
 
 
 def has_handler(operator: Operator) -> bool:
-    return operator in _TABLES[HANDLER]
+    return operator in _TABLES[Method.HANDLER]
 
 
-def overloads_by_method(_: None = None) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {method: [] for method in (*_TABLES, DECOMPOSITION)}
-    for operator in set(torch_internals.decompositions()).union(*_TABLES.values()):
-        if isinstance(operator, OpOverload) and (method := method_of(operator)):
-            found[method].append(str(operator))
-    return {method: sorted(ops) for method, ops in found.items()}
+def all_methods(_: None = None) -> dict[str, Method]:
+    """Every overload that DTensor can run, in order, and how."""
+    known = [op for op in set(torch_internals.decompositions()).union(*_TABLES.values()) if isinstance(op, OpOverload)]
+    return {str(operator): method for operator in sorted(known, key=str) if (method := method_of(operator))}
 
 
 def is_shadowed(operator: Operator) -> bool:
     """Whether `register_sharding` was called for an operator whose single-dim strategy wins over it."""
-    function = getattr(_TABLES[STRATEGY].get(operator), "func", None)
-    return operator in _TABLES[SINGLE_DIM] and getattr(function, "__module__", "").endswith("_register_sharding")
+    function = getattr(_TABLES[Method.OP_STRATEGY].get(operator), "func", None)
+    is_registered = getattr(function, "__module__", "").endswith("_register_sharding")
+    return is_registered and operator in _TABLES[Method.SINGLE_DIM_STRATEGY]
 
 
 def rewrites_arguments(operator: Operator) -> bool:
@@ -99,23 +87,29 @@ def rewrites_arguments(operator: Operator) -> bool:
     return any(operator in getattr(_propagator, table) for table in tables)
 
 
-def tensor_meta(tensor: torch.Tensor) -> Any:
-    return TensorMeta(tensor.shape, tensor.stride(), tensor.dtype)
+def tensor_meta(value: Any) -> Any:
+    """What DTensor knows of a tensor, or of each tensor in an operator's result."""
+    if isinstance(value, list | tuple):
+        metas = map(tensor_meta, value)
+        return list(metas) if isinstance(value, list) else tuple(metas)
+    return TensorMeta(value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else None
 
 
 def is_spec(value: Any) -> bool:
     return isinstance(value, DTensorSpec)
 
 
+def leaves(nested: Any) -> list[Any]:
+    return [nested] if type(nested) is torch.Tensor else tree_leaves(nested)
+
+
 def _spell(placement: Any) -> str:
+    if is_spec(placement):
+        return _spell(placement.placements[0])
     if isinstance(placement, single_dim_strategy._ShardingPlaceholder):
         return f"S({placement.dim})"
-    # A mask's text holds the sample's shape, which would make one rule many.
+    # A mask's text holds the sample's shape, which would make one rule many. `None` is spelt as `UNPLACED` is.
     return "MaskP(sum)" if type(placement).__name__ == "_MaskPartial" else str(placement)
-
-
-def _spell_spec(spec: Any) -> str:
-    return UNPLACED if spec is None else _spell(spec.placements[0])
 
 
 @cache
@@ -138,23 +132,13 @@ def strided_shards(tensor: torch.Tensor, placement: str, ranks: int) -> list[tor
 
 def allows_short_dimensions(operator: Operator) -> bool:
     """Whether a single-dim strategy applies to a dimension that is shorter than the number of ranks."""
-    return bool(_TABLES[SINGLE_DIM][operator].allow_uneven_sharding)
+    return bool(_TABLES[Method.SINGLE_DIM_STRATEGY][operator].allow_uneven_sharding)
 
 
 def single_dim_rows(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Placements]:
     """The strategy's rows, outputs first, for arguments with `tensor_meta` in place of tensors."""
-    rows = _TABLES[SINGLE_DIM][operator].func(operator, args, kwargs)
+    rows = _TABLES[Method.SINGLE_DIM_STRATEGY][operator].func(operator, args, kwargs)
     return [tuple(map(_spell, row)) for row in rows]
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, wrap(original))
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def propagate(
@@ -168,57 +152,48 @@ def propagate(
     info = info or _propagator.op_to_schema_info_for_single_dim_strategy.get(operator)
     schema = OpSchema(operator, args, kwargs, schema_info=info)
     offered: list[Any] = []
+    infer_meta, select = _propagator._propagate_tensor_meta_non_cached, _sharding_prop._select_min_cost_strategy
+    trace = _propagator.decomp_strategy._propagate_through_decomp
 
-    def known_meta(infer: Any) -> Any:
-        return lambda asked: result_meta if asked is schema else infer(asked)
+    # The steps of a decomposition reach these too, each with a schema of its own.
+    def known_meta(asked: Any) -> Any:
+        return result_meta if asked is schema else infer_meta(asked)
 
-    def listening(select: Any) -> Any:
-        def listen(strategy: Any, asked: Any = None) -> Any:
-            if asked is schema:  # and not one of a decomposition's steps
-                offered.extend(strategy.strategies)
-            return select(strategy, asked)
+    def note_and_select(strategy: Any, asked: Any = None) -> Any:
+        if asked is schema:
+            offered.extend(strategy.strategies)
+        return select(strategy, asked)
 
-        return listen
-
-    def remembering(trace: Any) -> Any:
-        def remember(asked: Any, placements: Any, mesh: Any) -> Any:
-            if asked is not schema:
-                return trace(asked, placements, mesh)
-            if placements not in memo:
-                try:
-                    memo[placements] = trace(asked, placements, mesh)
-                except Exception as error:
-                    memo[placements] = error
-            if isinstance(memo[placements], Exception):
-                raise memo[placements].with_traceback(None)
-            return memo[placements]
-
-        return remember
+    def cached_trace(asked: Any, placements: Any, mesh: Any) -> Any:
+        if asked is not schema:
+            return trace(asked, placements, mesh)
+        if placements not in memo:
+            try:
+                memo[placements] = trace(asked, placements, mesh)
+            except Exception as error:
+                memo[placements] = error
+        if isinstance(memo[placements], Exception):
+            raise memo[placements].with_traceback(None)
+        return memo[placements]
 
     with (
-        _replaced(_propagator.decomp_strategy, "_propagate_through_decomp", remembering),
-        _replaced(_propagator, "_propagate_tensor_meta_non_cached", known_meta),
-        _replaced(_sharding_prop, "_select_min_cost_strategy", listening),
+        mock.patch.object(_propagator, "_propagate_tensor_meta_non_cached", known_meta),
+        mock.patch.object(_sharding_prop, "_select_min_cost_strategy", note_and_select),
+        mock.patch.object(_propagator.decomp_strategy, "_propagate_through_decomp", cached_trace),
     ):
         sharding = _propagator.propagate_op_sharding_non_cached(schema)
     local = sharding.redistribute_schema if sharding.needs_redistribute else schema
-    positional, by_keyword = _specs_in(local.args_schema), _specs_in(kwargs)  # keywords are never redistributed
+    positional = list(filter(is_spec, tree_leaves(local.args_schema)))
 
-    def spelt(inputs: Sequence[Any], outputs: Any) -> Strategy:
-        outputs = outputs if isinstance(outputs, list | tuple) else [] if outputs is None else [outputs]
-        return Strategy(
-            tuple(map(_spell_spec, [*inputs[: len(positional)], *by_keyword])), (*map(_spell_spec, outputs),)
-        )
+    def spelt(inputs: Sequence[Any], outputs: Any) -> Rule:
+        inputs = [*inputs[: len(positional)], *filter(is_spec, tree_leaves(kwargs))]  # keywords stay as they lie
+        return Rule(tuple(map(_spell, inputs)), tuple(map(_spell, tree_leaves(outputs))))
 
     return Answer(
         spelt(positional, sharding.output_spec),
         [spelt(item.input_specs or [item.output_specs] * len(positional), item.output_specs) for item in offered],
         (str(local.op), local.args_schema) if sharding.use_val_from_redistribute_schema else None,
     )
-
-
-def _specs_in(arguments: Any) -> list[Any]:
-    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, DTensorSpec)]
 
 
 @cache

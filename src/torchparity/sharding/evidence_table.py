@@ -1,29 +1,22 @@
-"""All the evidence about one operator, indexed by rule."""
+"""All the evidence about one operator, indexed by rule.
+
+A row is one sample on one number of ranks, with ordinary values, with NaN, or with infinity. Sets of rows are bit masks.
+"""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchparity.sharding import conditions
-from torchparity.sharding.conditions import NO_INFINITY, NO_NAN, Condition
-from torchparity.sharding.examination import Evidence, Survivors, applies
-from torchparity.sharding.notation import PARTIALS, REPLICATED, Placements, Rule, sharded_dim
+from torchparity.sharding.conditions import NO_EMPTY_SHARD, NO_INFINITY, NO_NAN, Condition, Fact, facts_of_call, facts_of_shards
+from torchparity.sharding.examination import Evidence
+from torchparity.sharding.notation import PARTIALS, REPLICATED, Placements, Rule, Survivors, applies, sharded_dim
 from torchparity.sharding.simulation import inputs_of
 
 _MOST_PROPOSALS = 4
 
 
-class Row(NamedTuple):
-    """One sample on one number of ranks, with one sort of values."""
-
-    evidence: Evidence
-    # Which fact about values it breaks, if any.
-    broken: str | None
-
-
 class RuleRows(NamedTuple):
-    """Sets of rows for one rule, as bit masks."""
+    """Sets of rows for one rule."""
 
     held: int
     failed: int
@@ -37,61 +30,52 @@ class EvidenceTable:
         self.evidence: list[Evidence] = []
         # For each rule, the informative rows in which it held while its inputs had no rule.
         self.proposals: dict[Rule, int] = defaultdict(int)
-        self._rows: list[Row] = []
-        self._facts: dict[str, int] = defaultdict(int)
-        self._shard_facts: dict[Placements, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+        self.rows: list[tuple[Evidence, dict[Placements, Survivors]]] = []
+        self._facts: dict[Fact, int] = defaultdict(int)
+        self._shard_facts: dict[Placements, dict[Fact, int]] = defaultdict(lambda: defaultdict(int))
         # The rows in which these inputs were tried, by their number.
         self._tried: dict[Placements, list[int]] = defaultdict(list)
         self._informative: dict[Placements, int] = defaultdict(int)
 
-    @property
-    def size(self) -> int:
-        return len(self._rows)
-
     def add(self, evidence: Evidence) -> None:
         self.evidence.append(evidence)
-        call, inputs = evidence.call, inputs_of(evidence.call)
-        facts = conditions.facts_of_call(call, inputs)
-        shapes = [tensor.shape for _, tensor in inputs]
-        largest = max((tensor for _, tensor in inputs), key=lambda tensor: tensor.numel)
-        is_nontrivial = evidence.varied and 1 not in largest.shape and not any(0 in shape for shape in shapes)
-        shard_facts = {p: conditions.facts_of_shards(call, inputs, p, evidence.ranks) for p in evidence.survivors[None]}
+        inputs = [tensor for _, tensor in inputs_of(evidence.call)]
+        largest = max(inputs, key=lambda tensor: tensor.numel)
+        is_nontrivial = evidence.varied and 1 not in largest.shape and all(tensor.numel for tensor in inputs)
+        facts = {NO_NAN, NO_INFINITY, *facts_of_call(evidence.call)}
+        shard_facts = {p: facts_of_shards(evidence.call, p, evidence.ranks) for p in evidence.survivors[None]}
         for broken, table in evidence.survivors.items():
-            number, bit = len(self._rows), 1 << len(self._rows)
-            self._rows.append(Row(evidence, broken))
-            for fact in (*facts, *(fact for fact in (NO_NAN, NO_INFINITY) if fact != broken)):
+            number, bit = len(self.rows), 1 << len(self.rows)
+            self.rows.append((evidence, table))
+            for fact in facts - {broken}:
                 self._facts[fact] |= bit
             for placements in table:
                 self._tried[placements].append(number)
                 about_shards = shard_facts[placements]
                 for fact in about_shards:
                     self._shard_facts[placements][fact] |= bit
-                if is_nontrivial and (not about_shards or "no empty shard" in about_shards):
+                if is_nontrivial and (not about_shards or NO_EMPTY_SHARD in about_shards):
                     self._informative[placements] |= bit
                     self._propose(evidence, placements, table[placements], bit)
 
-    def rows(self, mask: int) -> Iterator[Row]:
-        return (row for number, row in enumerate(self._rows) if mask >> number & 1)
-
-    def registered(self) -> list[Rule]:
-        return sorted({rule for evidence in self.evidence for rule in evidence.registered})
+    def evidence_in(self, mask: int) -> list[Evidence]:
+        return [evidence for number, (evidence, _) in enumerate(self.rows) if mask >> number & 1]
 
     def rows_of(self, rule: Rule) -> RuleRows:
         held = failed = registered = 0
         for number in self._tried.get(rule.inputs, ()):
-            evidence, broken = self._rows[number]
+            evidence, table = self.rows[number]
             is_registered = rule in evidence.registered
             if is_registered or applies(rule.outputs, evidence.output_ranks):
-                if all(map(frozenset.__contains__, evidence.survivors[broken][rule.inputs], rule.outputs)):
+                if rule.is_among(table[rule.inputs]):
                     held |= 1 << number
                 else:
                     failed |= 1 << number
                 registered |= is_registered << number
         return RuleRows(held, failed, registered, held & self._informative[rule.inputs])
 
-    def facts(self, inputs: Placements) -> dict[str, int]:
-        shards = self._shard_facts[inputs]
-        return dict(sorted((self._facts | shards).items(), key=lambda item: conditions.precedence(item[0])))
+    def facts(self, inputs: Placements) -> dict[Fact, int]:
+        return dict(sorted((self._facts | self._shard_facts[inputs]).items()))
 
     def satisfying(self, inputs: Placements, condition: Condition) -> int:
         mask = -1
@@ -104,7 +88,7 @@ class EvidenceTable:
         if is_new and not _places_an_ignored_input(evidence, inputs):
             choices = map(_best, survivors, evidence.boolean_outputs)
             for outputs in itertools.islice(itertools.product(*choices), _MOST_PROPOSALS):
-                if all(outputs[output] == inputs[n] for output, n in evidence.in_place if output < len(outputs)):
+                if all(outputs[output] == inputs[n] for output, n in evidence.in_place):
                     self.proposals[Rule(inputs, outputs)] |= bit
 
 

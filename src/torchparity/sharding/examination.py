@@ -1,17 +1,16 @@
-"""The worker's job: try placements on one sample, and say what held."""
+"""In a worker: try placements on one sample, and say what held."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from random import Random
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 
-from torchparity.calls import roles
+from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.signature import signature
@@ -22,13 +21,12 @@ from torchparity.judge.unspecified import entries_for
 from torchparity.planning.derivation import derive
 from torchparity.reasons import Reason
 from torchparity.sharding import dtensor_internals
-from torchparity.sharding.conditions import NO_INFINITY, NO_NAN, Condition, facts_of_call, facts_of_shards
-from torchparity.sharding.notation import PARTIALS, REPLICATED, Placements, Rule, shard, sharded_dim
-from torchparity.sharding.registry import Lookup, LookupFailed
-from torchparity.sharding.results import OperatorResult, Options
+from torchparity.sharding.conditions import NO_INFINITY, NO_NAN, Condition, Fact, facts_of_call, facts_of_shards
+from torchparity.sharding.notation import PARTIALS, REPLICATED, Placements, Rule, Survivors, applies, shard, sharded_dim
+from torchparity.sharding.registry import Lookup
+from torchparity.sharding.results import Method, OperatorResult, Options
 from torchparity.sharding.samples import Values, redrawn, structure_of
-from torchparity.sharding.simulation import Invalid, Kernel, Outcome, Refused, Trial, inputs_of
-from torchparity.sources.backward import backward_calls
+from torchparity.sharding.simulation import Invalid, Kernel, Refused, Trial, inputs_of
 from torchparity.sources.siblings import stem
 from torchparity.targets.cpu import Cpu
 from torchparity.variations.preconditions import meets_preconditions
@@ -36,6 +34,7 @@ from torchparity.variations.preconditions import meets_preconditions
 # How many sets of ordinary values a sample is tried with. A tiny one gets more, since each shows less. To a pointwise
 # operator every element is a trial of its own.
 _TRIALS, _TINY_TRIALS, _POINTWISE_TRIALS = 5, 8, 3
+# Attention, dropout and their like are random only if none of these arguments is zero.
 _SWITCHES = ("dropout_p", "dropout", "train", "training")
 _MOST_OUTPUTS, _MOST_MIXTURES = 12, 40
 # PyTorch promises nothing about NaN and infinity where the judge needs one of these.
@@ -47,11 +46,10 @@ _OPEN_IF_NOT_FINITE = (
     matrices.matrix_is_not_finite,
 )
 
-# For each output, the placements that it has had in every trial.
-Survivors = tuple[frozenset[str], ...]
 
+class Request(NamedTuple):
+    """One sample to examine."""
 
-class Job(NamedTuple):
     op: str
     # The call itself, or the one that it follows from: see `planning.derivation`.
     root: Call
@@ -87,7 +85,7 @@ class Evidence:
     output_ranks: tuple[int, ...]
     registered: set[Rule]
     # By which of `NO_NAN` and `NO_INFINITY` the values break, if either, and then by the inputs' placements.
-    survivors: dict[str | None, dict[Placements, Survivors]] = field(default_factory=lambda: {None: {}})
+    survivors: dict[Fact | None, dict[Placements, Survivors]] = field(default_factory=lambda: {None: {}})
     failures: dict[Rule, Failure] = field(default_factory=dict)
     # Whether the results changed with the values. If not, nearly any rule holds.
     varied: bool = False
@@ -96,27 +94,19 @@ class Evidence:
     in_place: tuple[tuple[int, int], ...] = ()
 
 
-class Skipped(NamedTuple):
-    reason: str
-    # The draft was no valid call, which says nothing about the operator.
-    invalid: bool = False
-
-
 class _InThisProcess:
     """What `derive` needs of a sandbox. The worker is one already."""
 
-    def run(self, job: str, calls: list[Call], wanted: str) -> list[list[Call]]:
-        return [backward_calls(call, lambda op: stem(op) == wanted)[:1] for call in calls]
+    def run(self, items: list[Any], function: Callable[[Any], Any]) -> list[Any]:
+        return list(map(function, items))
 
     def observe(self, calls: list[Call], conditions: Conditions = USUAL) -> list[Observation]:
         return [observe(Cpu(), call, conditions) for call in calls]
 
 
 def call_from(op: str, root: Call) -> Call:
-    if root.op == op and not root.signature.outs:
-        call: Call | None = root
-    else:
-        (call,) = derive(op, [root], cast(Any, _InThisProcess()))
+    is_its_own_root = root.op == op and not root.signature.outs
+    call = root if is_its_own_root else derive(op, [root], cast(Any, _InThisProcess()))[0]
     if call is None or not meets_preconditions(call) or _is_meaningless(call):
         raise Invalid("its arguments don't fit together")
     return call.replace_all({s: t._replace(host=roles.stays_on_host(call, s)) for s, t in call.tensors()})
@@ -124,23 +114,15 @@ def call_from(op: str, root: Call) -> Call:
 
 def _is_meaningless(call: Call) -> bool:
     """Calls that no public function makes, and that these kernels run all the same."""
-    if call.get("normalized_shape") == ():
-        return True
-    if call.signature.family.endswith("d_with_indices_backward"):  # a window that is all padding has no index
-        plane = math.prod(call.get("self").shape[-3 if "3d" in call.op else -2 :])
+    if dims := operators.look_up(call.op, operators.POOLING_BACKWARD_DIMS):  # a window of only padding has no index
+        plane = math.prod(call.get("self").shape[-dims:])
         return not all(0 <= index < plane for index in call.get("indices").values)
-    return False
-
-
-def _is_random(call: Call) -> bool:
-    """Attention, dropout and their like are random only when asked to be."""
-    is_off = any(name in call.signature.position and call.get(name) == 0 for name in _SWITCHES)
-    return "nondeterministic_seeded" in call.signature.tags and not is_off
+    return bool(call.get("normalized_shape") == ())
 
 
 def first_trial(call: Call, device: torch.device) -> Trial:
     """Raises Refused for a call that is invalid, or whose result PyTorch leaves open."""
-    if _is_random(call):
+    if "nondeterministic_seeded" in call.signature.tags and all(call.get(name) != 0 for name in _SWITCHES):
         raise Invalid("its results are random")
     trial = Trial(call, Kernel(call, device))
     if trial.output_count > _MOST_OUTPUTS:
@@ -153,13 +135,13 @@ def describe_operator(op: str) -> OperatorResult:
     facts = signature(op)
     result = OperatorResult(op, dtensor_internals.method_of(facts.operator))
     result.has_handler = dtensor_internals.has_handler(facts.operator)
-    if result.method == dtensor_internals.HANDLER:
+    if result.method is Method.HANDLER:
         result.not_compared = "DTensor runs a handler for it, which no rule describes; use `torchparity check dtensor`"
     elif not any("Tensor" in parameter.type and not parameter.is_out for parameter in facts.parameters):
         result.not_compared = "it takes no tensor"
     elif "nondeterministic_seeded" in facts.tags and facts.position.keys().isdisjoint(_SWITCHES):
         result.not_compared = "its results are random"
-    elif facts.family.startswith(("empty", "new_empty", "resize")) and op.startswith("aten."):
+    elif operators.is_in(op, operators.UNINITIALISED | operators.RESIZES):
         result.not_compared = "its results are uninitialised memory"
     elif result.has_handler:
         result.note = "DTensor runs a handler for it. These are the rules that operators which decompose into it get."
@@ -171,38 +153,22 @@ def describe_operator(op: str) -> OperatorResult:
     return result
 
 
-def examine(job: Job) -> list[Evidence] | Skipped:
-    with np.errstate(all="ignore"):
-        try:
-            return _Examination(job).run()
-        except Refused as refusal:
-            return Skipped(str(refusal), invalid=isinstance(refusal, Invalid))
-        except LookupFailed as failure:
-            return Skipped(f"looking up its rules {failure}")
-
-
-def placements_for(output: Any) -> frozenset[str]:
-    return frozenset((REPLICATED, *PARTIALS, *map(shard, range(output.ndim))))
-
-
-def applies(inputs: Placements, ranks_of_tensors: tuple[int, ...]) -> bool:
-    """Whether there are as many tensors as placements, and each has the dimension that is sharded."""
-    if len(inputs) != len(ranks_of_tensors):
-        return False
-    return all((sharded_dim(p) or 0) < rank or sharded_dim(p) is None for p, rank in zip(inputs, ranks_of_tensors))
+@np.errstate(all="ignore")
+def examine(request: Request) -> list[Evidence] | Refused:
+    try:
+        return _Examination(request).run()
+    except Refused as refusal:
+        return refusal
 
 
 def _searched(trial: Trial) -> Iterator[Placements]:
     """Input placements to search: shards of equally long dimensions, or partials of one kind, mixed with replicas."""
     shapes = [tensor.shape for tensor in trial.inputs]
-    choices = [
-        [[*(shard(dim) for dim, size in enumerate(shape) if size == length), REPLICATED] for shape in shapes]
-        for length in sorted({size for shape in shapes for size in shape if size > 1})
-    ]
+    for length in sorted({size for shape in shapes for size in shape if size > 1}):
+        shards = [[shard(dim) for dim, size in enumerate(shape) if size == length] for shape in shapes]
+        yield from _mixtures([[*options, REPLICATED] for options in shards])
     indices = {slot for slot, _ in roles.with_role(trial.call, roles.Role.INDEX, roles.Role.STRUCTURE)}
     slots = [slot for slot, _ in inputs_of(trial.call)]
-    for options in choices:
-        yield from _mixtures(options)
     for kind in PARTIALS:
         for inputs in _mixtures([[REPLICATED] if slot in indices else [kind, REPLICATED] for slot in slots]):
             # The mixtures of a long list, as `cat` has, say nothing that those of two tensors don't.
@@ -217,77 +183,68 @@ def _mixtures(options: list[list[str]]) -> Iterator[Placements]:
 
 
 class _Examination:
-    def __init__(self, job: Job) -> None:
-        self._job, self._rng = job, Random(job.seed)
-        self._device = torch.device(job.options.device)
-        self._call = call_from(job.op, job.root)
+    def __init__(self, request: Request) -> None:
+        self._request, self._rng = request, Random(request.seed)
+        self._device = torch.device(request.options.device)
+        self._call = call_from(request.op, request.root)
+        # The registered rules that can be simulated, by the number of ranks and their inputs.
         self._claims: dict[tuple[int, Placements], list[Rule]] = {}
         if not inputs_of(self._call):
             raise Refused("it takes no tensor")
 
     def run(self) -> list[Evidence]:
-        job = self._job
-        focus = {ranks: self._in_focus(ranks) for ranks in job.options.world_sizes} if job.focus else {}
-        if job.focus and not any(focus.values()):
+        request = self._request
+        focus = {ranks: self._in_focus(ranks) for ranks in request.options.world_sizes} if request.focus else {}
+        if request.focus and not any(focus.values()):
             return []
-        self._check_is_specified(self._call)
+        _require_specified(self._call)
         first = first_trial(self._call, self._device)
-        pairs = [self._start(first, ranks, focus.get(ranks)) for ranks in job.options.world_sizes]
-        if job.dry:
+        pairs = [self._start(first, ranks, focus.get(ranks)) for ranks in request.options.world_sizes]
+        if request.dry:
             return [evidence for evidence, _ in pairs]
         for number, (root, trial, broken) in enumerate(self._trials(first)):
             varied = broken is None and any(a.tobytes() != b.tobytes() for a, b in zip(trial.expected, first.expected))
             for evidence, lookup in pairs:
                 evidence.varied |= varied
-                self._try(evidence, lookup, root, trial, broken, job.seed + number)
-            if not any(_has_survivors(s) for evidence, _ in pairs for s in evidence.survivors[None].values()):
+                self._try(evidence, lookup, root, trial, broken, request.seed + number)
+            if not any(all(survivors) for evidence, _ in pairs for survivors in evidence.survivors[None].values()):
                 break
         for evidence, lookup in pairs:
             # The probes may not have covered these.
-            lookup.find(inputs for inputs, survivors in evidence.survivors[None].items() if _has_survivors(survivors))
-            evidence.registered |= {rule for rule in lookup.rules if self._held(evidence, rule)}
+            lookup.find(inputs for inputs, survivors in evidence.survivors[None].items() if all(survivors))
+            for rule in lookup.rules:
+                tried = [table[rule.inputs] for table in evidence.survivors.values() if rule.inputs in table]
+                if tried and all(map(rule.is_among, tried)):
+                    evidence.registered.add(rule)
         return [evidence for evidence, _ in pairs]
-
-    @staticmethod
-    def _held(evidence: Evidence, rule: Rule) -> bool:
-        found = [table[rule.inputs] for table in evidence.survivors.values() if rule.inputs in table]
-        return bool(found) and all(all(map(frozenset.__contains__, each, rule.outputs)) for each in found)
-
-    @staticmethod
-    def _check_is_specified(call: Call) -> None:
-        for entry in entries_for(call):
-            if entry.reason is Reason.ARGUMENTS_LEAVE_IT_OPEN:
-                raise Invalid(f"its arguments leave the result open: {entry.what}")
 
     def _in_focus(self, ranks: int) -> set[Placements]:
         call, inputs = self._call, inputs_of(self._call)
-        facts = {NO_NAN, NO_INFINITY, *facts_of_call(call, inputs)}
-        dims = tuple(tensor.rank for _, tensor in inputs)
-        found = set()
-        for placements, condition in self._job.focus or ():
-            if applies(placements, dims):
-                unmet = {*condition} - facts
-                if len(unmet) > 1:
-                    unmet -= {*facts_of_shards(call, inputs, placements, ranks)}
-                if len(unmet) <= 1:
-                    found.add(placements)
-        return found
+        facts, ndims = {NO_NAN, NO_INFINITY, *facts_of_call(call)}, tuple(tensor.rank for _, tensor in inputs)
+
+        def is_near(placements: Placements, condition: Condition) -> bool:
+            unmet = set(condition) - facts
+            return len(unmet) <= 1 or len(unmet.difference(facts_of_shards(call, placements, ranks))) <= 1
+
+        return {p for p, condition in self._request.focus or () if applies(p, ndims) and is_near(p, condition)}
 
     def _start(self, trial: Trial, ranks: int, focus: set[Placements] | None) -> tuple[Evidence, Lookup]:
-        lookup, outputs = Lookup(trial, ranks, self._device), trial.expected[: trial.output_count]
+        """Looks up the rules, and lists the input placements to try, each with the outputs' candidates."""
+        request, outputs = self._request, trial.expected[: trial.output_count]
+        lookup = Lookup(trial, ranks, self._device)
         if focus is None:
             lookup.find_all()
-            registered = set(lookup.rules)
         else:
             lookup.find(sorted(focus))
-            registered = {rule for rule in lookup.rules if rule.inputs in focus}
-        evidence = Evidence(self._job.root, self._call, ranks, tuple(output.ndim for output in outputs), registered)
-        evidence.in_place = tuple(trial.in_place)
+        registered = {rule for rule in lookup.rules if focus is None or rule.inputs in focus}
+        evidence = Evidence(request.root, self._call, ranks, tuple(output.ndim for output in outputs), registered)
+        written = itertools.product(range(trial.output_count), trial.kernel.written)
+        evidence.in_place = tuple((output, n) for output, n in written if trial.results[output] is trial.afterwards[n])
         evidence.boolean_outputs = tuple(output.dtype == bool for output in outputs)
-        may_suggest = not self._job.options.incorrect_only
-        anything = tuple(placements_for(output) if may_suggest else frozenset() for output in outputs)
+        candidates = ((REPLICATED, *PARTIALS, *map(shard, range(output.ndim))) for output in outputs)
+        anything = tuple(frozenset(() if request.options.incorrect_only else each) for each in candidates)
         table = evidence.survivors[None]
-        searched = filter(trial.can_be_placed, _searched(trial)) if self._job.search else ()
+        searched = filter(trial.can_be_placed, _searched(trial)) if request.search else ()
         table |= dict.fromkeys(sorted(focus or ()) or searched, anything)
         for rule in sorted(registered):
             if rule.can_be_simulated:
@@ -295,16 +252,16 @@ class _Examination:
                 table[rule.inputs] = tuple(s | {p} for s, p in zip(table.get(rule.inputs, anything), rule.outputs))
         return evidence, lookup
 
-    def _trials(self, first: Trial) -> Iterator[tuple[Call, Trial, str | None]]:
+    def _trials(self, first: Trial) -> Iterator[tuple[Call, Trial, Fact | None]]:
         """The sample with several sets of values, each with its root and the fact about values that it breaks."""
-        values = Values(self._job.root, self._rng)
+        values = Values(self._request.root, self._rng)
         wanted = _TINY_TRIALS if self._call.numel < 8 else _TRIALS
         specials = ["nan", "infinity"]
-        if is_pointwise(self._call) and self._call.numel >= 8 and not self._job.focus:
+        if is_pointwise(self._call) and self._call.numel >= 8 and not self._request.focus:
             wanted, specials = _POINTWISE_TRIALS, [self._rng.choice(specials)]
         deferred: list[tuple[Call, Trial]] = []
         for root in itertools.islice(values.ordinary(), 2 * wanted):
-            if trial := first if root is self._job.root else self._variant(root, first):
+            if trial := first if root is self._request.root else self._variant(root, first):
                 if _broken_fact(trial):
                     deferred.append((root, trial))
                     continue
@@ -321,7 +278,7 @@ class _Examination:
     def _variant(self, root: Call, first: Trial) -> Trial | None:
         try:
             call = self._with_values_of(root)
-            self._check_is_specified(call)
+            _require_specified(call)
             trial = Trial(call, first.kernel)
         except Refused:
             return None
@@ -339,24 +296,24 @@ class _Examination:
             raise Refused("its arguments changed with the values")
         return call
 
-    def _try(self, evidence: Evidence, lookup: Lookup, root: Call, trial: Trial, broken: str | None, seed: int) -> None:
+    def _try(self, evidence: Evidence, lookup: Lookup, root: Call, trial: Trial, broken: Fact | None, seed: int) -> None:
         ordinary = evidence.survivors[None]
         table = evidence.survivors.setdefault(broken, {})
         # Whether a pointwise result's shards fit together doesn't depend on the values. Nor is a shard blamed for NaN:
         # the CPU's vector and scalar loops treat it differently, and a shard's length chooses between them.
-        skips_shards = broken is not None or (is_pointwise(self._call) and seed > self._job.seed)
+        skips_shards = broken is not None or (is_pointwise(self._call) and seed > self._request.seed)
         for inputs, before in list(ordinary.items()):
             before = table.get(inputs, before)
-            if not all(before) or (skips_shards and _stays_sharded(before)):
+            if not all(before) or (skips_shards and all(sharded_dim(p) is not None for each in before for p in each)):
                 continue
             outcome = trial.run(inputs, evidence.ranks, seed, lookup.kernels.get(inputs, ()))
             if outcome is None:
                 ordinary.pop(inputs, None)
                 continue
             claims = self._claims.get((evidence.ranks, inputs), [])
-            after = table[inputs] = _survivors(trial, outcome, before, claims)
-            for rule in claims if after != before else ():
-                if rule not in evidence.failures and not all(map(frozenset.__contains__, after, rule.outputs)):
+            after = table[inputs] = trial.survivors(outcome, before, claims)
+            for rule in claims:
+                if rule not in evidence.failures and not rule.is_among(after):
                     evidence.failures[rule] = Failure(root, evidence.ranks, seed, outcome.error is not None)
 
 
@@ -369,9 +326,10 @@ def with_other_gradients(call: Call) -> Call:
     return call.replace_all({slot: redrawn(tensor, (-4, 4), rng) for slot, tensor in gradients})
 
 
-@cache
-def _stays_sharded(survivors: Survivors) -> bool:
-    return all(sharded_dim(placement) is not None for placements in survivors for placement in placements)
+def _require_specified(call: Call) -> None:
+    for entry in entries_for(call):
+        if entry.reason is Reason.ARGUMENTS_LEAVE_IT_OPEN:
+            raise Invalid(f"its arguments leave the result open: {entry.what}")
 
 
 def _casts_to_integer(call: Call) -> bool:
@@ -382,30 +340,10 @@ def _casts_to_integer(call: Call) -> bool:
 
 
 def is_pointwise(call: Call) -> bool:
-    return call.signature.pointwise or "grads" in call.signature.position  # a fused optimiser
+    return call.signature.pointwise or operators.is_in(call.op, operators.FUSED_OPTIMISERS)
 
 
-def _has_survivors(survivors: Survivors) -> bool:
-    return all(survivors)
-
-
-def _survivors(trial: Trial, outcome: Outcome, before: Survivors, claims: list[Rule]) -> Survivors:
-    nothing = (frozenset[str](),) * len(before)
-    if outcome.error is not None:
-        return nothing
-    for number, position in enumerate(trial.kept, trial.output_count):
-        if not trial.holds(outcome, number, outcome.placements[position], bool(claims)):
-            return nothing
-    after = []
-    for number, placements in enumerate(before):
-        claimed = [rule.outputs[number] for rule in claims]
-        after.append(trial.holding(outcome, number, placements, claimed))
-        if not after[-1]:
-            return nothing
-    return tuple(after)
-
-
-def _broken_fact(trial: Trial) -> str | None:
+def _broken_fact(trial: Trial) -> Fact | None:
     for tensor in trial.inputs:
         if tensor.is_floating_point() and tensor.element_size() > 1 and not math.isfinite(tensor.sum()):
             return NO_NAN if any(other.isnan().any() for other in trial.inputs) else NO_INFINITY

@@ -14,6 +14,8 @@ RARE_PARTIALS = ("P(product)", "P(band)", "P(bor)", "P(bxor)")
 
 # One for each tensor.
 Placements = tuple[str, ...]
+# For each output, the placements that it has had in every trial so far.
+Survivors = tuple[frozenset[str], ...]
 
 
 class Rule(NamedTuple):
@@ -23,6 +25,9 @@ class Rule(NamedTuple):
     def __str__(self) -> str:
         outputs = self.outputs[0] if len(self.outputs) == 1 else f"({', '.join(self.outputs)})"
         return f"{', '.join(self.inputs)} -> {outputs}"
+
+    def is_among(self, survivors: Survivors) -> bool:
+        return all(placement in left for placement, left in zip(self.outputs, survivors))
 
     @property
     def only_replicates(self) -> bool:
@@ -44,6 +49,16 @@ def shard(dim: int) -> str:
 def sharded_dim(placement: str) -> int | None:
     found = re.fullmatch(r"S\((-?\d+)\)", placement)
     return int(found[1]) if found else None
+
+
+def is_partial(placement: str) -> bool:
+    return placement.startswith(("P(", "_NormP("))
+
+
+def applies(placements: Placements, ndims: tuple[int, ...]) -> bool:
+    """Whether there are as many tensors as placements, and each has the dimension that is sharded."""
+    dims = map(sharded_dim, placements)
+    return len(placements) == len(ndims) and all(dim is None or dim < ndim for dim, ndim in zip(dims, ndims))
 
 
 def _can_split(placement: str) -> bool:

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 
+from torchparity.calls import operators
+from torchparity.calls.build import build_arguments
 from torchparity.calls.call import Call
 from torchparity.calls.elements import dtype_name
 from torchparity.calls.signature import signature
 from torchparity.sharding import dtensor_internals as internals
 from torchparity.sharding.notation import PARTIALS, REPLICATED, UNPLACED, Placements, Rule, shard, sharded_dim
-from torchparity.sharding.simulation import Kernel, Trial, describe_error, replicated
+from torchparity.sharding.results import Method
+from torchparity.sharding.simulation import Kernel, Refused, Trial, describe_error
 from torchparity.sharding.splitting import can_be_partial
 
 _MOST_PROBES = 64
@@ -21,7 +24,7 @@ _MOST_PROBES = 64
 _TIMEOUT, _VIEW_TIMEOUT = 20, 0.5
 
 
-class LookupFailed(Exception):
+class LookupFailed(Refused):
     """DTensor raises for this call, however its inputs are placed."""
 
 
@@ -41,7 +44,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
     try:
         yield
     except _OutOfTime:
-        raise LookupFailed(f"takes more than {seconds:g} s") from None
+        raise LookupFailed(f"looking up its rules takes more than {seconds:g} s") from None
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
@@ -53,67 +56,62 @@ class Lookup:
     def __init__(self, trial: Trial, ranks: int, device: torch.device) -> None:
         self._trial, self._ranks, self._device = trial, ranks, device
         self._operator = trial.call.signature.operator
-        self._method = internals.method_of(self._operator)
+        self.method = internals.method_of(self._operator)
         self._rewrites = internals.rewrites_arguments(self._operator)
-        count = len(trial.inputs)
-        self._metas = [internals.tensor_meta(tensor) for tensor in (*trial.inputs, *trial.afterwards[count:])]
+        # Reading a single-dim strategy without the propagator is thirty times as fast.
+        is_plain = not self._rewrites and not operators.is_foreach(trial.call.op)
+        self._can_read_directly = is_plain and self.method is Method.SINGLE_DIM_STRATEGY
+        self._metas = internals.tensor_meta([*trial.inputs, *trial.afterwards[len(trial.inputs) :]])
         self._asked: set[Placements] = set()
         self._errors: list[Exception] = []
         self.rules: set[Rule] = set()
         # By input placements, for an operator whose ranks each get their own sizes.
         self.kernels: dict[Placements, list[Kernel]] = {}
 
-    def find_all(self, directly: bool = True) -> None:
-        """Fills `rules`. `directly` reads a single-dim strategy without the propagator, thirty times as fast."""
-        if self._method is None:
-            return
-        if directly and self._is_direct:
+    def find_all(self) -> None:
+        if self._can_read_directly:
             self._read_rows()
-            return
-        probes = list(self._probes())
-        while probes:
-            self.ask(probes)
-            # A strategy that follows its inputs may offer more once they are placed as it wanted.
-            follow_up = self._method != internals.DECOMPOSITION
-            probes = [r.inputs for r in self.rules if follow_up and r.can_be_simulated and r.inputs not in self._asked]
-        if len(self._errors) == len(self._asked):
-            raise LookupFailed(_cause(self._errors[0]))
+        elif self.method:
+            self.probe()
 
     def find(self, wanted: Iterable[Placements]) -> None:
         """Adds to `rules` at least those that have these input placements."""
-        if self._method is not None and not self._is_direct:
+        if self.method and not self._can_read_directly:
             self.ask(wanted)
         elif not self._asked:
             self.find_all()
 
-    @property
-    def _is_direct(self) -> bool:
-        is_list = self._trial.call.op.startswith(("aten._foreach_", "aten._amp_foreach_", "aten._fused_"))
-        return self._method == internals.SINGLE_DIM and not self._rewrites and not is_list
+    def probe(self) -> None:
+        """Asks the propagator about the likely input placements."""
+        probes = list(self._probes())
+        while probes:
+            self.ask(probes)
+            # A strategy that follows its inputs may offer more once they are placed as it wanted.
+            follow_up = self.method is not Method.DECOMPOSITION
+            probes = [r.inputs for r in self.rules if follow_up and r.can_be_simulated and r.inputs not in self._asked]
+        if len(self._errors) == len(self._asked):
+            raise LookupFailed(_cause(self._errors[0]))
 
     def _read_rows(self) -> None:
-        trial = self._trial
+        call, inputs = self._trial.call, len(self._metas)
         self._asked.add(())
         try:
-            rows = internals.single_dim_rows(self._operator, *trial.kernel.arguments(self._metas))
+            rows = internals.single_dim_rows(self._operator, *build_arguments(call, self._metas, self._device))
         except Exception as error:
             raise LookupFailed(_cause(error)) from None
         outputs = internals.count_returned_tensors(self._operator)
         shortest = 0 if internals.allows_short_dimensions(self._operator) else self._ranks
         for row in rows:
-            if len(row) != outputs + len(self._metas):
-                raise LookupFailed(
-                    f"gives a row of {len(row)} placements, for {outputs} outputs "
-                    f"and {len(self._metas)} tensor arguments"
-                )
-            strategy = internals.Strategy(row[outputs:], row[:outputs])
-            if trial.call.op.split(".")[1].endswith("_") and outputs and row[0] != row[outputs]:
+            if len(row) != outputs + inputs:
+                counts = f"{len(row)} placements, for {outputs} outputs and {inputs} tensor arguments"
+                raise LookupFailed(f"looking up its rules gives a row of {counts}")
+            if call.op.split(".")[1].endswith("_") and outputs and row[0] != row[outputs]:
                 continue  # in place, a tensor keeps its placement
-            if all(_is_shardable(meta.shape, p, shortest) for meta, p in zip(self._metas, strategy.inputs)):
-                self._add(strategy)
+            if all(_is_shardable(meta.shape, p, shortest) for meta, p in zip(self._metas, row[outputs:])):
+                self._add(Rule(row[outputs:], row[:outputs]))
 
     def _probes(self) -> Iterator[Placements]:
-        tensors, everywhere = self._trial.inputs, replicated(len(self._trial.inputs))
+        tensors, everywhere = self._trial.inputs, (REPLICATED,) * len(self._trial.inputs)
         choices = [
             [
                 *map(shard, range(tensor.dim())),
@@ -122,12 +120,12 @@ class Lookup:
             for tensor in tensors
         ]
         kinds = dict.fromkeys(itertools.chain(*choices))
-        if self._method == internals.DECOMPOSITION:
+        if self.method is Method.DECOMPOSITION:
             # It tries every mixture of the kinds that it is shown, and all shards are one kind.
             kinds = {kind: None for kind in kinds if kind in ("S(0)", *PARTIALS)}
         alike = [tuple(kind if kind in options else REPLICATED for options in choices) for kind in kinds]
         alone = [(*everywhere[:n], p, *everywhere[n + 1 :]) for n, options in enumerate(choices) for p in options]
-        if self._method in (internals.DECOMPOSITION, internals.SINGLE_DIM) and not self._rewrites:
+        if self.method in (Method.DECOMPOSITION, Method.SINGLE_DIM_STRATEGY) and not self._rewrites:
             alone = []  # the offer depends only on the kinds, and in place on the first tensor
         yield from itertools.islice(dict.fromkeys([everywhere, *alike, *alone]), _MOST_PROBES)
 
@@ -153,34 +151,28 @@ class Lookup:
                 self._add(strategy)
 
     def _propagate(self, probe: Placements, rank: int) -> internals.Answer:
-        trial = self._trial
-        meta = _map_returned(trial.returned)
-
-        def ask(outs: Placements) -> internals.Answer:
-            specs = [internals.placed(m, p, self._ranks, rank) for m, p in zip(self._metas, probe + outs)]
-            with _time_limit(_VIEW_TIMEOUT if self._rewrites else _TIMEOUT):
-                return internals.propagate(self._operator, *trial.kernel.arguments(specs), meta, trial.traces)
-
-        outs = self._metas[len(probe) :]
-        if not outs:
-            return ask(())
         # DTensor offers only what agrees with the `out=` arguments, so those are placed as the inputs are.
-        kind = next((p for p in probe if p != REPLICATED), REPLICATED)
-        return ask(tuple(kind if _is_shardable(out.shape, kind, 0) else REPLICATED for out in outs))
+        trial, kind = self._trial, next((p for p in probe if p != REPLICATED), REPLICATED)
+        outs = [kind if _is_shardable(out.shape, kind, 0) else REPLICATED for out in self._metas[len(probe) :]]
+        specs = [internals.placed(meta, p, self._ranks, rank) for meta, p in zip(self._metas, (*probe, *outs))]
+        args, kwargs = build_arguments(trial.call, specs, self._device)
+        with _time_limit(_VIEW_TIMEOUT if self._rewrites else _TIMEOUT):
+            return internals.propagate(self._operator, args, kwargs, internals.tensor_meta(trial.returned), trial.traces)
 
     def _kernel(self, op: str, args: tuple[Any, ...]) -> Kernel:
-        call = self._trial.call
-        keywords = {p.name: value for _, p, value in call.named() if p.keyword_only}
-        plain = [call.args[n] if internals.is_spec(value) else _frozen(value) for n, value in enumerate(args)]
-        known = signature(op).position
-        return Kernel(Call.of(op, *plain, **{k: v for k, v in keywords.items() if k in known}), self._device)
+        """For the call that DTensor has rewritten for one rank."""
+        call, known = self._trial.call, signature(op).position
+        keywords = {p.name: value for _, p, value in call.named() if p.keyword_only and p.name in known}
+        frozen = (tuple(value) if isinstance(value, list | tuple) else value for value in args)
+        plain = [call.args[n] if internals.is_spec(value) else value for n, value in enumerate(frozen)]
+        return Kernel(Call.of(op, *plain, **keywords), self._device)
 
-    def _add(self, strategy: internals.Strategy) -> None:
+    def _add(self, strategy: Rule) -> None:
         if (rule := self._rule(strategy)) and not rule.only_replicates and self._trial.can_be_placed(rule.inputs):
             self.rules.add(rule)
 
-    def _rule(self, strategy: internals.Strategy) -> Rule | None:
-        """None for a strategy that shards a dimension which an input lacks: DTensor can't choose it."""
+    def _rule(self, strategy: Rule) -> Rule | None:
+        """DTensor's rule as we show it. None if it shards a dimension that an input lacks, and so is never chosen."""
         trial, given = self._trial, strategy.outputs
         inputs = tuple(_wrapped(p, len(meta.shape)) for p, meta in zip(strategy.inputs, self._metas))
         if len(inputs) < len(self._metas) or UNPLACED in inputs:
@@ -206,16 +198,5 @@ def _is_shardable(shape: tuple[int, ...], placement: str, shortest: int) -> bool
     return dim is None or (-len(shape) <= dim < len(shape) and shape[dim] >= shortest)
 
 
-def _map_returned(returned: Any) -> Any:
-    if isinstance(returned, list | tuple):
-        metas = map(_map_returned, returned)
-        return list(metas) if isinstance(returned, list) else tuple(metas)
-    return internals.tensor_meta(returned) if isinstance(returned, torch.Tensor) else None
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list | tuple) else value
-
-
 def _cause(error: BaseException) -> str:
-    return f"raises {describe_error(error.__cause__ or error)}"
+    return f"looking up its rules raises {describe_error(error.__cause__ or error)}"

@@ -5,15 +5,7 @@ from pathlib import Path
 
 import click
 
-from torchparity.sharding.results import (
-    VERDICTS,
-    Counterexample,
-    OperatorResult,
-    Options,
-    Registered,
-    Results,
-    RuleResult,
-)
+from torchparity.sharding.results import VERDICTS, Counterexample, Method, OperatorResult, Options, RuleResult
 
 _WIDTH = 70
 _MOST_NAMED = 24
@@ -24,33 +16,23 @@ _HEADINGS = {
     "missing": "Possibly missing (valid in ground truth but no DTensor rule)",
 }
 _METHODS = {
-    "rule": "rule (register_prop_rule)",
-    "op_strategy": "op_strategy (register_op_strategy)",
-    "single_dim_strategy": "single_dim_strategy",
-    "handler": "handler (no rule describes it)",
+    Method.RULE: "rule (register_prop_rule)",
+    Method.OP_STRATEGY: "op_strategy (register_op_strategy)",
+    Method.SINGLE_DIM_STRATEGY: "single_dim_strategy",
+    Method.HANDLER: "handler (no rule describes it)",
 }
 
 
-class Printer:
-    """Prints each operator as it finishes."""
+def print_heading(ops: Sequence[str], options: Options) -> None:
+    click.echo(f"Testing ops: {', '.join(ops) if len(ops) <= _MOST_NAMED else f'{len(ops):,} overloads'}")
+    if options.incorrect_only:
+        click.echo("Mode: incorrect-only (fast)")
+    dtypes, sizes = ", ".join(options.dtypes) or "several", ", ".join(map(str, options.world_sizes))
+    click.echo(f"Device: {options.device}, Dtype: {dtypes}, World size: {sizes}")
 
-    def __init__(self) -> None:
-        self._done = self._total = 0
 
-    def note(self, message: str) -> None:
-        click.echo(message, err=True)
-
-    def start(self, ops: Sequence[str], options: Options) -> None:
-        self._total = len(ops)
-        click.echo(f"Testing ops: {', '.join(ops) if len(ops) <= _MOST_NAMED else f'{len(ops):,} overloads'}")
-        if options.incorrect_only:
-            click.echo("Mode: incorrect-only (fast)")
-        dtypes, sizes = ", ".join(options.dtypes) or "several", ", ".join(map(str, options.world_sizes))
-        click.echo(f"Device: {options.device}, Dtype: {dtypes}, World size: {sizes}")
-
-    def advance(self, result: OperatorResult) -> None:
-        self._done += 1
-        click.echo(f"\n[{self._done}/{self._total}] " + "\n".join(_operator_lines(result)))
+def print_operator(result: OperatorResult, number: int, total: int) -> None:
+    click.echo(f"\n[{number}/{total}] " + "\n".join(_operator_lines(result)))
 
 
 def _operator_lines(result: OperatorResult) -> Iterator[str]:
@@ -102,18 +84,17 @@ def _counterexample_lines(example: Counterexample) -> Iterator[str]:
     yield f"  expected  {listed(example.expected)}"
 
 
-def print_summary(results: Results, out: Path) -> None:
-    compared = [result for result in results.ops if not result.not_compared]
-    others = [result for result in results.ops if result.not_compared or result.has_handler]
+def print_summary(results: list[OperatorResult], out: Path) -> None:
+    compared = [result for result in results if not result.not_compared]
+    others = [result for result in results if result.not_compared or result.has_handler]
     click.echo(f"\n{'=' * _WIDTH}\nSummary\n{'=' * _WIDTH}")
     if compared:
         width = max(len(result.op) for result in compared)
 
         def row(name: str, ops: list[OperatorResult]) -> str:
             correct, incorrect, missing = (sum(len(op.with_verdict(verdict)) for op in ops) for verdict in VERDICTS)
-            return (
-                f"{name:<{width}}  {correct:>7}  {incorrect:>9}  {missing:>7}  {sum(op.seconds for op in ops):>6.1f}s"
-            )
+            seconds = sum(op.seconds for op in ops)
+            return f"{name:<{width}}  {correct:>7}  {incorrect:>9}  {missing:>7}  {seconds:>6.1f}s"
 
         header = f"{'Op':<{width}}  Correct  Incorrect  Missing    Time"
         rule = "-" * len(header)
@@ -124,13 +105,13 @@ def print_summary(results: Results, out: Path) -> None:
     click.echo(f"\nThese verdicts come from testing, not proof. Details are in {out / 'results.json'}.")
 
 
-def print_registry(registered: Registered, full: bool) -> None:
-    by_method = registered.by_method
+def print_registry(methods: dict[str, Method], full: bool) -> None:
+    by_method = {method: [op for op in methods if methods[op] is method] for method in Method}
     click.echo(f"{'=' * _WIDTH}\nDTensor operator registration report\n{'=' * _WIDTH}\n\nDirectly registered:")
     for method, label in _METHODS.items():
         click.echo(f"  {label + ':':<38}{len(by_method[method]):>4}")
     click.echo(f"  {'total:':<38}{sum(len(by_method[method]) for method in _METHODS):>4}")
-    click.echo(f"\nDecomposition table (not directly registered): {len(by_method['decomposition'])}")
+    click.echo(f"\nDecomposition table (not directly registered): {len(by_method[Method.DECOMPOSITION])}")
     click.echo("An overload that is registered in several ways counts under the one that DTensor uses.")
     for method, ops in by_method.items() if full else ():
         click.echo("\n".join([f"\n{method} ({len(ops)}):", *(f"  {op}" for op in ops)]))

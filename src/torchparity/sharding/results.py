@@ -1,5 +1,6 @@
 """What a run of the validator was asked, and what it found. Imports no torch."""
 
+import enum
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,16 @@ FORMAT = 1
 
 Verdict = Literal["correct", "incorrect", "missing"]
 VERDICTS: tuple[Verdict, ...] = ("correct", "incorrect", "missing")
+
+
+class Method(enum.StrEnum):
+    """How DTensor finds an operator's rules."""
+
+    HANDLER = enum.auto()
+    SINGLE_DIM_STRATEGY = enum.auto()
+    OP_STRATEGY = enum.auto()
+    RULE = enum.auto()
+    DECOMPOSITION = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -30,17 +41,14 @@ class Registered(NamedTuple):
     """The rules and samples that are registered once the user's imports are loaded."""
 
     torch: str
-    # Overloads by the way in which their rules were registered.
-    by_method: dict[str, list[str]]
+    methods: dict[str, Method]
     given: tuple[GivenSeeds, ...]
 
 
 class Task(NamedTuple):
     op: str
-    # As JSON. None stands for the recorded calls.
-    seeds: bytes | None
-    # For an operator that only the user's imports define.
-    custom: GivenSeeds | None = None
+    # What the catalogue has of it, as JSON.
+    source: bytes
     # The other overloads of its name that the run covers.
     beside: tuple[str, ...] = ()
 
@@ -84,8 +92,7 @@ class RuleResult:
 @dataclass
 class OperatorResult:
     op: str
-    # How its rules were registered.
-    method: str | None = None
+    method: Method | None = None
     # Why no registered rule was tested.
     not_compared: str | None = None
     note: str | None = None
@@ -104,40 +111,22 @@ class OperatorResult:
         return [rule for rule in self.rules if rule.verdict == verdict]
 
 
-@dataclass
-class Results:
-    options: Options
-    torch: str
-    ops: list[OperatorResult] = field(default_factory=list)
-    seconds: float = 0.0
-    complete: bool = False
-
-
-def to_document(results: Results) -> dict[str, Any]:
+def to_document(results: list[OperatorResult], options: Options, torch: str, seconds: float, complete: bool) -> Any:
     return {
         "format": FORMAT,
         "target": "sharding",
-        "torch": results.torch,
-        "device": results.options.device,
-        "world_sizes": results.options.world_sizes,
-        "seed": results.options.seed,
-        "seconds": round(results.seconds, 1),
-        "complete": results.complete,
-        "operators": {result.op: _operator_document(result) for result in results.ops},
-        "rules": [asdict(rule) for result in results.ops for rule in result.rules],
+        "torch": torch,
+        "device": options.device,
+        "world_sizes": options.world_sizes,
+        "seed": options.seed,
+        "seconds": round(seconds, 1),
+        "complete": complete,
+        "operators": {result.op: _operator_document(result) for result in results},
+        "rules": [asdict(rule) for result in results for rule in result.rules],
     }
 
 
 def _operator_document(result: OperatorResult) -> dict[str, Any]:
-    return {
-        "method": result.method,
-        "not_compared": result.not_compared,
-        "note": result.note,
-        "has_handler": result.has_handler,
-        "samples": result.samples,
-        "skipped": result.skipped,
-        "untested_rules": result.untested_rules,
-        **{verdict: len(result.with_verdict(verdict)) for verdict in VERDICTS},
-        "seconds": round(result.seconds, 2),
-        "internal_error": result.internal_error,
-    }
+    fields = {name: value for name, value in vars(result).items() if name not in ("op", "rules")}
+    counts = {verdict: len(result.with_verdict(verdict)) for verdict in VERDICTS}
+    return fields | counts | {"seconds": round(result.seconds, 2)}

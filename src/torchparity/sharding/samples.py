@@ -11,7 +11,7 @@ from functools import cache
 from random import Random
 from typing import Any
 
-from torchparity.calls import elements, roles
+from torchparity.calls import elements, operators, roles
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
@@ -95,7 +95,7 @@ class Sampler:
 
     def _plain(self, call: Call) -> Call:
         """The call with contiguous tensors. A `_foreach` list keeps one item, since each item has its own rule."""
-        if call.op.startswith(("aten._foreach_", "aten._amp_foreach_", "aten._fused_")):
+        if operators.is_foreach(call.op):
             lists = {n: value for n, p, value in call.named() if p.type in ("List[Tensor]", "List[number]") and value}
             kept = max(range(len(first := next(iter(lists.values()), ()))), key=lambda n: first[n].numel, default=0)
             call = call.replace_all({(n, -1): value[kept : kept + 1] for n, value in lists.items()})

@@ -13,16 +13,16 @@ from torchparity.calls.build import build_arguments, stored_values
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.elements import dtype_name, torch_dtype
+from torchparity.calls.roles import is_written
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.sharding import dtensor_internals
-from torchparity.sharding.notation import REPLICATED, UNPLACED, Placements, sharded_dim
+from torchparity.judge.observation import widen
+from torchparity.sharding.dtensor_internals import leaves, strided_shards
+from torchparity.sharding.notation import REPLICATED, UNPLACED, Placements, Rule, Survivors, is_partial, sharded_dim
 from torchparity.sharding.splitting import Array, Splitter, reduced, spans, to_array
 from torchparity.sources.siblings import functional_form
 
-# Batch norm writes these, and some of its schemas don't say so.
-_WRITTEN_UNDECLARED = ("running_mean", "running_var")
 _IMPLIED_BY_REPLICAS = frozenset({REPLICATED, "P(avg)", "P(min)", "P(max)"})
-_WIDER = {"float": torch.float64, "complex": torch.complex128}
+_WIDER = {"float": "float64", "complex": "complex128"}
 
 
 class Refused(Exception):
@@ -47,60 +47,27 @@ def is_out(call: Call, slot: Slot) -> bool:
 
 def inputs_of(call: Call) -> list[tuple[Slot, TensorSpec]]:
     """The tensors on the left of a rule. An `out=` argument has its result's placement, and is left out."""
-    tensors = call.tensors()
-    return [(slot, spec) for slot, spec in tensors if not is_out(call, slot)] if call.signature.outs else tensors
+    return [(slot, spec) for slot, spec in call.tensors() if not is_out(call, slot)]
 
 
 class Kernel:
     """A call as a function of its tensors, so that each rank can run it on its own parts."""
 
     def __init__(self, call: Call, device: torch.device) -> None:
-        self._operator, self._device = call.signature.operator, device
-        self._moves = device.type != "cpu"
-        tensors, inputs = call.tensors(), inputs_of(call)
+        self._call, self._device, inputs = call, device, inputs_of(call)
         self.hosts = [spec.host for _, spec in inputs]
-        self._outs = [torch_dtype(spec.dtype) for slot, spec in tensors if is_out(call, slot)]
-        slots = [slot for slot, _ in inputs] + [slot for slot, _ in tensors if is_out(call, slot)]
-        placeholders: Any = [_Placeholder(slots.index(slot)) for slot, _ in tensors]
-        self._args, self._kwargs = build_arguments(call, placeholders, device)
-        self._tensors_lead = all(slot == (n, -1) and n < len(self._args) for n, (slot, _) in enumerate(inputs))
-        parameters = [call.parameter(slot) for slot, _ in inputs]
+        self._outs = [torch_dtype(spec.dtype) for slot, spec in call.tensors() if is_out(call, slot)]
         # Positions among the inputs.
-        self.written = [n for n, p in enumerate(parameters) if p.written or p.name in _WRITTEN_UNDECLARED]
-
-    def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """`tensors` has the inputs, and then the `out=` arguments."""
-        if self._tensors_lead:
-            args = (*tensors[: len(self.hosts)], *self._args[len(self.hosts) :])
-        else:
-            args = tuple([_filled(value, tensors) for value in self._args])
-        return args, self._kwargs and {name: _filled(value, tensors) for name, value in self._kwargs.items()}
+        self.written = [n for n, (slot, _) in enumerate(inputs) if is_written(call.parameter(slot))]
 
     def run(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
-        """What the operator returns, and its tensor arguments afterwards."""
-        tensors = list(inputs)
-        for position in self.written:
-            tensors[position] = tensors[position].clone()
-        if self._moves:
+        """What the operator returns, and its tensor arguments afterwards: the inputs, and then those for `out=`."""
+        tensors = [tensor.clone() if n in self.written else tensor for n, tensor in enumerate(inputs)]
+        if self._device.type != "cpu":
             tensors = [tensor if host else tensor.to(self._device) for tensor, host in zip(tensors, self.hosts)]
-        for dtype in self._outs:
-            tensors.append(torch.empty(0, dtype=dtype, device=self._device))
-        args, kwargs = self.arguments(tensors)
-        return self._operator(*args, **kwargs), tensors
-
-
-class _Placeholder(int):
-    """The position of the tensor that belongs here."""
-
-
-def _filled(value: Any, tensors: Sequence[Any]) -> Any:
-    if type(value) is _Placeholder:
-        return tensors[value]
-    return [_filled(item, tensors) for item in value] if type(value) is list else value
-
-
-def _flat(returned: Any) -> list[Any]:
-    return [leaf for item in returned for leaf in _flat(item)] if isinstance(returned, list | tuple) else [returned]
+        tensors += [torch.empty(0, dtype=dtype, device=self._device) for dtype in self._outs]
+        args, kwargs = build_arguments(self._call, tensors, self._device)
+        return self._call.signature.operator(*args, **kwargs), tensors
 
 
 class Outcome(NamedTuple):
@@ -125,35 +92,31 @@ class Trial:
             self.returned, self.afterwards = kernel.run(self.inputs)
         except Exception as error:
             raise Invalid(f"it raises {describe_error(error)}") from None
-        leaves = _flat(self.returned)
-        # Positions among the returned values and then the tensor arguments.
-        self._result_positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-        unreturned = [n for n in kernel.written if all(self.afterwards[n] is not leaf for leaf in leaves)]
-        # An operator that returns nothing, such as `_foreach_add_`, has what it writes for outputs.
-        self.kept = unreturned if self._result_positions else []
-        if not self._result_positions:
-            unreturned += range(len(self.inputs), len(self.afterwards))
-        self.written_outputs = [] if self._result_positions else unreturned
-        self.returned_outputs = list(self._result_positions)
-        self._result_positions += [len(leaves) + n for n in unreturned]
-        if not self._result_positions:
+        returned = leaves(self.returned)
+        unreturned = [n for n in kernel.written if all(self.afterwards[n] is not leaf for leaf in returned)]
+        # Positions among the returned values.
+        self.returned_outputs = [n for n, leaf in enumerate(returned) if isinstance(leaf, torch.Tensor)]
+        # Positions among the tensor arguments. Without a returned tensor, as in `_foreach_add_`, they are the outputs.
+        written = unreturned if self.returned_outputs else [*unreturned, *range(len(self.inputs), len(self.afterwards))]
+        self.kept, self.written_outputs = (written, []) if self.returned_outputs else ([], written)
+        self._returned_count, self._written = len(returned), written
+        self.results = self._results_among(self.returned, self.afterwards)
+        if not self.results:
             raise Refused("it returns no tensor")
-        everything = leaves + self.afterwards
-        if any(everything[n].layout != torch.strided for n in self._result_positions):
+        if any(result.layout != torch.strided for result in self.results):
             raise Refused("it returns a sparse tensor")
-        if any(size < 0 for n in self._result_positions for size in everything[n].shape):
+        if any(size < 0 for result in self.results for size in result.shape):
             raise Invalid("a result has a negative size")
-        self.results: list[torch.Tensor] = [everything[n] for n in self._result_positions]
-        self.in_place = [
-            (number, n) for n in kernel.written for number, r in enumerate(self.results) if r is self.afterwards[n]
-        ]
         self.expected = [to_array(result) for result in self.results]
-        self.output_count = len(self._result_positions) - len(self.kept)
+        self.output_count = len(self.results) - len(self.kept)
         # For the look-ups of its rules on any number of ranks.
         self.traces: dict[Any, Any] = {}
-        self._splitters = [Splitter(tensor) for tensor in self.inputs]
-        self._parts: dict[tuple[int, str, int, int, bool], Sequence[torch.Tensor] | None] = {}
-        self._wanted: dict[tuple[int, str, int], list[Array] | None] = {}
+        self._splitters = [cache(Splitter(tensor).split) for tensor in self.inputs]
+
+    def _results_among(self, returned: Any, afterwards: list[torch.Tensor]) -> list[torch.Tensor]:
+        if len(items := leaves(returned)) != self._returned_count:
+            raise ValueError(f"the number of results is {len(items)}")
+        return [items[n] for n in self.returned_outputs] + [afterwards[n] for n in self._written]
 
     def can_be_placed(self, placements: Placements) -> bool:
         """False if it splits an argument that kernels read on the host, such as a list of scalars."""
@@ -163,14 +126,9 @@ class Trial:
         self, placements: Placements, ranks: int, seed: int, simple: bool = False
     ) -> list[tuple[torch.Tensor, ...]] | None:
         """Each rank's inputs, or None if they can't be placed so. The same arguments give the same split."""
-        columns = []
-        for number, placement in enumerate(placements):
-            if (key := (number, placement, ranks, seed, simple)) not in self._parts:
-                self._parts[key] = self._splitters[number].split(placement, ranks, seed * 64 + number, simple)
-            if (parts := self._parts[key]) is None:
-                return None
-            columns.append(parts)
-        return list(zip(*columns))
+        splitters = enumerate(zip(self._splitters, placements))
+        columns: list[Any] = [split(placement, ranks, seed * 64 + n, simple) for n, (split, placement) in splitters]
+        return None if None in columns else list(zip(*columns))
 
     def run(
         self, placements: Placements, ranks: int, seed: int, kernels: Sequence[Kernel] = (), simple: bool = False
@@ -184,31 +142,28 @@ class Trial:
         results: list[list[Array]] = []
         try:
             for tensors, kernel in zip(inputs, kernels):
-                returned, afterwards = kernel.run(tensors)
-                everything = ([returned] if type(returned) is torch.Tensor else _flat(returned)) + afterwards
-                if len(everything) != self._length:
-                    raise ValueError(f"the number of results is {len(everything) - len(afterwards)}")
-                results.append([to_array(everything[n]) for n in self._result_positions])
+                results.append([to_array(result) for result in self._results_among(*kernel.run(tensors))])
         except Exception as error:
             return Outcome(placements, inputs, kernels, results, error.with_traceback(None))
         return Outcome(placements, inputs, kernels, results, None)
 
-    @cached_property
-    def _length(self) -> int:
-        return len(_flat(self.returned)) + len(self.afterwards)
+    def survivors(self, outcome: Outcome, before: Survivors, claims: list[Rule]) -> Survivors:
+        """Those placements of `before` that the outputs have. If one output has none, neither have the others."""
+        nothing, kept = (frozenset[str](),) * len(before), enumerate(self.kept, self.output_count)
+        if outcome.error or not all(self.holds(outcome, n, outcome.placements[at], bool(claims)) for n, at in kept):
+            return nothing
+        after = []
+        for number, placements in enumerate(before):
+            after.append(self._holding(outcome, number, placements, [rule.outputs[number] for rule in claims]))
+            if not after[-1]:
+                return nothing
+        return tuple(after)
 
-    def holding(self, outcome: Outcome, number: int, placements: frozenset[str], claimed: list[str]) -> frozenset[str]:
+    def _holding(self, outcome: Outcome, number: int, placements: frozenset[str], claimed: list[str]) -> frozenset[str]:
         """Those of `placements` that result `number` has. Those that are `claimed` are checked thoroughly."""
-        if len(placements) > 1 and self.expected[number].size:
-            shape = self.expected[number].shape
-            is_whole = all(results[number].shape == shape for results in outcome.results)
-            placements = placements & _unsharded(placements) if is_whole else placements - _unsharded(placements)
-            placements |= {UNPLACED} & {*claimed}
-            if REPLICATED in placements and self.holds(outcome, number, REPLICATED, REPLICATED in claimed):
-                others = placements - _IMPLIED_BY_REPLICAS
-                return placements - {p for p in others if not self.holds(outcome, number, p, p in claimed)}
-            placements -= {REPLICATED}
-        return frozenset([p for p in placements if self.holds(outcome, number, p, p in claimed)])
+        is_replicated = REPLICATED in placements and self.holds(outcome, number, REPLICATED, REPLICATED in claimed)
+        implied = placements & _IMPLIED_BY_REPLICAS if is_replicated else frozenset()
+        return implied | {p for p in placements - implied - {REPLICATED} if self.holds(outcome, number, p, p in claimed)}
 
     def holds(self, outcome: Outcome, number: int, placement: str, thorough: bool) -> bool:
         """Whether result `number` has this placement. `thorough` rules out rounding even for a large error."""
@@ -231,8 +186,7 @@ class Trial:
 
     @cached_property
     def _widened(self) -> "Trial | None":
-        wider = {"float": "float64", "complex": "complex128"}
-        call = self.call.map_tensors(lambda spec: spec._replace(dtype=wider.get(spec.kind, spec.dtype)))
+        call = self.call.map_tensors(lambda spec: spec._replace(dtype=_WIDER.get(spec.kind, spec.dtype)))
         try:
             return Trial(call, Kernel(call, torch.device("cpu")), [_widen(tensor) for tensor in self.inputs])
         except Refused:
@@ -243,11 +197,10 @@ class Trial:
         if placement == UNPLACED:
             return Fit.RIGHT
         parts = [results[number] for results in outcome.results]
-        if (wanted := self.wanted(number, placement, len(parts))) is None:
+        if (wanted := self._shares(number, placement, len(parts))) is None:
             return Fit.MISSHAPEN
-        for part, goal in zip(parts, wanted):
-            if part.shape != goal.shape and (part.size or goal.size):
-                return Fit.MISSHAPEN
+        if any(part.shape != goal.shape and (part.size or goal.size) for part, goal in zip(parts, wanted)):
+            return Fit.MISSHAPEN
         if not self.expected[number].size:
             return Fit.RIGHT
         is_additive = "P(sum)" in outcome.placements or "P(avg)" in outcome.placements
@@ -262,16 +215,11 @@ class Trial:
                 break
         return worst
 
-    def wanted(self, number: int, placement: str, ranks: int) -> list[Array] | None:
-        """Each rank's share of a result, or all of it. None if it has no such dimension."""
-        if (key := (number, placement, ranks)) not in self._wanted:
-            self._wanted[key] = self._shares(number, placement, ranks)
-        return self._wanted[key]
-
     def _shares(self, number: int, placement: str, ranks: int) -> list[Array] | None:
+        """Each rank's share of a result, or all of it. None if it has no such dimension."""
         whole = self.expected[number]
         if placement.startswith("_S("):
-            return list(map(to_array, dtensor_internals.strided_shards(self.results[number].cpu(), placement, ranks)))
+            return list(map(to_array, strided_shards(self.results[number].cpu(), placement, ranks)))
         if (dim := sharded_dim(placement)) is None:
             return [whole] * ranks
         if not 0 <= dim < whole.ndim:
@@ -280,18 +228,8 @@ class Trial:
         return [whole[(*before, slice(start, start + length))] for start, length in spans(whole.shape[dim], ranks)]
 
 
-@cache
-def _unsharded(placements: frozenset[str]) -> frozenset[str]:
-    return frozenset(p for p in placements if p == REPLICATED or is_partial(p))
-
-
-@cache
-def is_partial(placement: str) -> bool:
-    return placement.startswith(("P(", "_NormP("))
-
-
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(_WIDER.get(DTYPES[dtype_name(tensor.dtype)].kind, tensor.dtype))
+    return widen(tensor) if tensor.is_floating_point() or tensor.is_complex() else tensor
 
 
 def _compare(got: Array, goal: Array, parts: Sequence[Array], is_additive: bool, tolerance: float) -> Fit:
@@ -325,7 +263,3 @@ def _compare(got: Array, goal: Array, parts: Sequence[Array], is_additive: bool,
 def describe_error(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[0][:200]}"
-
-
-def replicated(count: int) -> Placements:
-    return (REPLICATED,) * count

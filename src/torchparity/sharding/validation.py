@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
@@ -13,13 +14,13 @@ from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation
 from torchparity.sharding import conditions
 from torchparity.sharding.conditions import Condition
-from torchparity.sharding.counterexample import Request, describe_call, explain
-from torchparity.sharding.dtensor_internals import DECOMPOSITION
+from torchparity.sharding.counterexample import describe_call, explain
 from torchparity.sharding.evidence_table import EvidenceTable
-from torchparity.sharding.examination import Evidence, Failure, Job, Skipped, describe_operator, examine, is_pointwise
+from torchparity.sharding.examination import Evidence, Failure, Request, describe_operator, examine, is_pointwise
 from torchparity.sharding.notation import REPLICATED, Placements, Rule
-from torchparity.sharding.results import Counterexample, OperatorResult, Options, RuleResult, Verdict
+from torchparity.sharding.results import Counterexample, Method, OperatorResult, Options, RuleResult, Verdict
 from torchparity.sharding.samples import Sampler, structure_of
+from torchparity.sharding.simulation import Invalid, Refused
 from torchparity.workers.sandbox import Sandbox
 
 # Each argument is another way for samples to differ. Pointwise operators are all alike.
@@ -36,7 +37,7 @@ _MOST_BASES = 6
 # Each costs several new workers, or a long wait.
 _MOST_CRASHES = 8
 
-Answer = list[Evidence] | Skipped | Observation
+Answer = list[Evidence] | Refused | Observation
 
 
 class _Hypothesis(NamedTuple):
@@ -54,7 +55,7 @@ class _Claim(NamedTuple):
 class Validation:
     def __init__(self, op: str, seeds: list[Call], options: Options, worker: Sandbox) -> None:
         self._op, self._seeds, self._options, self._worker = op, seeds, options, worker
-        self._result = OperatorResult(op)
+        self._result: OperatorResult = ask(worker, describe_operator, op)
         self._table = EvidenceTable()
         self._rng = Random(f"{op} {options.seed}")
         self._roots: list[Call] = []
@@ -62,9 +63,7 @@ class Validation:
         self._refusal = "its samples are too large"
 
     def run(self) -> OperatorResult:
-        started = time.monotonic()
-        result: OperatorResult = ask(self._worker, describe_operator, self._op)
-        self._result = result
+        started, result = time.monotonic(), self._result
         if result.has_handler:  # which may well cover what the rules lack
             self._options = replace(self._options, incorrect_only=True)
         if not result.not_compared and not self._seeds:
@@ -106,36 +105,36 @@ class Validation:
         if is_pointwise(self._seeds[0]):
             return _POINTWISE_SAMPLES
         arguments = sum(not parameter.is_out for parameter in self._seeds[0].signature.parameters)
-        most = _DECOMPOSED_SAMPLES if self._result.method == DECOMPOSITION else _SAMPLES
+        most = _DECOMPOSED_SAMPLES if self._result.method is Method.DECOMPOSITION else _SAMPLES
         return min(_SAMPLES_PER_ARGUMENT * (arguments + 1), most)
 
     def _sample(self, drafts: Iterable[Call], wanted: int) -> None:
         drafts = iter(drafts)
         while batch := list(itertools.islice(drafts, max(wanted - len(self._roots), 0))):
             room = 0 if self._options.incorrect_only else _SEARCHED - len(self._roots)
-            jobs = [self._job(root, search=number < room) for number, root in enumerate(batch)]
-            for job, answer in zip(jobs, self._worker.run(jobs, examine)):
+            requests = [self._request(root, search=number < room) for number, root in enumerate(batch)]
+            for request, answer in zip(requests, self._worker.run(requests, examine)):
                 if isinstance(answer, Observation):
-                    answer = self._isolate_crash(job, answer)
+                    answer = self._isolate_crash(request, answer)
                 if self._add_answer(answer):
-                    self._roots.append(job.root)
+                    self._roots.append(request.root)
                     self._result.samples += 1
             if self._result.skipped.total() > 3 * wanted or self._crashes > _MOST_CRASHES:
                 return
 
-    def _isolate_crash(self, job: Job, crash: Observation) -> Answer:
+    def _isolate_crash(self, request: Request, crash: Observation) -> Answer:
         """Finds out why the worker died or hung. A rule is at fault only if the whole call runs and its ranks don't."""
-        if job.search and not isinstance(answer := self._examine(job._replace(search=False)), Observation):
+        if request.search and not isinstance(answer := self._examine(request._replace(search=False)), Observation):
             return answer  # shapes that don't match can kill a kernel, and the search tries many
         self._crashes += 1
-        found = crash if self._crashes > _MOST_CRASHES else self._examine(job._replace(search=False, dry=True))
+        found = crash if self._crashes > _MOST_CRASHES else self._examine(request._replace(search=False, dry=True))
         for evidence in found if isinstance(found, list) else ():
-            options, table = replace(job.options, world_sizes=(evidence.ranks,)), evidence.survivors[None]
+            options, table = replace(request.options, world_sizes=(evidence.ranks,)), evidence.survivors[None]
             for inputs in list(table):
-                alone = self._examine(job._replace(options=options, search=False, focus=frozenset({(inputs, ())})))
+                alone = self._examine(request._replace(options=options, search=False, focus=frozenset({(inputs, ())})))
                 if isinstance(alone, Observation):
                     table[inputs] = (frozenset(),) * len(table[inputs])
-                    failure = Failure(job.root, evidence.ranks, job.seed, True, alone.message)
+                    failure = Failure(request.root, evidence.ranks, request.seed, True, alone.message)
                     evidence.failures |= {rule: failure for rule in evidence.registered if rule.inputs == inputs}
                 elif isinstance(alone, list) and inputs in alone[0].survivors[None]:
                     table[inputs] = alone[0].survivors[None][inputs]
@@ -144,20 +143,21 @@ class Validation:
                     del table[inputs]
         return found
 
-    def _examine(self, job: Job) -> Answer:
-        answer: Answer = self._worker.run([job], examine)[0]
+    def _examine(self, request: Request) -> Answer:
+        answer: Answer = self._worker.run([request], examine)[0]
         return answer
 
-    def _job(self, root: Call, **details: Any) -> Job:
-        return Job(self._op, root, self._options, self._rng.getrandbits(24), **details)
+    def _request(self, root: Call, **details: Any) -> Request:
+        return Request(self._op, root, self._options, self._rng.getrandbits(24), **details)
 
     def _add_answer(self, answer: Answer) -> bool:
         if isinstance(answer, Observation):
-            self._result.skipped[f"the process that ran it {_describe_crash(answer)}"] += 1
-        elif isinstance(answer, Skipped) and answer.invalid:
-            self._refusal = answer.reason
-        elif isinstance(answer, Skipped):
-            self._result.skipped[answer.reason] += 1
+            ending = ": ".join([answer.message, *answer.log.splitlines()[-1:]])
+            self._result.skipped[f"the process that ran it {ending}"] += 1
+        elif isinstance(answer, Invalid):
+            self._refusal = str(answer)
+        elif isinstance(answer, Refused):
+            self._result.skipped[str(answer)] += 1
         else:
             for evidence in answer:
                 self._table.add(evidence)
@@ -182,7 +182,7 @@ class Validation:
                 if hypothesis not in claims or claims[hypothesis].condition != condition:
                     is_last = turn == _ROUNDS - 1 and hypothesis in claims
                     if not (is_last and self._is_confirmed(hypothesis, claims[hypothesis])):
-                        claims[hypothesis] = _Claim(condition, table.size)
+                        claims[hypothesis] = _Claim(condition, len(table.rows))
                 claim = claims[hypothesis]
                 if not self._is_confirmed(hypothesis, claim) and self._is_the_cause(hypothesis, claim):
                     unconfirmed[hypothesis] = claims[hypothesis].condition
@@ -231,15 +231,15 @@ class Validation:
         tried: dict[Any, set[Placements]] = {}
         for evidence in table.evidence:
             tried.setdefault(structure_of(evidence.root), set()).update(evidence.survivors[None])
-        jobs = []
+        requests = []
         for root in self._roots:
             seen = tried[structure_of(root)]
             if unseen := frozenset(entry for entry in focus if entry[0] not in seen):
-                jobs.append(self._job(root, focus=unseen))
+                requests.append(self._request(root, focus=unseen))
         for base, entries in self._bases(unconfirmed):
-            jobs += [self._job(root, focus=entries) for root in self._sampler.neighbours(base)]
-        for answer in self._worker.run(jobs, examine):
-            if not isinstance(answer, Skipped):
+            requests += [self._request(root, focus=entries) for root in self._sampler.neighbours(base)]
+        for answer in self._worker.run(requests, examine):
+            if not isinstance(answer, Refused):
                 self._add_answer(answer)
 
     def _bases(self, unconfirmed: dict[_Hypothesis, Condition]) -> list[tuple[Call, frozenset[Any]]]:
@@ -249,7 +249,7 @@ class Validation:
         for hypothesis, condition in unconfirmed.items():
             inputs = hypothesis.rule.inputs
             _, wanted, _ = self._rows_for(hypothesis)
-            for evidence, _ in self._table.rows(wanted & self._table.satisfying(inputs, condition)):
+            for evidence in self._table.evidence_in(wanted & self._table.satisfying(inputs, condition)):
                 roots[id(evidence.root)] = evidence.root
                 support.setdefault(id(evidence.root), set()).add((inputs, condition))
         left = set().union(*support.values())
@@ -266,20 +266,21 @@ class Validation:
         table, result = self._table, self._result
         if any(evidence.failures for evidence in table.evidence):
             self._worker.refresh()  # a failure counts only if it comes back in a process that ran no odd shapes
-        for rule in table.registered():
+        for rule in sorted({rule for evidence in table.evidence for rule in evidence.registered}):
             rule_rows = table.rows_of(rule)
             failures = [evidence.failures[rule] for evidence in table.evidence if rule in evidence.failures]
             if not failures and rule_rows.held & rule_rows.registered:
-                self._add(rule, "correct", None, rule_rows.held & rule_rows.registered)
+                self._add(rule, "correct", rule_rows.held & rule_rows.registered)
             elif failures and (counterexample := self._counterexample(rule, failures)):
-                condition = found_conditions.get(_Hypothesis(rule, True))
-                self._add(rule, "incorrect", condition, rule_rows.failed & rule_rows.registered, counterexample)
+                condition = found_conditions.get(_Hypothesis(rule, True), ())
+                failed = rule_rows.failed & rule_rows.registered
+                self._add(rule, "incorrect", failed, condition).counterexample = counterexample
             elif failures or not rule.can_be_simulated:
                 result.untested_rules.append(str(rule))
         for hypothesis, condition in found_conditions.items():
             if not hypothesis.is_registered:
                 rows = self._rows_for(hypothesis)[2] & table.satisfying(hypothesis.rule.inputs, condition)
-                self._add(hypothesis.rule, "missing", condition, rows)
+                self._add(hypothesis.rule, "missing", rows, condition)
 
     def _counterexample(self, rule: Rule, failures: list[Failure]) -> Counterexample | None:
         """A counterexample from the plainest failure: wrong numbers, on few ranks, without empty tensors or NaN."""
@@ -292,26 +293,20 @@ class Validation:
             return bool(failure.death), failure.raised, not is_finite, is_short, failure.ranks, failure.root.numel
 
         for failure in sorted(failures, key=unusualness)[:3]:
-            (found,) = self._worker.run([Request(self._op, rule, failure, self._options)], explain)
+            (found,) = self._worker.run([failure], partial(explain, self._op, rule, self._options))
             if isinstance(found, Counterexample):
                 return found
         return None
 
-    def _add(
-        self,
-        rule: Rule,
-        verdict: Verdict,
-        condition: Condition | None,
-        rows: int,
-        counterexample: Counterexample | None = None,
-    ) -> None:
-        evidence = [row.evidence for row in self._table.rows(rows)]
+    def _add(self, rule: Rule, verdict: Verdict, rows: int, condition: Condition = ()) -> RuleResult:
+        evidence = self._table.evidence_in(rows)
         calls = list({structure_of(each.call): each.call for each in evidence}.values())
         shown = 0 if verdict == "correct" else len(calls) if self._options.repros < 0 else self._options.repros
-        world_sizes, spelt = sorted({each.ranks for each in evidence}), conditions.spell(condition or ())
+        world_sizes, spelt = sorted({each.ranks for each in evidence}), " and ".join(fact.text for fact in condition) or None
         repros = [describe_call(call, with_shapes=True) for call in calls[:shown]]
-        result = RuleResult(self._op, str(rule), verdict, spelt, world_sizes, len(calls), counterexample, repros)
+        result = RuleResult(self._op, str(rule), verdict, spelt, world_sizes, len(calls), None, repros)
         self._result.rules.append(result)
+        return result
 
 
 def ask(worker: Sandbox, function: Callable[[Any], Any], item: Any = None) -> Any:
@@ -320,7 +315,3 @@ def ask(worker: Sandbox, function: Callable[[Any], Any], item: Any = None) -> An
     if isinstance(answer, Observation):
         raise TorchparityError(f"The worker {answer.message} in {function.__name__}.\n{answer.log}".strip())
     return answer
-
-
-def _describe_crash(death: Observation) -> str:
-    return f"{death.message}: {death.log.splitlines()[-1]}" if death.log else death.message
