@@ -11,7 +11,7 @@ from torchparity.calls.tensor_spec import TensorSpec
 
 # Up to this many elements are written out one by one.
 _LITERAL = 8
-IMPLIED_DTYPES = ("float32", "int64", "bool", "complex64")
+_IMPLIED_DTYPES = ("float32", "int64", "bool", "complex64")
 
 
 def shortest(value: Any, dtype: str) -> Any:
@@ -47,19 +47,19 @@ def argument(value: Any, device: str) -> str:
     return number(value)
 
 
-def nested(values: Any, dtype: str) -> str:
+def _nested(values: Any, dtype: str) -> str:
     if isinstance(values, list):
-        return f"[{', '.join(nested(item, dtype) for item in values)}]"
+        return f"[{', '.join(_nested(item, dtype) for item in values)}]"
     return number(shortest(values, dtype))
 
 
 def _options(dtype: str, implied: bool, device: str | None) -> str:
-    shown = "" if implied and dtype in IMPLIED_DTYPES else f", dtype=torch.{dtype}"
+    shown = "" if implied and dtype in _IMPLIED_DTYPES else f", dtype=torch.{dtype}"
     return shown + (f", device={device}" if device else "")
 
 
 def _listed(values: Any, dtype: str, device: str | None) -> str:
-    return f"torch.tensor({nested(values, dtype)}{_options(dtype, True, device)})"
+    return f"torch.tensor({_nested(values, dtype)}{_options(dtype, True, device)})"
 
 
 def dense_tensor(spec: TensorSpec, device: str | None) -> str:
@@ -72,7 +72,7 @@ def dense_tensor(spec: TensorSpec, device: str | None) -> str:
         return _listed(stored_values(spec).view(shape).tolist(), dtype, device)
     pattern = list(spec.values)
     if len(pattern) == 1 and not spec.drift and DTYPES[dtype].size > 1 and dtype != "uint64":
-        return f"torch.full({shape}, {nested(pattern[0], dtype)}{_options(dtype, True, device)})"
+        return f"torch.full({shape}, {_nested(pattern[0], dtype)}{_options(dtype, True, device)})"
     rounds = -(-count // len(pattern))
     if spec.drift:
         wide = {"int": "int64", "float": "float64", "complex": "complex128"}[spec.kind]

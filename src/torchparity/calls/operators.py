@@ -279,6 +279,8 @@ NORMS_OF_ANY_ORDER = _families(
 TAKING_NUMBERS = _families("add sub mul div floor_divide true_divide subtract multiply divide")
 # They update running statistics, though they have no `training` argument.
 ALWAYS_TRAINING = _families("_batch_norm_with_update _batch_norm_with_update_functional batch_norm_update_stats")
+# Batch norm writes these arguments, although some of its schemas don't say so.
+RUNNING_STATISTICS = ("running_mean", "running_var")
 RECURRENT_GATES = {"lstm": 4, "mkldnn_rnn_layer": 4, "gru": 3, "rnn_relu": 1, "rnn_tanh": 1}
 
 # Kernels that trust their callers to have checked something. `variations/preconditions.py` says what.

@@ -103,11 +103,6 @@ def stays_on_host(call: Call, slot: Slot) -> bool:
     return name in _ON_HOST or (name in ("lengths", "out1") and operators.is_in(call.op, operators.PACKING))
 
 
-def is_written(parameter: Parameter) -> bool:
-    """Batch norm writes its running statistics, although some of its schemas don't say so."""
-    return parameter.written or parameter.name in ("running_mean", "running_var")
-
-
 def is_size_list(parameter: Parameter, value: Any) -> bool:
     return parameter.name in SIZES and parameter.type == "List[int]" and value is not None
 

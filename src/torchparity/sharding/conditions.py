@@ -126,7 +126,9 @@ def _facts_of_dims(call: Call, shape: tuple[int, ...], sharded: int) -> Iterator
             dims = {dim % rank for dim in value}
             verb = "includes" if sharded in dims else "leaves out"
             yield Fact(Topic.SHARDED_DIM, f"{name} {verb} the sharded dimension")
-            yield from _true(Topic.ORDER_OF_DIMS, {f"all of {name} is after the sharded dimension": min(dims) > sharded})
+            yield from _true(
+                Topic.ORDER_OF_DIMS, {f"all of {name} is after the sharded dimension": min(dims) > sharded}
+            )
         elif name == "pad" and type(value) is tuple and not any(value[2 * (rank - 1 - sharded) :][:2]):
             yield Fact(Topic.SHARDED_DIM, "the sharded dimension is not padded")
     yield Fact(Topic.LAST_DIM, f"the sharded dimension is {'' if sharded == rank - 1 else 'not '}the last")

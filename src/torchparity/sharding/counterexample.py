@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchparity.calls import elements, literals
+from torchparity.calls import elements
 from torchparity.calls.call import Call
+from torchparity.calls.literals import argument, number, shortest
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.findings import simplifications
 from torchparity.findings.search import Pass, minimize
@@ -38,8 +39,8 @@ class _Witness(NamedTuple):
 
     @property
     def is_misshapen(self) -> bool:
-        number = self.wrong
-        return number is not None and self.trial.fit(self.outcome, number, self.placements[number]) is Fit.MISSHAPEN
+        wrong = self.wrong
+        return wrong is not None and self.trial.fit(self.outcome, wrong, self.placements[wrong]) is Fit.MISSHAPEN
 
     @property
     def oddness(self) -> tuple[bool, bool, bool]:
@@ -178,8 +179,12 @@ def _source(values: Array, dtype: torch.dtype) -> str:
         name = "float64"  # the mean of integers
     if not 0 < values.size <= _MOST_SHOWN:
         return f"{name}{list(values.shape)}"
-    text = literals.nested(values.tolist(), name).replace("torch.", "")
-    return text if name in literals.IMPLIED_DTYPES else f"{name}({text})"
+
+    def nested(item: Any) -> str:
+        return f"[{', '.join(map(nested, item))}]" if isinstance(item, list) else number(shortest(item, name))
+
+    text = nested(values.tolist()).replace("torch.", "")
+    return text if name in ("float32", "int64", "bool", "complex64") else f"{name}({text})"
 
 
 def describe_call(call: Call, with_shapes: bool = False) -> str:
@@ -190,7 +195,7 @@ def describe_call(call: Call, with_shapes: bool = False) -> str:
             return f"{value.dtype}{list(value.shape)}" if with_shapes else call.label(slot)
         if type(value) is tuple:
             return f"[{', '.join(spelt((slot[0], n), item) for n, item in enumerate(value))}]"
-        return literals.argument(value, "device")
+        return argument(value, "device")
 
     arguments = []
     for position, parameter, value in call.named():

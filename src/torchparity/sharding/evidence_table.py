@@ -1,13 +1,21 @@
 """All the evidence about one operator, indexed by rule.
 
-A row is one sample on one number of ranks, with ordinary values, with NaN, or with infinity. Sets of rows are bit masks.
+A row is one sample on one number of ranks, with ordinary values, NaN or infinity. Sets of rows are bit masks.
 """
 
 import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
-from torchparity.sharding.conditions import NO_EMPTY_SHARD, NO_INFINITY, NO_NAN, Condition, Fact, facts_of_call, facts_of_shards
+from torchparity.sharding.conditions import (
+    NO_EMPTY_SHARD,
+    NO_INFINITY,
+    NO_NAN,
+    Condition,
+    Fact,
+    facts_of_call,
+    facts_of_shards,
+)
 from torchparity.sharding.examination import Evidence
 from torchparity.sharding.notation import PARTIALS, REPLICATED, Placements, Rule, Survivors, applies, sharded_dim
 from torchparity.sharding.simulation import inputs_of

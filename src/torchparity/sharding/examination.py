@@ -296,7 +296,9 @@ class _Examination:
             raise Refused("its arguments changed with the values")
         return call
 
-    def _try(self, evidence: Evidence, lookup: Lookup, root: Call, trial: Trial, broken: Fact | None, seed: int) -> None:
+    def _try(
+        self, evidence: Evidence, lookup: Lookup, root: Call, trial: Trial, broken: Fact | None, seed: int
+    ) -> None:
         ordinary = evidence.survivors[None]
         table = evidence.survivors.setdefault(broken, {})
         # Whether a pointwise result's shards fit together doesn't depend on the values. Nor is a shard blamed for NaN:

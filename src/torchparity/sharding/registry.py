@@ -157,7 +157,9 @@ class Lookup:
         specs = [internals.placed(meta, p, self._ranks, rank) for meta, p in zip(self._metas, (*probe, *outs))]
         args, kwargs = build_arguments(trial.call, specs, self._device)
         with _time_limit(_VIEW_TIMEOUT if self._rewrites else _TIMEOUT):
-            return internals.propagate(self._operator, args, kwargs, internals.tensor_meta(trial.returned), trial.traces)
+            return internals.propagate(
+                self._operator, args, kwargs, internals.tensor_meta(trial.returned), trial.traces
+            )
 
     def _kernel(self, op: str, args: tuple[Any, ...]) -> Kernel:
         """For the call that DTensor has rewritten for one rank."""

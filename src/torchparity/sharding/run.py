@@ -1,5 +1,6 @@
 """A whole run of the validator. Imports no torch."""
 
+import os
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -9,8 +10,6 @@ import click
 
 from torchparity.reports.folder import OutputFolder
 from torchparity.runs.executor import LocalExecutor
-from torchparity.runs.run import default_jobs
-from torchparity.settings import Settings
 from torchparity.sharding.report import print_heading, print_operator
 from torchparity.sharding.results import Method, OperatorResult, Options, Registered, Task, to_document
 from torchparity.sources.catalogue import Catalogue, load_catalogue
@@ -31,7 +30,8 @@ def run_sharding(
     options: Options, patterns: Sequence[str] | None, composite: bool, jobs: int | None, folder: OutputFolder
 ) -> list[OperatorResult]:
     """`patterns` is None for every overload that has a rule. `composite` adds those that a name passes through."""
-    started, jobs = time.monotonic(), jobs or default_jobs(Settings(options.device))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    started, jobs = time.monotonic(), jobs or min(cores, 16)
     recording = None if options.calls is None else read_recording(Path(options.calls))
     catalogue = load_catalogue(partial(click.echo, err=True))
     catalogue = RecordedCatalogue(recording, catalogue) if recording else catalogue

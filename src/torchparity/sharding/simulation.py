@@ -13,7 +13,7 @@ from torchparity.calls.build import build_arguments, stored_values
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.elements import dtype_name, torch_dtype
-from torchparity.calls.roles import is_written
+from torchparity.calls.operators import RUNNING_STATISTICS
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.observation import widen
 from torchparity.sharding.dtensor_internals import leaves, strided_shards
@@ -57,8 +57,9 @@ class Kernel:
         self._call, self._device, inputs = call, device, inputs_of(call)
         self.hosts = [spec.host for _, spec in inputs]
         self._outs = [torch_dtype(spec.dtype) for slot, spec in call.tensors() if is_out(call, slot)]
+        parameters = [call.parameter(slot) for slot, _ in inputs]
         # Positions among the inputs.
-        self.written = [n for n, (slot, _) in enumerate(inputs) if is_written(call.parameter(slot))]
+        self.written = [n for n, p in enumerate(parameters) if p.written or p.name in RUNNING_STATISTICS]
 
     def run(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
         """What the operator returns, and its tensor arguments afterwards: the inputs, and then those for `out=`."""
@@ -163,7 +164,9 @@ class Trial:
         """Those of `placements` that result `number` has. Those that are `claimed` are checked thoroughly."""
         is_replicated = REPLICATED in placements and self.holds(outcome, number, REPLICATED, REPLICATED in claimed)
         implied = placements & _IMPLIED_BY_REPLICAS if is_replicated else frozenset()
-        return implied | {p for p in placements - implied - {REPLICATED} if self.holds(outcome, number, p, p in claimed)}
+        return implied | {
+            p for p in placements - implied - {REPLICATED} if self.holds(outcome, number, p, p in claimed)
+        }
 
     def holds(self, outcome: Outcome, number: int, placement: str, thorough: bool) -> bool:
         """Whether result `number` has this placement. `thorough` rules out rounding even for a large error."""

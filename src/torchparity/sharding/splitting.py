@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,6 @@ class Splitter:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
         self._dtype = elements.dtype_name(tensor.dtype)
-        self._values: Array | None = None
 
     def split(self, placement: str, ranks: int, seed: int, simple: bool = False) -> Sequence[torch.Tensor] | None:
         """None if the tensor can't be placed so. With `simple`, the parts of small whole numbers are such numbers."""
@@ -81,7 +80,7 @@ class Splitter:
             return [tensor.narrow_copy(dim, *span) for span in spans(tensor.shape[dim], ranks)]
         if not can_be_partial(self._dtype, placement):
             return None
-        values = self._values = self._prepare() if self._values is None else self._values
+        values, on_grid = self._values
         # Seeding a generator would cost more than the split.
         hashed = zlib.crc32(f"{placement}{ranks} {seed}".encode())
         step = 1 if simple or hashed % 4 == 0 else grid_of(self._dtype)[0]  # coarse steps make ties
@@ -91,27 +90,28 @@ class Splitter:
             draws = draws[:, :, start : start + values.size]
         else:
             draws = draws[:, :, np.random.default_rng(hashed).integers(_POOL, size=values.size)]
-        if self._is_on_grid and placement in PARTIALS:
-            parts = _parts_on_grid(values, placement, draws)
+        if placement not in PARTIALS or not on_grid.all():
+            parts = self._parts_of_any(placement, draws)
+        elif placement in ADDITIVE:
+            parts = (values * draws[0] if placement == "P(sum)" else values) + draws[1]
         else:
-            parts = self._parts_of_any(values, placement, draws)
+            parts = values - draws[2] if placement == "P(max)" else values + draws[2]
         stacked = torch.from_numpy(parts.astype(values.dtype, copy=False).reshape(ranks, *tensor.shape))
         return (stacked if stacked.dtype is tensor.dtype else stacked.to(tensor.dtype)).unbind()
 
-    def _prepare(self) -> Array:
+    @cached_property
+    def _values(self) -> tuple[Array, Array]:
+        """The elements, flat, and which of them are on the grid."""
         facts, (step, limit) = DTYPES[self._dtype], grid_of(self._dtype)
         values = to_array(self._tensor).ravel()
         values = values.astype(np.int64, copy=False) if facts.kind == "int" else values
         values = values.astype(np.float32) if values.dtype == np.float16 else values
         real = values.real
-        self._on_grid = (np.fmod(real, step) == 0) & (real <= limit) & (real >= -limit)
-        self._on_grid &= (not np.iscomplexobj(values)) or np.isfinite(values)
-        self._on_grid &= facts.lowest < 0  # an unsigned part can't make up for a large one
-        self._is_on_grid = bool(self._on_grid.all())
-        return values
+        on_grid = (np.fmod(real, step) == 0) & (real <= limit) & (real >= -limit) & np.isfinite(values)
+        return values, on_grid & (facts.lowest < 0)  # an unsigned part can't make up for a large one
 
-    def _parts_of_any(self, values: Array, placement: str, draws: Array) -> Array:
-        facts, on_grid = DTYPES[self._dtype], self._on_grid
+    def _parts_of_any(self, placement: str, draws: Array) -> Array:
+        facts, (values, on_grid) = DTYPES[self._dtype], self._values
         owner, offset, gap = draws[0] == 1, draws[1], draws[2].real
         if placement in ADDITIVE:
             # Powers of two are exact: x is 2x plus -x, and the mean of 4x, -2x and any number of x.
@@ -133,13 +133,6 @@ class Splitter:
         if placement == "P(bxor)":
             return np.asarray(np.where(owner, values, 0) ^ bits ^ np.roll(bits, 1, axis=0))
         return np.where(owner, values, values | bits if placement == "P(band)" else values & bits)
-
-
-def _parts_on_grid(values: Array, placement: str, draws: Array) -> Array:
-    owner, offset, gap = draws
-    if placement in ADDITIVE:
-        return np.asarray((values * owner if placement == "P(sum)" else values) + offset)
-    return np.asarray(values - gap if placement == "P(max)" else values + gap)
 
 
 @cache

@@ -302,7 +302,10 @@ class Validation:
         evidence = self._table.evidence_in(rows)
         calls = list({structure_of(each.call): each.call for each in evidence}.values())
         shown = 0 if verdict == "correct" else len(calls) if self._options.repros < 0 else self._options.repros
-        world_sizes, spelt = sorted({each.ranks for each in evidence}), " and ".join(fact.text for fact in condition) or None
+        world_sizes, spelt = (
+            sorted({each.ranks for each in evidence}),
+            " and ".join(fact.text for fact in condition) or None,
+        )
         repros = [describe_call(call, with_shapes=True) for call in calls[:shown]]
         result = RuleResult(self._op, str(rule), verdict, spelt, world_sizes, len(calls), None, repros)
         self._result.rules.append(result)

@@ -1,11 +1,11 @@
 """Choosing a rule for each dimension of the mesh. All ranks choose alike, as only global facts count."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
-from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor import Placement, Replicate
 
-from torchparity.sharding.rules.rule import LINEAR, Arguments, Key, Rule, Rules, applicable, with_operands
+from torchparity.sharding.rules.rule import LINEAR, Arguments, Rule, Rules, applicable, with_operands
 from torchparity.sharding.rules.torch_internals import Spec, is_strided, shard_like
 
 REPLICATED = Rule({}, ())
@@ -19,7 +19,7 @@ class Chooser:
         self._rules = rules
         self._choices: dict[Hashable, list[Rule]] = {}
 
-    def choose(self, arguments: Arguments, specs: dict[Key, Spec], written: list[Spec]) -> list[Rule]:
+    def choose(self, arguments: Arguments, specs: dict[str, Spec], written: list[Spec]) -> list[Rule]:
         """`written` are the tensors that take the outputs. They keep their placements."""
         described = with_operands(arguments, {key: _facts(spec) for key, spec in specs.items()}).values()
         facts = (*(tuple(value) if type(value) is list else value for value in described), *map(_facts, written))
@@ -39,7 +39,7 @@ def _facts(spec: Spec) -> Hashable:
     return spec.placements, spec.shape, spec.tensor_meta and spec.tensor_meta.dtype
 
 
-def _choose(rules: list[Rule], specs: dict[Key, Spec], written: list[Spec]) -> list[Rule]:
+def _choose(rules: list[Rule], specs: dict[str, Spec], written: list[Spec]) -> list[Rule]:
     placements = [placement for spec in (*specs.values(), *written) for placement in spec.placements]
     if any(map(is_strided, placements)):
         rules = [rule for rule in rules if rule.kernel is None]  # kernels take a shard to be one run of elements
@@ -53,10 +53,11 @@ def _kind(partial: Placement) -> Placement:
     return LINEAR[0] if partial in LINEAR else partial
 
 
-def _cheapest(rules: list[Rule], specs: dict[Key, Spec], written: list[Spec], mesh_dim: int) -> Rule:
+def _cheapest(rules: list[Rule], specs: dict[str, Spec], written: list[Spec], mesh_dim: int) -> Rule:
     current = {key: spec.placements[mesh_dim] for key, spec in specs.items()}
     kept = [spec.placements[mesh_dim] for spec in written]
-    options = list(_split_like(rules, [*current.values(), *kept]))
+    models = [placement for placement in (*current.values(), *kept) if is_strided(placement)]
+    options = rules + [_split_like(model, rule) for model in models for rule in rules]
 
     def bytes_moved(rule: Rule) -> int:
         wanted = {key: rule.inputs.get(key, Replicate()) for key in specs if key not in rule.unread}
@@ -75,14 +76,7 @@ def _cheapest(rules: list[Rule], specs: dict[Key, Spec], written: list[Spec], me
     return min([REPLICATED, *suggested], key=bytes_moved)
 
 
-def _split_like(rules: list[Rule], present: list[Placement]) -> Iterator[Rule]:
-    """The rules, and each again for every strided shard that is there."""
-    yield from rules
-    for model in filter(is_strided, present):
-
-        def split(placement: Placement, model: Placement = model) -> Placement:
-            return shard_like(model, placement.dim) if isinstance(placement, Shard) else placement
-
-        for rule in rules:
-            inputs = {key: split(placement) for key, placement in rule.inputs.items()}
-            yield rule._replace(inputs=inputs, outputs=tuple(map(split, rule.outputs)))
+def _split_like(model: Placement, rule: Rule) -> Rule:
+    """The rule with strided shards like `model` in place of its plain ones."""
+    inputs = {key: shard_like(model, placement) for key, placement in rule.inputs.items()}
+    return rule._replace(inputs=inputs, outputs=tuple(shard_like(model, placement) for placement in rule.outputs))

@@ -11,32 +11,23 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
+from torchparity.calls.signature import Signature
+from torchparity.calls.torch_internals import Operator
 from torchparity.sharding.rules import torch_internals
 from torchparity.sharding.rules.choice import Chooser
 from torchparity.sharding.rules.rank import Rank
-from torchparity.sharding.rules.rule import (
-    ANY_PARTIAL,
-    NEUTRAL,
-    Arguments,
-    Key,
-    Rule,
-    Rules,
-    bind,
-    operands,
-    with_operands,
-)
-from torchparity.sharding.rules.torch_internals import Handler, Operator, Spec, local_of, placed, sharded_dim
+from torchparity.sharding.rules.rule import ANY_PARTIAL, NEUTRAL, Arguments, Rule, Rules, bind, operands, with_operands
+from torchparity.sharding.rules.torch_internals import Handler, Spec, local_of, placed, sharded_dim
 
 
-def handler(op: Operator, rules: Rules, functional: Operator) -> Handler:
-    """A DTensor handler for `op`. An `out=` overload runs as `functional`, and its results are copied."""
-    parameters = torch_internals.parameters(op)
-    outs = torch_internals.outs(op)
-    updated = [p.name for p in parameters if p.alias_info and p.alias_info.is_write and not p.is_out]
+def handler(schema: Signature, rules: Rules, functional: Operator) -> Handler:
+    """A DTensor handler for one overload. An `out=` overload runs as `functional`, and its results are copied."""
+    op, outs = schema.operator, [p.name for p in schema.parameters if p.is_out]
+    updated = [p.name for p in schema.parameters if p.written and not p.is_out]
     chooser = Chooser(rules)
 
     def handle(_: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = bind(op, args, kwargs)
+        arguments = bind(schema.parameters, args, kwargs)
         mesh = _mesh_of(op, operands(arguments))
         written = [arguments.pop(name) for name in outs] + [arguments[name] for name in updated]
         destinations = [_destination(op, tensor, mesh) for tensor in written]
@@ -53,7 +44,7 @@ def handler(op: Operator, rules: Rules, functional: Operator) -> Handler:
     return handle
 
 
-def _mesh_of(op: Operator, tensors: dict[Key, torch.Tensor]) -> DeviceMesh:
+def _mesh_of(op: Operator, tensors: dict[str, torch.Tensor]) -> DeviceMesh:
     first, *others = (tensor.device_mesh for tensor in tensors.values() if isinstance(tensor, DTensor))
     if other := next((mesh for mesh in others if mesh != first), None):
         raise ValueError(f"{op} needs all its tensors on one mesh, but got {first} and {other}.")
@@ -72,7 +63,7 @@ def _destination(op: Operator, tensor: torch.Tensor, mesh: DeviceMesh) -> Spec:
 
 
 def _run(
-    op: Operator, arguments: Arguments, specs: dict[Key, Spec], chosen: list[Rule], mesh: DeviceMesh
+    op: Operator, arguments: Arguments, specs: dict[str, Spec], chosen: list[Rule], mesh: DeviceMesh
 ) -> list[tuple[torch.Tensor, Spec] | None]:
     """This rank's part of each output, and how the whole lies on the mesh."""
     tensors = operands(arguments)
@@ -97,13 +88,13 @@ def _run(
     return outputs
 
 
-def _wanted(key: Key, spec: Spec, chosen: list[Rule]) -> list[Placement]:
+def _wanted(key: str, spec: Spec, chosen: list[Rule]) -> list[Placement]:
     pairs = zip(chosen, spec.placements)
     return [now if key in rule.unread else rule.inputs.get(key, Replicate()) for rule, now in pairs]
 
 
 def _whole_shape(
-    part: torch.Tensor, placements: Sequence[Placement], chosen: list[Rule], specs: dict[Key, Spec]
+    part: torch.Tensor, placements: Sequence[Placement], chosen: list[Rule], specs: dict[str, Spec]
 ) -> list[int]:
     """All the dimensions that one rule shards are equally long."""
     shape = list(part.shape)

@@ -8,18 +8,7 @@ from torch.distributed.tensor import Shard
 
 from torchparity.sharding.rules.ownership import Indices, checked, on_own_part, owners_write
 from torchparity.sharding.rules.rank import Rank
-from torchparity.sharding.rules.rule import (
-    ANY_PARTIAL,
-    LINEAR,
-    SUM,
-    Arguments,
-    Key,
-    Rule,
-    aligned,
-    broadcast,
-    operands,
-    passing,
-)
+from torchparity.sharding.rules.rule import ANY_PARTIAL, LINEAR, SUM, Arguments, Rule, aligned, broadcast, passing
 
 
 class _Selection(NamedTuple):
@@ -29,14 +18,10 @@ class _Selection(NamedTuple):
     untouched: dict[int, int]
     # Each dimension of `self` that integers index, and their place in the list.
     addressed: dict[int, int]
-    integers: dict[Key, Any]
+    integers: dict[str, Any]
     # The dimensions of the result that the indices make, and their shape. With a mask, that depends on values.
     dims: range
     shape: list[int] | None
-
-    @property
-    def rank(self) -> int:
-        return len(self.untouched) + len(self.dims)
 
 
 def _selection(arguments: Arguments) -> _Selection | None:
@@ -80,7 +65,7 @@ def index_put(arguments: Arguments) -> Iterator[Rule]:
     subject, values = arguments["self"].shape, {"values": arguments["values"]}
     # The result's shape, as far as it is known. `aligned` reads one size of it at a time.
     sizes = dict(zip(selection.dims, selection.shape or ())) | {p: subject[d] for d, p in selection.untouched.items()}
-    shape = [sizes.get(place, 1) for place in range(selection.rank)]
+    shape = [sizes.get(place, 1) for place in range(len(selection.untouched) + len(selection.dims))]
     has_byte_mask = any(index is not None and index.dtype == torch.uint8 for index in arguments["indices"])
     for dim, place in selection.untouched.items():
         shards = {"self": Shard(dim)} | aligned(values, shape, place)
@@ -101,7 +86,7 @@ def _put_own_elements(rank: Rank) -> torch.Tensor:
     given = list(rank["indices"])
     if rank.shape("values").numel() > 1:  # a rank may have just one, with which the kernel refuses a mask of bytes
         given = [index.bool() if index is not None and index.dtype == torch.uint8 else index for index in given]
-    is_idle = any(index.numel() == 0 for index in operands({"indices": given}).values())
+    is_idle = any(index is not None and index.numel() == 0 for index in given)
 
     def put(part: torch.Tensor, local: Indices) -> Any:
         replaced = {sharded[dim]: index for dim, index in local.items()}

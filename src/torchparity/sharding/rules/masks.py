@@ -9,7 +9,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 from torchparity.sharding.rules import torch_internals
 from torchparity.sharding.rules.rank import Rank
-from torchparity.sharding.rules.rule import ANY_PARTIAL, Arguments, Key, Rule, aligned, broadcast, filling, passing
+from torchparity.sharding.rules.rule import ANY_PARTIAL, Arguments, Rule, aligned, broadcast, filling, passing
 
 _POSITION_BYTES = torch.int64.itemsize
 
@@ -40,14 +40,14 @@ def nonzero(arguments: Arguments) -> Iterator[Rule]:
     return (Rule(shards, (Replicate(),), _nonzero) for _, shards in _shardings(arguments, "self"))
 
 
-def _shardings(arguments: Arguments, *keys: Key) -> Iterator[tuple[int, Any]]:
+def _shardings(arguments: Arguments, *keys: str) -> Iterator[tuple[int, Any]]:
     """Each dimension of the shape that these tensors broadcast to, with their placements for it."""
     tensors = {key: arguments[key] for key in keys}
     shape = broadcast(tensor.shape for tensor in tensors.values()) or []
     return ((dim, aligned(tensors, shape, dim)) for dim in range(len(shape)))
 
 
-def _select(key: Key, rank: Rank) -> torch.Tensor:
+def _select(key: str, rank: Rank) -> torch.Tensor:
     data, mask = torch.broadcast_tensors(rank[key], rank["mask"])
     values = data.masked_select(mask)
     shape = torch.broadcast_shapes(rank.shape(key), rank.shape("mask"))
@@ -63,11 +63,7 @@ def _scatter_backward(rank: Rank) -> Any:
 def _nonzero(rank: Rank) -> torch.Tensor:
     shape = rank.shape("self")
     positions, _ = _in_order(rank, _positions(rank["self"], rank.offsets("self"), shape))
-    coordinates = []
-    for size in reversed(shape):
-        coordinates.append(positions % max(size, 1))
-        positions = positions // max(size, 1)
-    return torch.stack(coordinates[::-1], 1)
+    return torch.stack(torch.unravel_index(positions, shape), 1)
 
 
 def _scatter(rank: Rank) -> Any:

@@ -7,8 +7,10 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
-from torchparity.sharding.rules.rule import Arguments, Key
-from torchparity.sharding.rules.torch_internals import Operator, Spec
+from torchparity.calls.placement import Placement
+from torchparity.calls.torch_internals import Operator
+from torchparity.sharding.rules.rule import Arguments
+from torchparity.sharding.rules.torch_internals import Spec
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Rank:
     op: Operator
     # With this rank's part of each tensor.
     arguments: Arguments
-    specs: dict[Key, Spec]
+    specs: dict[str, Spec]
     mesh: DeviceMesh
     # The dimensions of the mesh whose rule asked for the kernel.
     mesh_dims: list[int]
@@ -28,29 +30,24 @@ class Rank:
         """The operator itself, on this rank's arguments but for `changes`."""
         return self.op(**self.arguments | changes)
 
-    def shape(self, key: Key) -> torch.Size:
+    def shape(self, key: str) -> torch.Size:
         """Of the whole tensor."""
         return torch.Size(self.specs[key].shape)
 
-    def offsets(self, key: Key) -> list[int]:
+    def offsets(self, key: str) -> list[int]:
         """Where this rank's part starts in the whole tensor."""
         return [self._span(key, dim, self.mesh.ndim)[0] for dim in range(len(self.shape(key)))]
 
-    def filled_shards(self, key: Key, dim: int, mesh_dim: int) -> int:
+    def filled_shards(self, key: str, dim: int, mesh_dim: int) -> int:
         """How many ranks along `mesh_dim` have elements of `dim`. They are the first ones."""
-        length = self._span(key, dim, mesh_dim)[1]
-        return -(-length // _chunk(length, self.mesh.size(mesh_dim))) if length else 0
+        length, ranks = self._span(key, dim, mesh_dim)[1], self.mesh.size(mesh_dim)
+        return sum(1 for rank in range(ranks) if Placement(ranks).span(length, rank)[1] > 0)
 
-    def _span(self, key: Key, dim: int, mesh_dims: int) -> tuple[int, int]:
+    def _span(self, key: str, dim: int, mesh_dims: int) -> tuple[int, int]:
         """The start and length of `dim`, once the first `mesh_dims` dimensions of the mesh have split it."""
         start, length = 0, self.shape(key)[dim]
         for mesh_dim, placement in enumerate(self.specs[key].placements[:mesh_dims]):
             if placement == Shard(dim):
-                chunk = _chunk(length, self.mesh.size(mesh_dim))
-                before = min(chunk * self.mesh.get_local_rank(mesh_dim), length)
-                start, length = start + before, min(chunk, length - before)
+                before, length = Placement(self.mesh.size(mesh_dim)).span(length, self.mesh.get_local_rank(mesh_dim))
+                start += before
         return start, length
-
-
-def _chunk(length: int, ranks: int) -> int:
-    return -(-length // ranks)

@@ -3,13 +3,12 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch.distributed.tensor import Placement, Replicate
 
+from torchparity.calls.signature import Signature, signature
 from torchparity.sharding.rules import extremes, indexing, masks, moving, slices, torch_internals, training
 from torchparity.sharding.rules.handlers import handler
 from torchparity.sharding.rules.rule import Rules, applicable, bind, operands
-from torchparity.sharding.rules.torch_internals import Operator
 
 # The functional overload first, and then its in-place and `out=` forms.
 _FAMILIES: dict[str, Rules] = {
@@ -57,26 +56,19 @@ def register() -> None:
     for family, rules in _FAMILIES.items():
         names = family.split()
         for name in names:
-            op = _operator(name)
+            schema = signature(f"aten.{name}")
             if name not in _LEFT_TO_TORCH:
-                handlers[op] = handler(op, rules, _operator(names[0]))
-            if (names[0] if torch_internals.outs(op) else name) in _REPLACED_RULES:
-                torch_internals.set_strategy(op, partial(_rows, op, rules))
+                handlers[schema.operator] = handler(schema, rules, signature(f"aten.{names[0]}").operator)
+            if (names[0] if schema.outs else name) in _REPLACED_RULES:
+                torch_internals.set_strategy(schema.operator, partial(_rows, schema, rules))
     torch_internals.set_handlers(handlers)
-    torch_internals.forget_cached_decisions()
 
 
-def _operator(name: str) -> Operator:
-    base, overload = name.split(".")
-    operator: Operator = getattr(getattr(torch.ops.aten, base), overload)
-    return operator
-
-
-def _rows(op: Operator, rules: Rules, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[Placement]]:
-    arguments = bind(op, args, kwargs)
+def _rows(schema: Signature, rules: Rules, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[Placement]]:
+    arguments, outs = bind(schema.parameters, args, kwargs), [p.name for p in schema.parameters if p.is_out]
     rows = []
     for rule in applicable(rules, arguments):
         if rule.kernel is None:
-            placements = rule.inputs | dict(zip(torch_internals.outs(op), rule.outputs))
+            placements = rule.inputs | dict(zip(outs, rule.outputs))
             rows.append([*rule.outputs, *(placements.get(key, Replicate()) for key in operands(arguments))])
     return rows

@@ -1,18 +1,15 @@
 """How rules are written: for one dimension of a mesh, with arguments by their names in the schema."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import Partial, Placement, Shard
 
-from torchparity.sharding.rules import torch_internals
-from torchparity.sharding.rules.torch_internals import Operator
+from torchparity.calls.signature import Parameter
+from torchparity.sharding.rules.torch_internals import is_tensor_like
 
 Arguments = dict[str, Any]
-# Of a tensor argument: `self`, or `indices[1]` for an item of a list.
-Key = str
 
 SUM = Partial("sum")
 LINEAR = (SUM, Partial("avg"))
@@ -23,40 +20,35 @@ NEUTRAL: dict[Placement, int] = {SUM: 0, Partial("product"): 1}
 
 
 class Rule(NamedTuple):
-    # Tensors that are not named are replicated.
-    inputs: dict[Key, Placement]
+    # By name: `self`, or `indices[1]` for an item of a list. Tensors that are not named are replicated.
+    inputs: dict[str, Placement]
     outputs: tuple[Placement, ...]
     # Replaces the operator, where running that on each rank's part would be wrong. It takes a `Rank`.
     kernel: Callable[[Any], Any] | None = None
     # Tensors whose values are not used, and so can stay as they are.
-    unread: tuple[Key, ...] = ()
+    unread: tuple[str, ...] = ()
 
 
 Rules = Callable[[Arguments], Iterable[Rule]]
 
 
-def bind(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
-    defaults = _defaults(op)
+def bind(parameters: Sequence[Parameter], args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    defaults = {parameter.name: parameter.default for parameter in parameters}
     return defaults | dict(zip(defaults, args)) | kwargs
 
 
-@cache
-def _defaults(op: Operator) -> Arguments:
-    return {parameter.name: parameter.default_value for parameter in torch_internals.parameters(op)}
-
-
-def operands(arguments: Arguments) -> dict[Key, Any]:
+def operands(arguments: Arguments) -> dict[str, Any]:
     """The tensors, in the schema's order."""
-    found: dict[Key, Any] = {}
+    found: dict[str, Any] = {}
     for name, value in arguments.items():
-        if torch_internals.is_tensor_like(value):
+        if is_tensor_like(value):
             found[name] = value
         elif _is_list(value):
-            found |= {f"{name}[{n}]": item for n, item in enumerate(value) if torch_internals.is_tensor_like(item)}
+            found |= {f"{name}[{n}]": item for n, item in enumerate(value) if is_tensor_like(item)}
     return found
 
 
-def with_operands(arguments: Arguments, tensors: dict[Key, Any]) -> Arguments:
+def with_operands(arguments: Arguments, tensors: dict[str, Any]) -> Arguments:
     return {
         name: [tensors.get(f"{name}[{n}]", item) for n, item in enumerate(value)]
         if _is_list(value)
@@ -66,7 +58,7 @@ def with_operands(arguments: Arguments, tensors: dict[Key, Any]) -> Arguments:
 
 
 def _is_list(value: object) -> bool:
-    return isinstance(value, (list, tuple)) and not torch_internals.is_tensor_like(value)
+    return isinstance(value, (list, tuple)) and not is_tensor_like(value)
 
 
 def applicable(rules: Rules, arguments: Arguments) -> list[Rule]:
@@ -75,7 +67,7 @@ def applicable(rules: Rules, arguments: Arguments) -> list[Rule]:
     return [rule for rule in rules(arguments) if _fits(rule, tensors)]
 
 
-def _fits(rule: Rule, tensors: dict[Key, Any]) -> bool:
+def _fits(rule: Rule, tensors: dict[str, Any]) -> bool:
     shards = [(tensors[key].shape, p.dim) for key, p in rule.inputs.items() if isinstance(p, Shard)]
     if any(dim >= len(shape) for shape, dim in shards):
         return False
@@ -94,29 +86,30 @@ def wrapped(dim: int, tensor: Any) -> int | None:
 
 def broadcast(shapes: Iterable[Sequence[int]]) -> list[int] | None:
     """None if the shapes don't broadcast."""
-    result: list[int] = []
-    for shape in shapes:
-        result = [1] * (len(shape) - len(result)) + result
-        for dim in range(-len(shape), 0):
-            if shape[dim] != 1 and result[dim] not in (1, shape[dim]):
-                return None
-            result[dim] = result[dim] if shape[dim] == 1 else shape[dim]
-    return result
+    try:
+        return list(torch.broadcast_shapes(*shapes))
+    except RuntimeError:
+        return None
 
 
-def aligned(tensors: dict[Key, Any], shape: Sequence[int], dim: int) -> dict[Key, Placement]:
+def aligned(tensors: dict[str, Any], shape: Sequence[int], dim: int) -> dict[str, Placement]:
     """Shards for tensors that broadcast to `shape`, if that is sharded on `dim`. Those that stretch get none."""
     own = {key: dim - len(shape) + len(tensor.shape) for key, tensor in tensors.items()}
     return {key: Shard(d) for key, d in own.items() if d >= 0 and (tensors[key].shape[d] != 1 or shape[dim] == 1)}
 
 
-def passing(partials: Iterable[Placement], *keys: Key) -> Iterator[Rule]:
-    """Rules that pass each of these partials from all of the tensors `keys` to the result."""
-    return (Rule(dict.fromkeys(keys, partial), (partial,)) for partial in partials)
+def all_but(arguments: Arguments, touched: Container[int | None], *keys: str) -> Iterator[Rule]:
+    """Rules that pass a shard on any dimension but those `touched` from all of the tensors `keys` to the result."""
+    return passing((Shard(dim) for dim in range(len(arguments["self"].shape)) if dim not in touched), *keys)
+
+
+def passing(placements: Iterable[Placement], *keys: str) -> Iterator[Rule]:
+    """Rules that pass each of these placements from all of the tensors `keys` to the result."""
+    return (Rule(dict.fromkeys(keys, placement), (placement,)) for placement in placements)
 
 
 def filling(value: Any) -> Iterator[Rule]:
     """Rules for partials, where each element comes from `self` or `value`. A number would be summed once a rank."""
-    if torch_internals.is_tensor_like(value):
+    if is_tensor_like(value):
         return passing(ANY_PARTIAL, "self", "value")
     return passing((partial for partial in ANY_PARTIAL if partial not in NEUTRAL or value == NEUTRAL[partial]), "self")

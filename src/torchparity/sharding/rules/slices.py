@@ -13,6 +13,7 @@ from torchparity.sharding.rules.rule import (
     SUM,
     Arguments,
     Rule,
+    all_but,
     filling,
     passing,
     wrapped,
@@ -21,30 +22,30 @@ from torchparity.sharding.rules.rule import (
 
 def index_select(arguments: Arguments) -> Iterator[Rule]:
     if (dim := wrapped(arguments["dim"], arguments["self"])) is not None:
-        yield from _other_dims(arguments, dim, "self")
+        yield from all_but(arguments, {dim}, "self")
         yield Rule({"index": Shard(0)}, (Shard(dim),))
     yield from passing(ANY_PARTIAL, "self")
 
 
 def index_add(arguments: Arguments) -> Iterator[Rule]:
     if (dim := _dim_of_update(arguments)) is not None:
-        yield from _other_dims(arguments, dim, "self", "source")
-        yield from _owners_write(arguments, dim, may_be_negative=False)
+        yield from all_but(arguments, {dim}, "self", "source")
+        yield from owners_write(arguments, dim, partial(_write_own_slices, dim=dim, may_be_negative=False))
         yield Rule({"self": SUM, "index": Shard(0), "source": Shard(dim)}, (SUM,))
     yield from passing(LINEAR, "self", "source")
 
 
 def index_copy(arguments: Arguments) -> Iterator[Rule]:
     if (dim := _dim_of_update(arguments)) is not None:
-        yield from _other_dims(arguments, dim, "self", "source")
-        yield from _owners_write(arguments, dim, may_be_negative=False)
+        yield from all_but(arguments, {dim}, "self", "source")
+        yield from owners_write(arguments, dim, partial(_write_own_slices, dim=dim, may_be_negative=False))
     yield from passing(ANY_PARTIAL, "self", "source")
 
 
 def index_fill(arguments: Arguments) -> Iterator[Rule]:
     if (dim := wrapped(arguments["dim"], arguments["self"])) is not None:
-        yield from _other_dims(arguments, dim, "self")
-        yield from _owners_write(arguments, dim, may_be_negative=True)
+        yield from all_but(arguments, {dim}, "self")
+        yield from owners_write(arguments, dim, partial(_write_own_slices, dim=dim, may_be_negative=True))
     yield from filling(arguments["value"])
 
 
@@ -53,15 +54,6 @@ def _dim_of_update(arguments: Arguments) -> int | None:
     return wrapped(arguments["dim"], arguments["self"]) if is_alike else None
 
 
-def _other_dims(arguments: Arguments, dim: int, *keys: str) -> Iterator[Rule]:
-    others = (Shard(other) for other in range(len(arguments["self"].shape)) if other != dim)
-    return (Rule(dict.fromkeys(keys, shard), (shard,)) for shard in others)
-
-
-def _owners_write(arguments: Arguments, dim: int, may_be_negative: bool) -> Iterator[Rule]:
-    return owners_write(arguments, dim, partial(_write_own_slices, dim, may_be_negative))
-
-
-def _write_own_slices(dim: int, may_be_negative: bool, rank: Rank) -> object:
+def _write_own_slices(rank: Rank, dim: int, may_be_negative: bool) -> object:
     index = checked(rank, dim, rank["index"], may_be_negative)
     return on_own_part(rank, {dim: index}, lambda part, local: rank.run(self=part, index=local[dim]))

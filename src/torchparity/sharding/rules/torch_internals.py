@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from torchparity.calls.signature import signature
+from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
 
 try:
@@ -26,18 +27,9 @@ except ImportError as error:
         f"torchparity.sharding.rules is written for torch 2.13, and doesn't fit {torch.__version__}: {error}"
     ) from error
 
-Operator: TypeAlias = "OpOverload[..., Any]"
 Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 # A mesh, placements on it, and a global shape.
 Spec: TypeAlias = DTensorSpec
-
-
-def parameters(op: Operator) -> list[Any]:
-    return list(op._schema.arguments)
-
-
-def outs(op: Operator) -> list[str]:
-    return [parameter.name for parameter in parameters(op) if parameter.is_out]
 
 
 def is_tensor_like(value: object) -> bool:
@@ -49,9 +41,9 @@ def sharded_dim(placement: Placement) -> int | None:
     return placement.dim if isinstance(placement, Shard | _StridedShard) else None
 
 
-def shard_like(model: Placement, dim: int) -> Placement:
-    """The same way of splitting, which may be the strided one of FSDP with tensor parallelism, on another dimension."""
-    return _StridedShard(dim, split_factor=model.split_factor) if isinstance(model, _StridedShard) else Shard(dim)
+def shard_like(model: Any, placement: Placement) -> Placement:
+    """`model` is a strided shard, as FSDP with tensor parallelism makes. Only a plain shard changes."""
+    return _StridedShard(placement.dim, split_factor=model.split_factor) if isinstance(placement, Shard) else placement
 
 
 def is_strided(placement: Placement) -> bool:
@@ -62,15 +54,11 @@ def spec_of(op: Operator, tensor: torch.Tensor, mesh: DeviceMesh) -> Spec:
     """A plain tensor counts as replicated where DTensor allows that, and raises DTensor's error elsewhere."""
     if isinstance(tensor, DTensor):
         return tensor._spec
-    if _is_in_gradient_of_index_put():  # its formula makes plain zeros, as large as the whole of `values`
+    # The gradient of `index_put` makes plain zeros as large as all of `values`. Through a view it is in `CopySlices`.
+    node = torch._C._current_autograd_node()
+    if node is not None and node.name().endswith(("IndexPutBackward0", "IndexPutImplBackward0", "CopySlices")):
         return new_spec(mesh, [Replicate()] * mesh.ndim, tensor.shape, tensor.dtype)
     return DTensor._op_dispatcher._try_replicate_spec_for_scalar_tensor(op, tensor, mesh)
-
-
-def _is_in_gradient_of_index_put() -> bool:
-    node = torch._C._current_autograd_node()
-    # An update through a view is wrapped in `CopySlices`.
-    return node is not None and node.name().endswith(("IndexPutBackward0", "IndexPutImplBackward0", "CopySlices"))
 
 
 def new_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Spec:
@@ -138,11 +126,9 @@ def set_strategy(op: Operator, rows: Callable[[tuple[Any, ...], dict[str, Any]],
     def strategy(_: Operator, args: Any, kwargs: Any) -> list[list[Any]]:
         return [[_ShardingPlaceholder(p.dim) if isinstance(p, Shard) else p for p in row] for row in rows(args, kwargs)]
 
-    keywords = [parameter.name for parameter in parameters(op) if parameter.kwarg_only]
-    has_list = any(parameter.name == "indices" and "List" in str(parameter.type) for parameter in parameters(op))
+    parameters = signature(str(op)).parameters
+    keywords = [parameter.name for parameter in parameters if parameter.keyword_only]
+    has_list = any(parameter.type == "List[Tensor]" for parameter in parameters)
     every_argument_counts = RuntimeSchemaInfo(1, keywords or None, needs_pytree=has_list)
     register_single_dim_strategy(op, every_argument_counts)(strategy)
-
-
-def forget_cached_decisions() -> None:
-    _clear_sharding_prop_cache()
+    _clear_sharding_prop_cache()  # DTensor may already have decided by the old rule

@@ -8,7 +8,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from torchparity.sharding.rules import torch_internals
 from torchparity.sharding.rules.rank import Rank
-from torchparity.sharding.rules.rule import LINEAR, SUM, Arguments, Key, Rule, passing
+from torchparity.sharding.rules.rule import LINEAR, SUM, Arguments, Rule, passing
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -31,7 +31,7 @@ def nll_loss_backward(arguments: Arguments) -> Iterator[Rule]:
         yield Rule(shards | gradient, (shards["self"],), unread=unread)
 
 
-def _over_samples(arguments: Arguments) -> Iterator[dict[Key, Placement]]:
+def _over_samples(arguments: Arguments) -> Iterator[dict[str, Placement]]:
     """The input has the target's dimensions, with the classes after the first."""
     scores, target = arguments["self"].shape, arguments["target"].shape
     if len(scores) > 1 and scores[1] and (scores[0], *scores[2:]) == tuple(target):
