@@ -63,12 +63,12 @@ def test_another_directory_and_the_remedy(project, monkeypatch):
     update("known.txt", results(finding(), target="src/kernels.py:run"))
     monkeypatch.chdir("other")
     gate = Gate(Path("../known.txt"))
-    gate.require_target("../src/kernels.py:run", ())
+    gate.validate("../src/kernels.py:run", ())
     with pytest.raises(TorchparityError, match=r"`target other/kernels\.py:run`"):
-        gate.require_target("kernels.py:run", ())
+        gate.validate("kernels.py:run", ())
     with gate.baseline.open("a") as file:
         file.write("target other/kernels.py:run\n")
-    gate.require_target("kernels.py:run", ())
+    gate.validate("kernels.py:run", ())
 
 
 def test_an_update_needs_the_imports_of_the_baseline(project):
@@ -83,7 +83,7 @@ def test_another_target_is_refused_before_the_run(project):
     update("known.txt", results(finding()))
     with pytest.raises(TorchparityError, match="is the baseline of mine, not of cpu"):
         torchparity.check("cpu", ops=FLIP, out="out", baseline="known.txt", update_baseline=True)
-    assert not Path("out").exists()
+    assert not Path("out/journal.jsonl").exists()
     with pytest.raises(TorchparityError, match="is the baseline of mine, not of cpu"):
         operator_tests("cpu", ops=FLIP, baseline="known.txt")
 

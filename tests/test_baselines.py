@@ -104,18 +104,18 @@ def test_files_as_people_save_them(path, judge, content):
 def test_a_bad_line_is_named_and_the_file_is_kept(path, line, cause):
     path.write_bytes(content := CLEAN.encode() + line)
     with pytest.raises(TorchparityError, match=f"known.txt, line 7: .*{cause}"):
-        Gate(path, update=True)
+        Gate(path, update=True).validate("mine", ())
     assert path.read_bytes() == content
 
 
 def test_a_baseline_that_cannot_be_used_is_refused_before_the_run(path):
     with pytest.raises(TorchparityError, match="Add --update-baseline"):
-        Gate(path)
+        Gate(path).validate("mine", ())
     with pytest.raises(TorchparityError, match="needs --baseline"):
-        Gate(update=True)
+        Gate(update=True).validate("mine", ())
     path.touch()
     with pytest.raises(TorchparityError, match="Cannot write"):
-        Gate(path / "inside.txt", update=True)
+        Gate(path / "inside.txt", update=True).validate("mine", ())
 
 
 def test_updates_keep_reasons_comments_and_line_ends(path, judge):

@@ -142,7 +142,7 @@ def test_a_local_cluster_when_ray_was_imported_or_started_first(monkeypatch):
         monkeypatch.setenv(name, value)
     import ray
 
-    addresses, executor = [], RayExecutor("local", Settings("cpu"), 1, "")
+    addresses, executor = [], RayExecutor("local", Settings("cpu"), 1)
     monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", True)  # as after an ordinary import
     monkeypatch.setattr("ray._private.services.node_ip_address_from_perspective", lambda *_: "the network's")
     monkeypatch.setattr(ray, "init", lambda *_, **__: addresses.append(ray.util.get_node_ip_address()))

@@ -15,9 +15,9 @@ from made_up import FLIP, ROLL, counts, finding, results
 import torchparity as api
 from torchparity.reports.folder import OutputFolder, read_results
 from torchparity.results import OperatorResult
-from torchparity.runs.configuration import MAY_DIFFER_BETWEEN_SHARDS, Shard, describe, difference
+from torchparity.runs.configuration import PER_SHARD, Shard, describe, difference
 from torchparity.runs.journal import Entry, Journal
-from torchparity.runs.run import folder_for_check
+from torchparity.runs.resuming import folder_for_check
 from torchparity.settings import Settings
 from torchparity.workers.loaded_code import loaded_code
 
@@ -193,7 +193,7 @@ def test_an_edit_shows_in_any_module_that_the_target_imports(tmp_path, monkeypat
             (tmp_path / name).write_text(CHECKOUT[name] + "edited = True\n")
             seen[name] = (
                 difference(before, after := loaded_code()),
-                difference(before, after, MAY_DIFFER_BETWEEN_SHARDS),
+                difference(before, after, PER_SHARD),
             )
             (tmp_path / name).write_text(CHECKOUT[name])
     assert seen.pop("my_backend/unused.py") == (None, None)

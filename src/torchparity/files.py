@@ -1,4 +1,4 @@
-"""Where torchparity keeps files, and how it writes, locks and parses them."""
+"""Where torchparity keeps files, and how it reads, writes, locks and parses them."""
 
 import fcntl
 import json
@@ -22,6 +22,25 @@ def cache_directory() -> Path:
     if chosen := os.environ.get("TORCHPARITY_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchparity"
+
+
+@contextmanager
+def explaining_os_errors(action: str, remedy: str = "") -> Iterator[None]:
+    """Turns an OSError into one message. `action` is such as "read known.txt"."""
+    try:
+        yield
+    except OSError as error:
+        raise TorchparityError(f"Cannot {action}: {error.strerror or error}. {remedy}".rstrip()) from None
+
+
+def read_text(path: Path) -> str:
+    """A file that people edit, without its byte-order mark. Line ends are left as they are."""
+    try:
+        with explaining_os_errors(f"read {path}"):
+            return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise TorchparityError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

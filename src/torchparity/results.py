@@ -1,6 +1,6 @@
 """What a run found. Plain data, without torch."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -185,10 +185,36 @@ class Results:
     strict: bool = False
     baseline: BaselineOutcome | None = None
 
+    def add(self, result: OperatorResult) -> list[Finding]:
+        """Take in one operator, and return its findings apart from those that a preflight gave already."""
+        seen = {finding.id for finding in self.findings} if result.op in self.ops else ()
+        new = [finding for finding in result.findings if finding.id not in seen]
+        self.ops[result.op] = result.counts
+        self.findings += new
+        self.reference_faults += result.reference_faults
+        if result.internal_error:
+            self.internal_errors[result.op] = result.internal_error
+        return new
+
+    def sort(self) -> None:
+        """Make the order independent of which operator finished first."""
+        self.ops = dict(sorted(self.ops.items()))
+        self.findings.sort(key=rank)
+        self.reference_faults.sort(key=lambda fault: (fault.op, fault.kind, fault.summary))
+
+    def findings_by_op(self) -> defaultdict[str, list[Finding]]:
+        by_op = defaultdict(list)
+        for finding in self.findings:
+            by_op[finding.op].append(finding)
+        return by_op
+
+    def is_failure(self, finding: Finding) -> bool:
+        """An error that no baseline knows fails the run, and so does such a warning if the run is strict."""
+        return not finding.known and (self.strict or finding.severity == "error")
+
     @property
     def failures(self) -> list[Finding]:
-        """The findings that fail the run: errors that no baseline knows, and such warnings too if it is strict."""
-        return [found for found in self.findings if not found.known and (self.strict or found.severity == "error")]
+        return list(filter(self.is_failure, self.findings))
 
     @property
     def failed(self) -> bool:

@@ -45,19 +45,6 @@ def _error_sizes(findings: list[Finding]) -> Counter[float]:
     return sizes
 
 
-def coverage_of(counts: Counts) -> Coverage | None:
-    """None for a run that an earlier release made."""
-    return (
-        Coverage(counts.cases, counts.unsupported, counts.valid_skipped, counts.checksum) if counts.checksum else None
-    )
-
-
-def supported_dtypes(counts: Counts) -> set[str]:
-    """Those in which so few cases are unsupported that even a quick run has one that isn't."""
-    tallies = counts.dtypes.items()
-    return {dtype for dtype, tally in tallies if dtype in DTYPES and tally["passed"] > 4 * tally["unsupported"]}
-
-
 @dataclass
 class Changes:
     support: Support | None
@@ -84,13 +71,26 @@ class Changes:
         return [finding for finding in self.findings if not matching.is_listed(finding, self.faults)]
 
     @property
+    def coverage(self) -> Coverage | None:
+        """None for a device's preflight, and for a run that an earlier release made."""
+        counts = self.counts
+        coverage = Coverage(counts.cases, counts.unsupported, counts.valid_skipped, counts.checksum)
+        return coverage if counts.checksum and not counts.preflight else None
+
+    @property
+    def supported_dtypes(self) -> set[str]:
+        """Those in which so few cases are unsupported that even a quick run has one that isn't."""
+        tallies, chosen = self.counts.dtypes.items(), self.scope.dtypes or DTYPES
+        return {dtype for dtype, tally in tallies if dtype in chosen and tally["passed"] > 4 * tally["unsupported"]}
+
+    @property
     def figures(self) -> tuple[object, ...]:
-        return coverage_of(self.counts), {found.id: extent_of([found]) for found in self.findings}
+        return self.coverage, {found.id: extent_of([found]) for found in self.findings}
 
     @property
     def before(self) -> Coverage | None:
         """What the baseline recorded, if this run's shares of failing and unsupported cases can be held to it."""
-        if self.support is None or not self.counts.checksum or self.counts.preflight:
+        if self.support is None or self.coverage is None:
             return None
         then = self.support.checked_with
         return self.support.coverage if self.scope.can_repeat(then) and self.scope.dtypes == then.dtypes else None
@@ -135,6 +135,11 @@ class Changes:
             if self.is_exact and (old := self._recorded(fault)) and not fault.not_run
         }
         return {fault: drop for fault, drop in drops.items() if drop > 0}
+
+    @property
+    def has_improved(self) -> bool:
+        supports_more = self.before and self.has_same_cases and self.counts.unsupported < self.before.unsupported
+        return bool(supports_more or self.shrunk.keys() & self.shown)
 
     def _uncovered(self, fault: Fault) -> int:
         """How many calls may have had this fault all along: a call shows only one kind, and a crash hides any."""
@@ -212,10 +217,8 @@ class Changes:
         if self.lost_dtypes:
             return f"it is no longer supported in {format_dtypes(self.lost_dtypes)}"
         if self.before is None:
-            refused = [fault for fault in self.faults if self._is_refused(fault)]
-            return (
-                f"the calls of its known {refused[0].kind} {refused[0].severity} are unsupported" if refused else None
-            )
+            refused = next(filter(self._is_refused, self.faults), None)
+            return f"the calls of its known {refused.kind} {refused.severity} are unsupported" if refused else None
         listed = set(map(folded, support.without))
         traits = [trait for trait in counts.unsupported_traits if folded(trait) not in listed]
         exactly = self.has_same_cases and not self.is_flaky

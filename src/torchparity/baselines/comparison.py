@@ -44,8 +44,7 @@ def _describe(fault: Fault | Finding) -> str:
 
 class Comparison:
     def __init__(self, baseline: Baseline, results: Results, scope: Scope) -> None:
-        self.baseline, self.scope = baseline, scope
-        self._results = results
+        self.scope, self._results = scope, results
         self._severities = ("error", "warning") if results.strict else ("error",)
         self._faults: dict[str, list[Fault]] = defaultdict(list)
         self._support: dict[str, Support] = {}
@@ -62,9 +61,7 @@ class Comparison:
 
     def _by_operator(self, results: Results, scope: Scope) -> dict[str, Changes]:
         """Without those on which torchparity itself failed."""
-        findings = defaultdict(list)
-        for finding in results.findings:
-            findings[finding.op].append(finding)
+        findings = results.findings_by_op()
         return {
             op: Changes(self._support.get(folded(op)), self._faults.get(folded(op), []), scope, counts, findings[op])
             for op, counts in results.ops.items()
@@ -95,11 +92,8 @@ class Comparison:
         # A fault may come and go without having done so when it was confirmed. So slight growth must repeat.
         slight: dict[Scope, set[str]] = defaultdict(set)
         for op in self.operators:
-            if (
-                (own := self.on_own_cases(op))
-                and self._is_worse(own)
-                and not self._is_worse(replace(own, is_flaky=True))
-            ):
+            own = self.on_own_cases(op)
+            if own and self._is_worse(own) and not self._is_worse(replace(own, is_flaky=True)):
                 slight[own.scope].add(op)
         for scope, ops in slight.items():
             for op, again in self._rerun(rerun, ops, scope).items():
@@ -109,8 +103,9 @@ class Comparison:
     def _rerun(self, rerun: Rerun, ops: set[str], scope: Scope) -> dict[str, Changes]:
         """Without a device's preflight, which comes along with any operator."""
         self._rechecked |= ops
-        checked = self._by_operator(rerun(sorted(ops), scope), scope)
-        return {op: changes for op, changes in checked.items() if op in ops}
+        again = rerun(sorted(ops), scope)
+        self._results.internal_errors |= again.internal_errors
+        return {op: changes for op, changes in self._by_operator(again, scope).items() if op in ops}
 
     def _scopes_in_doubt(self, op: str, changes: Changes, update: bool) -> Iterator[Scope]:
         for fault in self._absent(changes):
@@ -119,8 +114,9 @@ class Comparison:
         support, counts = changes.support, changes.counts
         if support is None or counts.preflight:
             return
-        if not (update or self._results.strict) and any(found.severity == "error" for found in changes.unlisted):
-            yield from filter(None, [self._scope_for_discoveries(op)])
+        has_new_error = any(found.severity == "error" for found in changes.unlisted)
+        if has_new_error and not (update or self._results.strict) and (control := self._scope_for_discoveries(op)):
+            yield control
         if support.coverage and self.scope.can_repeat(support.checked_with):
             fails = any(update or finding.severity in self._severities for finding in changes.findings)
             # Dtypes that the target never had are no cause for doubt.
@@ -225,7 +221,7 @@ class Comparison:
             worse += [f"it has a new {_describe(found)}" for found in unseen]
         if worse:
             outcome.worse[op] = "; ".join(worse) + where
-        elif not loss and (changes.shrunk.keys() & changes.shown or self._supports_more(changes)):
+        elif not loss and changes.has_improved:
             outcome.improved.append(op)
         shown = [fault for fault in changes.shown if fault.severity in self._severities]
         has_no_limit = any(fault.extent is None for fault in shown)
@@ -236,15 +232,9 @@ class Comparison:
             outcome.rechecked[op] = format_entry(run.support)
         return spread
 
-    @staticmethod
-    def _supports_more(changes: Changes) -> bool:
-        before = changes.before
-        return before is not None and changes.has_same_cases and changes.counts.unsupported < before.unsupported
-
-    def adopt(self, results: Results, shards: Iterable[Results]) -> None:
+    def adopt(self, ours: BaselineOutcome, shards: Iterable[Results]) -> None:
         """Take over what the shards concluded from reruns against the same entries. `merge` has no target to run."""
-        assert results.baseline is not None
-        ours = results.baseline
+        results = self._results
         marks: dict[str, Finding] = {}
         for shard in shards:
             if (theirs := shard.baseline) is None or theirs.updated:

@@ -9,12 +9,11 @@ from typing import Any
 from torchparity.baselines.comparison import Comparison, Rerun
 from torchparity.baselines.entries import Baseline, Fault, Scope
 from torchparity.baselines.syntax import HEADING, format_baseline, format_entry, parse_baseline
-from torchparity.baselines.target_names import import_names, require_own_target, target_name
 from torchparity.baselines.updating import updated
 from torchparity.errors import TorchparityError
-from torchparity.files import write_atomically
+from torchparity.files import explaining_os_errors, read_text, write_atomically
 from torchparity.results import BaselineOutcome, Results
-from torchparity.text_files import read_edited_text
+from torchparity.targets.identity import is_one_target, portable_name
 
 
 @dataclass(frozen=True)
@@ -23,29 +22,36 @@ class Gate:
     update: bool = False
     strict: bool = False
 
-    def __post_init__(self) -> None:
-        """Fails now, and not after the run, if the baseline can't be used."""
-        if self.update and self.baseline is None:
-            raise TorchparityError("--update-baseline needs --baseline FILE, to say which file to write.")
-        if self.baseline is not None:
-            self._read(self.baseline)
-        if self.baseline is not None and self.update:
-            folder = next(parent for parent in self.baseline.resolve().parents if parent.exists())
-            if not (folder.is_dir() and os.access(folder, os.W_OK)):
-                raise TorchparityError(f"Cannot write {self.baseline}: {folder} is not a folder that can be written.")
+    def validate(self, target: str, imports: Iterable[str]) -> None:
+        """Raises TorchparityError if the baseline can't be used, or is another target's. Call it before the run."""
+        if self.baseline is None:
+            if self.update:
+                raise TorchparityError("--update-baseline needs --baseline FILE, to say which file to write.")
+            return
+        path, baseline = self.baseline, self._read(self.baseline)
+        name = portable_name(target, path.resolve().parent)
+        if baseline.targets and not any(is_one_target(own, name, path.resolve().parent) for own in baseline.targets):
+            raise TorchparityError(
+                f"{path} is the baseline of {' or '.join(baseline.targets)}, not of {name}, so it was left as it is. "
+                f"Give {name} a file of its own. If the two are one target, add the line `target {name}` to {path}."
+            )
+        if not self.update:
+            return
+        # Without them, the faults of the imported kernels would look fixed.
+        if missing := sorted(set(baseline.imports) - set(_module_names(imports))):
+            raise TorchparityError(
+                f"{path} was made with --import {missing[0]}, so it was left as it is. "
+                f"Add that option, or delete the line `import {missing[0]}` if the target no longer needs it."
+            )
+        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise TorchparityError(f"Cannot write {path}: {folder} is not a folder that can be written.")
 
     def _read(self, path: Path) -> Baseline:
-        if path.exists():
-            baseline = parse_baseline(read_edited_text(path), str(path))
-            return baseline if baseline.entries or baseline.heading else replace(baseline, heading=HEADING)
-        if not self.update:
+        if not (path.exists() or self.update):
             raise TorchparityError(f"There is no baseline {path}. Add --update-baseline to write it.")
-        return Baseline(heading=HEADING)
-
-    def require_target(self, target: str, imports: Iterable[str]) -> None:
-        """Raises TorchparityError if the baseline is another target's. Call it before the run."""
-        if self.baseline is not None:
-            require_own_target(self._read(self.baseline), self.baseline, target, imports, self.update)
+        baseline = parse_baseline(read_text(path), str(path)) if path.exists() else Baseline()
+        return baseline if baseline.entries or baseline.heading else replace(baseline, heading=HEADING)
 
     def mark(self, results: Results) -> None:
         """Only tell known findings from new ones, as for a run that was cut short."""
@@ -67,22 +73,16 @@ class Gate:
         `configuration` has the run's settings by name. `merge` has no `rerun`, and gives the shards' own results.
         """
         results.strict = self.strict
+        self.validate(results.target, configuration["imports"])
         if self.baseline is None:
             return
-        self.require_target(results.target, configuration["imports"])
-        scope = Scope(
-            results.effort,
-            results.seed,
-            tuple(configuration["dtypes"]),
-            configuration["large"],
-            configuration["world_size"],
-            bool(configuration.get("calls")),
-        )
+        dtypes, large, world_size = (configuration[name] for name in ("dtypes", "large", "world_size"))
+        scope = Scope(results.effort, results.seed, tuple(dtypes), large, world_size, bool(configuration.get("calls")))
         comparison = Comparison(self._read(self.baseline), results, scope)
         if rerun and results.complete:
             comparison.settle_doubts(rerun, self.update)
         results.baseline, results.findings = comparison.conclude(str(self.baseline))
-        comparison.adopt(results, shards)
+        comparison.adopt(results.baseline, shards)
         if self.update and results.complete and (results.checked_anything or results.baseline.lost):
             after = self._update(self.baseline, comparison, results, configuration["imports"], rerun is not None)
             results.findings = list(map(Comparison(after, results, scope).marked, results.findings))
@@ -92,8 +92,8 @@ class Gate:
     ) -> Baseline:
         outcome = results.baseline
         assert outcome is not None
-        self.require_target(results.target, imports)  # again, as another run may have written the file since
-        before, name = self._read(path), target_name(results.target, path)
+        self.validate(results.target, imports)  # again, as another run may have written the file since
+        before, name = self._read(path), portable_name(results.target, path.resolve().parent)
         is_named = bool(before.targets)
         if not is_named:
             # Only the faults that show can tell that this is its target, and a similar target shares some of them.
@@ -108,21 +108,20 @@ class Gate:
             is_named = bool(shown) or not any(isinstance(entry, Fault) for entry in before.entries)
         after = updated(before, comparison, can_rerun, may_remove=bool(before.targets))
         if is_named and not before.targets:
-            after = replace(after, targets=(name,), imports=import_names(imports))
-        self._write(path, after)
+            after = replace(after, targets=(name,), imports=_module_names(imports))
+        with explaining_os_errors(f"write {path}", "It is as it was."):
+            path.resolve().parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path.resolve(), format_baseline(after))
         listed = {_without_figures(old) for old in before.entries if isinstance(old, Fault)}
         faults = [new for new in after.entries if isinstance(new, Fault)]
         outcome.added = [format_entry(new) for new in faults if _without_figures(new) not in listed]
         outcome.updated = True
         return after
 
-    @staticmethod
-    def _write(path: Path, baseline: Baseline) -> None:
-        try:
-            path.resolve().parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path.resolve(), format_baseline(baseline))
-        except OSError as error:
-            raise TorchparityError(f"Cannot write {path}: {error.strerror}. It is as it was.") from None
+
+def _module_names(imports: Iterable[str]) -> tuple[str, ...]:
+    """A file goes by its module's name."""
+    return tuple(sorted({Path(name).name.removesuffix(".py") for name in imports}))
 
 
 def _without_figures(fault: Fault) -> Fault:

@@ -139,7 +139,8 @@ def parse_baseline(text: str, source: str) -> Baseline:
         try:
             if header := _HEADER.fullmatch(content.strip()):
                 headers[header[1].lower()].append(unquote(header[2]))
-                _check_formats(headers["format"])
+                if newer := set(headers["format"]) - {str(known) for known in range(1, FORMAT + 1)}:
+                    raise TorchparityError(f"It has format {newer.pop()!r:.20}. This torchparity reads up to {FORMAT}.")
             elif content:
                 entry = _parse_entry(" ".join(content.split()))
                 entries.append(replace(entry, reason=reason.strip(), comments=tuple(comments)))
@@ -154,11 +155,6 @@ def parse_baseline(text: str, source: str) -> Baseline:
     targets, imports = (tuple(dict.fromkeys(headers[name])) for name in ("target", "import"))
     newline = "\r\n" if "\r\n" in text else "\n"
     return Baseline(tuple(entries), targets, imports, tuple(heading), tuple(comments), newline)
-
-
-def _check_formats(formats: list[str]) -> None:
-    for number in set(formats) - {str(known) for known in range(1, FORMAT + 1)}:
-        raise TorchparityError(f"This baseline has format {number[:20]!r}, and this torchparity reads up to {FORMAT}.")
 
 
 def _parse_entry(content: str) -> Entry:
@@ -215,13 +211,16 @@ def _parse_traits(items: list[str]) -> tuple[str, ...]:
     return tuple(sorted(map(unquote, items)))
 
 
+def parse_dtype(name: str) -> str:
+    """The dtype that a user means, such as "float16" for "torch.Half"."""
+    name = name.strip().lower().removeprefix("torch.")
+    if ALIASES.get(name, name) not in DTYPES:
+        raise unknown("dtype", name, DTYPES)
+    return ALIASES.get(name, name)
+
+
 def _parse_dtypes(names: list[str]) -> tuple[str, ...]:
-    chosen: set[str] = set()
-    for name in (name.lower().removeprefix("torch.") for name in names):
-        if ALIASES.get(name, name) not in (*DTYPES, *_DTYPE_GROUPS):
-            raise unknown("dtype", name, [*DTYPES, *_DTYPE_GROUPS])
-        chosen.update(_DTYPE_GROUPS.get(name, [ALIASES.get(name, name)]))
-    return in_order(chosen)
+    return in_order({dtype for name in names for dtype in _DTYPE_GROUPS.get(name.lower()) or [parse_dtype(name)]})
 
 
 def _parse_scope(items: list[str]) -> Scope:

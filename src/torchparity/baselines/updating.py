@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from torchparity.baselines import matching
-from torchparity.baselines.changes import Changes, coverage_of, extent_of, supported_dtypes
+from torchparity.baselines.changes import Changes, extent_of
 from torchparity.baselines.comparison import Comparison
 from torchparity.baselines.entries import Baseline, Entry, Fault, Scope, Support, folded, in_order
 from torchparity.calls.dtypes import DTYPES
@@ -70,7 +70,7 @@ def _with_unlisted(faults: list[Fault], run: Changes, may_remove: bool) -> list[
 
 def _new_entry(finding: Finding, run: Changes, replaced: list[Fault]) -> Fault:
     """It inherits what people wrote about the entries that it replaces."""
-    extent = extent_of([finding]) if run.counts.checksum and not run.counts.preflight else None
+    extent = extent_of([finding]) if run.coverage else None
     entry = Fault(finding.op, finding.kind, finding.severity, finding.traits, finding.dtypes, run.scope, extent)
     reason = "; ".join(dict.fromkeys(old.reason for old in replaced if old.reason))
     return replace(entry, reason=reason, comments=tuple(line for old in replaced for line in old.comments))
@@ -85,8 +85,8 @@ def _measured(faults: list[Fault], run: Changes) -> list[Fault]:
         findings = now.shown.get(fault)
         if findings and (fault in worse or not (is_unsteady and fault.extent and fault.found_with == run.scope)):
             gained = set().union(*(matching.unlisted_dtypes(found, faults) for found in findings))
-            fault = replace(fault, dtypes=fault.dtypes and in_order({*fault.dtypes, *gained}), not_run=False)
-            if run.counts.checksum and not run.counts.preflight:
+            fault = replace(fault, dtypes=in_order({*fault.dtypes, *gained}) if fault.dtypes else (), not_run=False)
+            if run.coverage:
                 fault = replace(fault, found_with=run.scope, extent=extent_of(findings))
         measured.append(fault)
     return measured
@@ -96,15 +96,13 @@ def _support(old: Support, run: Changes, measured: Changes | None) -> Support | 
     latest = measured or run
     if not latest.counts.checked:
         if not latest.loss():
-            return run.support and old
+            return old if run.support else None
         left = set(old.dtypes) - set(latest.scope.dtypes or DTYPES)
         return replace(old, dtypes=in_order(left), without=(), coverage=None) if left else None
     dtypes = set(old.dtypes) - latest.lost_dtypes - (run.lost_dtypes - set(latest.counts.dtypes))
     # Other cases add only the dtypes that the operator's own lack, so that another seed leaves the line as it is.
-    dtypes |= supported_dtypes(latest.counts) & set(latest.scope.dtypes or DTYPES) if measured else set()
-    dtypes |= supported_dtypes(run.counts) & set(run.scope.dtypes or DTYPES) - set(old.checked_with.dtypes or DTYPES)
-    new = replace(old, dtypes=in_order(dtypes))
+    dtypes |= run.supported_dtypes.difference(old.checked_with.dtypes or DTYPES)
     if measured is None:
-        return new
-    without = tuple(sorted(measured.counts.unsupported_traits))
-    return replace(new, checked_with=measured.scope, without=without, coverage=coverage_of(measured.counts))
+        return replace(old, dtypes=in_order(dtypes))
+    new = replace(old, dtypes=in_order(dtypes | measured.supported_dtypes), checked_with=measured.scope)
+    return replace(new, without=tuple(sorted(measured.counts.unsupported_traits)), coverage=measured.coverage)

@@ -9,7 +9,7 @@ import click
 
 from torchparity.cli._output import WithOutputFolder
 from torchparity.errors import TorchparityError, unknown
-from torchparity.text_files import read_edited_text
+from torchparity.files import read_text
 
 # These hold for one run only. As a default, `update-baseline` would keep every run green.
 _NEVER_DEFAULTS = ("update-baseline", "resume", "shard", "no-defaults")
@@ -56,7 +56,7 @@ def _find() -> tuple[Path, dict[str, Any]] | None:
 
 def _read_table(path: Path) -> dict[str, Any] | None:
     try:
-        tools = tomllib.loads(read_edited_text(path)).get("tool")
+        tools = tomllib.loads(read_text(path)).get("tool")
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise TorchparityError(f"{path} is not valid TOML: {cause}. Mend it, or give --no-defaults.") from None

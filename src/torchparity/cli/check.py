@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,7 +12,8 @@ from torchparity.cli._output import exit_with_verdict
 from torchparity.cli._progress import ProgressDisplay
 from torchparity.reports.terminal import print_summary
 from torchparity.runs.api import require_something_checked
-from torchparity.runs.run import Interrupted, folder_for_check, make_settings, run_check
+from torchparity.runs.resuming import folder_for_check
+from torchparity.runs.run import Interrupted, make_settings, run_check
 
 
 @click.command("check", cls=WithProjectDefaults)
@@ -35,25 +37,17 @@ from torchparity.runs.run import Interrupted, folder_for_check, make_settings, r
 @click.option("--shard", metavar="I/N", help="Run only part I of N, counted from 1. `merge` joins the parts.")
 @click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster; `local` starts one.")
 def command(
-    target: str,
     patterns: tuple[str, ...],
-    dtypes: tuple[str, ...],
-    effort: str,
-    seed: int,
     jobs: int | None,
-    timeout: float,
-    imports: tuple[str, ...],
     out: Path,
     baseline: Path | None,
     update_baseline: bool,
     strict: bool,
     exit_zero: bool,
-    large: bool,
-    world_size: int | None,
-    calls: str | None,
     resume: bool,
     shard: str | None,
     ray: str | None,
+    **options: Any,
 ) -> None:
     """Run operators on TARGET under awkward inputs, and compare with CPU eager.
 
@@ -64,17 +58,16 @@ def command(
     """
     progress = ProgressDisplay()
     with folder_for_check(out, resume, progress.note) as folder:
-        settings = make_settings(target, dtypes, effort, seed, timeout, imports, large, world_size, calls)
-        gate = Gate(baseline, update_baseline, strict)
+        settings, gate = make_settings(**options), Gate(baseline, update_baseline, strict)
         try:
             with closing(progress):
-                results = run_check(settings, patterns, jobs, folder, progress, shard=shard, ray=ray, gate=gate)
+                results = run_check(settings, list(patterns), jobs, folder, progress, shard=shard, ray=ray, gate=gate)
         except Interrupted as interruption:
             print_summary(interruption.results, out)
             raise
     require_something_checked(results)
     print_summary(results, out)
-    if calls is not None:
+    if settings.calls is not None:
         own = sum(bool(finding.as_recorded) for finding in results.errors)
         click.echo(f"Errors in the recorded calls themselves: {own}. In their variations: {len(results.errors) - own}.")
     exit_with_verdict(results, exit_zero)

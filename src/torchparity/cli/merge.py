@@ -1,7 +1,5 @@
 """`torchparity merge`."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +9,9 @@ from torchparity.baselines.gate import Gate
 from torchparity.cli._defaults import WithProjectDefaults
 from torchparity.cli._output import exit_with_verdict
 from torchparity.errors import TorchparityError
-from torchparity.reports.folder import PREVIOUS_RUN, OutputFolder, read_results
+from torchparity.reports.folder import OutputFolder
 from torchparity.reports.terminal import print_summary
-from torchparity.results import Results
 from torchparity.runs.api import require_something_checked
-from torchparity.runs.journal import Journal
 from torchparity.runs.merging import merge
 
 
@@ -34,21 +30,9 @@ def command(
     Exits as `check` would have, and with 2 if a part of the run is missing.
     """
     with OutputFolder(out) as folder:
-        # If `out` is one of the shards, entering it has moved that shard's results.
-        places = [out / PREVIOUS_RUN if shard.resolve() == out.resolve() else shard for shard in folders]
-        collector = merge(folders, folder, partial(click.echo, err=True))
-        gate = Gate(baseline, update_baseline, strict)
-        gate.apply(collector.results, Journal(out).configuration() or {}, shards=_results_in(places))
-        collector.write()
-    results = collector.results
+        results = merge(folders, folder, Gate(baseline, update_baseline, strict), partial(click.echo, err=True))
     print_summary(results, out)
     if not results.complete:
         raise TorchparityError(f"A shard is missing or unfinished. `check --resume --out {out}` runs what is left.")
     require_something_checked(results)
     exit_with_verdict(results, exit_zero)
-
-
-def _results_in(folders: Iterable[Path]) -> Iterator[Results]:
-    for folder in folders:
-        with suppress(TorchparityError):  # then its operators are judged without its reruns
-            yield read_results(folder)

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from torchparity.errors import TorchparityError
-from torchparity.files import write_atomically
+from torchparity.files import explaining_os_errors, write_atomically
 from torchparity.reports.folder import is_users_file, read_results
 from torchparity.reports.html import render_html
 from torchparity.reports.wording import caveat, extent, headline, printable
@@ -30,11 +30,9 @@ def command(folders: tuple[Path, ...], out: Path | None) -> None:
         page /= "report.html"
     if is_users_file(page):
         raise TorchparityError(f"{page} was not written by torchparity. Move it, or choose another --out.")
-    try:
+    with explaining_os_errors(f"write {page}", "Choose another --out."):
         page.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(page, render_html(runs))
-    except OSError as error:
-        raise TorchparityError(f"Cannot write {page}: {error.strerror}. Choose another --out.") from None
     width = max(map(len, runs))
     for label, results in runs.items():
         line = f"{label:{width}}  {headline(results)} in {extent(results)}. {caveat(results) or ''}"

@@ -26,10 +26,8 @@ def decode(annotation: Any, value: Any, where: str = "") -> Any:
     if origin in (list, tuple):
         return origin(decode(items[0], item, f"{where}[{n}]") for n, item in enumerate(decode(list, value, where)))
     if origin in (dict, Counter):
-        inner = items[1] if origin is dict else int
-        return origin(
-            {key: decode(inner, item, f"{where}[{key!r}]") for key, item in decode(dict, value, where).items()}
-        )
+        inner, table = items[1] if origin is dict else int, decode(dict, value, where)
+        return origin({key: decode(inner, item, f"{where}[{key!r}]") for key, item in table.items()})
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         return _decode_fields(annotation, decode(dict, value, where), where and f"{where}.")
     if annotation is float and type(value) is int:

@@ -1,8 +1,8 @@
 """The output folder: `results.json`, the reports and the scripts. Nothing of the user's in it is touched."""
 
-import itertools
 import json
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from torchparity.errors import TorchparityError
-from torchparity.files import lock, parse_json, write_atomically
+from torchparity.files import explaining_os_errors, lock, parse_json, write_atomically
 from torchparity.reports.decoding import checked_finding, decode, script_path
 from torchparity.reports.html import render_html
 from torchparity.reports.junit import render_junit
@@ -42,34 +42,25 @@ def attachment_paths(finding: Finding) -> dict[str, str]:
 
 
 def to_document(results: Results) -> dict[str, Any]:
-    return {
-        "format": FORMAT,
-        "target": results.target,
-        "torch": results.torch,
-        "seed": results.seed,
-        "effort": results.effort,
+    records = {
         "seconds": round(results.seconds, 1),
-        "complete": results.complete,
         "ops": {op: vars(counts) for op, counts in results.ops.items()},
-        "findings": [_finding_document(finding) for finding in results.findings],
-        "reference_faults": [asdict(fault) for fault in results.reference_faults],
-        "internal_errors": results.internal_errors,
-        "set_apart": results.set_apart,
-        "strict": results.strict,
+        "findings": list(map(_finding_document, results.findings)),
+        "reference_faults": list(map(asdict, results.reference_faults)),
         "baseline": asdict(results.baseline) if results.baseline else None,
     }
+    return {"format": FORMAT} | vars(results) | records
 
 
 def read_results(folder: Path) -> Results:
     """What a run wrote to `folder`, scripts and attachments included."""
     path = folder if folder.is_file() else folder / RESULTS
-    try:
-        return _from_document(parse_json(path.read_bytes()), path)
-    except (FileNotFoundError, NotADirectoryError):
+    if not os.path.exists(path):
         lack = "has no results.json" if folder.is_dir() else "does not exist"
-        raise TorchparityError(f"{folder} {lack}. Give a folder that `torchparity check --out` wrote.") from None
-    except OSError as error:
-        raise TorchparityError(f"Cannot read {path}: {error.strerror}.") from None
+        raise TorchparityError(f"{folder} {lack}. Give a folder that `torchparity check --out` wrote.")
+    try:
+        with explaining_os_errors(f"read {path}"):
+            return _from_document(parse_json(path.read_bytes()), path)
     except ValueError as error:
         raise TorchparityError(f"{path} is damaged: {error}.") from None
 
@@ -78,9 +69,7 @@ def _from_document(document: Any, path: Path) -> Results:
     if not isinstance(document, dict) or type(document.get("format")) is not int:
         raise TorchparityError(f"{path} was not written by torchparity.")
     if document["format"] != FORMAT:
-        raise TorchparityError(
-            f"{path} has format {document['format']}, and this torchparity reads format {FORMAT}. Upgrade it."
-        )
+        raise TorchparityError(f"{path} has format {document['format']}. This torchparity reads {FORMAT}: upgrade it.")
     if "rules" in document and "ops" not in document:
         raise TorchparityError(f"{path} holds sharding rules, and not the results of a check.")
     entries = decode(list[dict[str, Any]], document.get("findings"), "findings")
@@ -94,12 +83,8 @@ def _from_document(document: Any, path: Path) -> Results:
 
 
 def _read_script(results_path: Path, name: str) -> str:
-    try:
+    with explaining_os_errors(f"read {name}, which {results_path} names", "Copy the whole folder."):
         return (results_path.parent / script_path(name)).read_bytes().decode(errors="replace")
-    except OSError as error:
-        raise TorchparityError(
-            f"Cannot read {name}, which {results_path} names: {error.strerror}. Copy the whole folder."
-        ) from None
 
 
 def is_users_file(path: Path) -> bool:
@@ -186,14 +171,6 @@ class OutputFolder:
         """For a run that ends with no results of its own."""
         if self._has_moved_results and not (self.path / RESULTS).exists():
             _log.warning("The last run's results are now in %s.", self.path / PREVIOUS_RUN)
-
-    def unfinished_runs(self) -> list[Path]:
-        return sorted(journal.parent for journal in self.path.glob(f"unfinished-run-*/{JOURNAL}"))
-
-    def unfinished_run_path(self) -> Path:
-        """An unused name for the folder of an unfinished run."""
-        paths = (self.path / f"unfinished-run-{number}" for number in itertools.count(1))
-        return next(path for path in paths if not path.exists())
 
     def move(self, name: str, folder: Path) -> None:
         with self._writing():

@@ -1,6 +1,6 @@
 """The summary that ends a run. It fits a screen; `results.json` has the rest."""
 
-import itertools
+import textwrap
 from collections import Counter
 from pathlib import Path
 
@@ -9,13 +9,13 @@ from rich.text import Text
 
 from torchparity.calls.dtypes import DTYPES
 from torchparity.reasons import Reason
-from torchparity.reports.baseline import baseline_lines
 from torchparity.reports.wording import caveat, count, extent, headline, not_checked, one_line
-from torchparity.results import Finding, Results
+from torchparity.results import BaselineOutcome, Finding, Results
 
 _MOST_IN_FULL = 5
 _MOST_IN_BRIEF = 6
 _MOST_REASONS = 4
+_MOST_CHANGES = 5
 _INDENT = " " * 9
 _LABEL_WIDTH = 13
 _STYLES = {"error": "bold red", "warning": "yellow"}
@@ -41,10 +41,14 @@ def _varied_first(folds: list[list[Finding]]) -> list[list[Finding]]:
     return [folds[position] for _, _, position in sorted(order)]
 
 
+def _some_operators(ops: list[str]) -> str:
+    return ops[0] if len(ops) == 1 else f"{ops[0]} and {count(len(ops) - 1, 'more operator')}"
+
+
 class _Summary:
     def __init__(self, results: Results, folder: Path, console: Console) -> None:
         self._results, self._folder, self._console = results, folder, console
-        self._width = console.width if console.is_terminal else 160
+        self._width = console.width if console.is_terminal else max(console.width, 160)
 
     def _line(self, *parts: str | tuple[str, str], whole: bool = False) -> None:
         text = Text.assemble(*(one_line(p) if isinstance(p, str) else (one_line(p[0]), p[1]) for p in parts))
@@ -89,7 +93,7 @@ class _Summary:
         brief = folds[_MOST_IN_FULL : _MOST_IN_FULL + _MOST_IN_BRIEF]
         for entry in brief:
             self._heading(entry, f": {entry[0].trigger}")
-        if rest := list(itertools.chain(*folds[_MOST_IN_FULL + len(brief) :])):
+        if rest := [found for entry in folds[_MOST_IN_FULL + len(brief) :] for found in entry]:
             kinds = ", ".join(f"{number} {kind}" for kind, number in Counter(f.kind for f in rest).most_common())
             self._line(f"and {len(rest):,} more: {kinds}")
         if folds:
@@ -116,10 +120,38 @@ class _Summary:
             lines[_MOST_REASONS - 1 :] = [f"and {len(lines) - _MOST_REASONS + 1:,} more operators: see their `dtypes`"]
         self._labelled("Unsupported", lines)
 
+    def _changes(self, label: str, items: list[str], style: str) -> None:
+        """Wrapped and not cut short, since the end of each holds its figures."""
+        wrapper = textwrap.TextWrapper(max(self._width - _LABEL_WIDTH, 40), subsequent_indent="  ")
+        lines = [line for item in items[:_MOST_CHANGES] for line in wrapper.wrap(item)]
+        if len(items) > _MOST_CHANGES:
+            lines.append(f"and {len(items) - _MOST_CHANGES:,} more")
+        self._labelled(label, lines, style)
+
+    def baseline(self, outcome: BaselineOutcome) -> None:
+        results, alarm = self._results, "bold" if outcome.updated else "bold red"
+        self._changes("Worse", [f"{op}: {how}" for op, how in outcome.worse.items()], alarm)
+        self._changes("Unsupported", [f"{op}: {how}" for op, how in outcome.lost.items()], alarm)
+        if discoveries := [f"{new.op} {new.kind}: {new.trigger}" for new in results.findings if new.discovered]:
+            self._changes("Discovered", discoveries, "yellow")
+            self._labelled("", ["Only other cases than the baseline's reach this, so it fails only with --strict."])
+        self._changes("Fixed", outcome.fixed, "bold green")
+        if outcome.improved:
+            self._labelled("Improved", [_some_operators(outcome.improved)], "bold green")
+        if outcome.unseen:
+            self._labelled("Not seen", [f"{count(len(outcome.unseen), 'known fault')}, such as {outcome.unseen[0]}"])
+        if outcome.updated:
+            edits = f"{len(outcome.added):,} added, {len(outcome.fixed):,} removed"
+            self._labelled("Baseline", [f"wrote {outcome.path}: {edits}"])
+            return
+        if loose := outcome.loosely_compared:
+            cause = "the baseline has no figures for these very cases"
+            self._changes("Not exact", [f"{_some_operators(loose)}: {cause}"], "yellow")
+        if results.failed or discoveries or outcome.fixed or outcome.improved or loose:
+            self._labelled("Baseline", [f"--update-baseline records this in {outcome.path}"])
+
     def totals(self) -> None:
         results = self._results
-        for label, style, text in baseline_lines(results):
-            self._labelled(label, [text], style)
         self._line(
             (headline(results), "bold red" if results.failed else "bold" if caveat(results) else "bold green"),
             f" in {extent(results)} on {results.target}",
@@ -135,4 +167,6 @@ def print_summary(results: Results, folder: Path) -> None:
     summary.findings()
     summary.no_lowering()
     summary.not_checked()
+    if results.baseline:
+        summary.baseline(results.baseline)
     summary.totals()

@@ -1,4 +1,4 @@
-"""Words that the terminal and the HTML, JUnit and Markdown reports share."""
+"""Words that the terminal, the reports and failed tests share."""
 
 from collections import Counter
 
@@ -6,6 +6,7 @@ from torchparity.results import Counts, Finding, Results
 
 # Near the top of each report. A file without it is the user's, and is never replaced.
 MARK = "<!-- Written by torchparity, which replaces this file. -->"
+_MOST_SCRIPTS = 3
 
 
 def count(number: int, noun: str) -> str:
@@ -36,11 +37,10 @@ def headline(results: Results) -> str:
     if outcome := results.baseline:
         discovered = sum(finding.discovered for finding in results.findings)
         parts.append(f"{len(results.findings) - len(fresh) - discovered:,} known")
-        parts += [f"{discovered:,} discovered"] * bool(discovered)
-        parts += [f"{len(outcome.fixed):,} fixed"] * bool(outcome.fixed)
-        for ops, how in ((outcome.worse, "worse"), (outcome.lost, "with lost support")):
-            if ops:
-                parts.append(f"{count(len(ops), 'operator')} {how}")
+        findings = {"discovered": discovered, "fixed": len(outcome.fixed)}
+        operators = {"worse": len(outcome.worse), "with lost support": len(outcome.lost)}
+        parts += [f"{number:,} {how}" for how, number in findings.items() if number]
+        parts += [f"{count(number, 'operator')} {how}" for how, number in operators.items() if number]
     return ", ".join(parts)
 
 
@@ -85,11 +85,16 @@ def describe_our_bug(results: Results) -> str:
     return printable(f"torchparity itself failed on {op}, so its check is not complete. Please report this.\n{trace}")
 
 
-def excuse(finding: Finding) -> str:
-    """Why a known finding doesn't fail the run."""
-    if finding.discovered:
-        return f"discovered {finding.kind}: only other cases than the baseline's reach it"
-    return f"known {finding.kind}: {finding.reason or finding.trigger}"
+def excuses(findings: list[Finding], strict: bool) -> str:
+    """Why those of these known findings that would fail the run don't."""
+    reasons = [
+        f"discovered {found.kind}: only other cases than the baseline's reach it"
+        if found.discovered
+        else f"known {found.kind}: {found.reason or found.trigger}"
+        for found in findings
+        if strict or found.severity == "error"
+    ]
+    return printable("; ".join(dict.fromkeys(reasons)))
 
 
 def describe_finding(finding: Finding) -> str:
@@ -103,3 +108,13 @@ def describe_finding(finding: Finding) -> str:
         *(f"stderr  {line}" for line in finding.stderr.splitlines()[-3:]),
     ]
     return printable("\n    ".join(lines))
+
+
+def describe_failure(results: Results) -> str:
+    """For a failed test. It writes no folder, so the first few scripts are given in full."""
+    regressions = results.baseline.regressions if results.baseline else {}
+    failures = results.failures
+    parts = [f"{op}: {how}" for op, how in regressions.items()] + list(map(describe_finding, failures))
+    for number, finding in enumerate(failures[:_MOST_SCRIPTS], 1):
+        parts.append(f"# The script of finding {number} of {len(failures)}\n{printable(finding.script).rstrip()}")
+    return "\n\n".join(parts)

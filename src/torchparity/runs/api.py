@@ -10,7 +10,8 @@ from torchparity.baselines.gate import Gate
 from torchparity.errors import TorchparityError
 from torchparity.reports.wording import describe_our_bug
 from torchparity.results import Results
-from torchparity.runs.run import Listener, folder_for_check, make_settings, run_check
+from torchparity.runs.resuming import folder_for_check
+from torchparity.runs.run import Listener, as_list, make_settings, run_check
 
 
 def check(
@@ -40,17 +41,11 @@ def check(
     Files are written only if `out` is given. Raises TorchparityError if the run could not start or checked nothing,
     or if torchparity itself failed on an operator.
     """
-    with folder_for_check(
-        None if out is None else Path(out), resume, logging.getLogger("torchparity").warning
-    ) as folder:
-        if not isinstance(target, str):
-            raise TorchparityError(
-                "Give the target by name, such as 'mps' or 'kernels.py:run': it runs in other processes."
-            )
-        dtypes, imports = _listed(dtypes), _listed(imports)
+    announce = logging.getLogger("torchparity").warning
+    with folder_for_check(None if out is None else Path(out), resume, announce) as folder:
         settings = make_settings(target, dtypes, effort, seed, timeout, imports, large, world_size, calls)
         gate = Gate(None if baseline is None else Path(baseline), update_baseline, strict)
-        results = run_check(settings, _listed(ops), jobs, folder, Listener(), shard=shard, ray=ray, gate=gate)
+        results = run_check(settings, as_list(ops), jobs, folder, Listener(), shard=shard, ray=ray, gate=gate)
     if results.internal_errors:
         raise TorchparityError(describe_our_bug(results))
     require_something_checked(results)
@@ -63,7 +58,3 @@ def require_something_checked(results: Results) -> None:
         reasons = {reason for counts in results.ops.values() for reason in counts.not_checked}
         because = "; ".join(sorted(reasons)[:3]) or "the CPU refused every call, perhaps for its dtype"
         raise TorchparityError(f"Nothing was checked on {results.target}: {because}.")
-
-
-def _listed(names: str | Iterable[object]) -> list[str]:
-    return [names] if isinstance(names, str) else [str(name) for name in names]

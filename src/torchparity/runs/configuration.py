@@ -15,8 +15,10 @@ from torchparity.settings import Settings
 from torchparity.targets.names import installed_targets
 from torchparity.workers.loaded_code import LIBRARIES, SOURCES, LoadedCode
 
-# Each machine builds and installs its own libraries.
-MAY_DIFFER_BETWEEN_SHARDS = ("shard", LIBRARIES)
+# The settings by name, and all else that decides a run's results, as JSON values.
+Configuration = dict[str, Any]
+# What may differ between the shards of a run. Each machine builds and installs its own libraries.
+PER_SHARD = ("shard", LIBRARIES)
 _OWN_FILES = "files of torchparity"
 _DIGESTS = ("operators", "contents of the files", _OWN_FILES)
 
@@ -39,6 +41,12 @@ class Shard(NamedTuple):
     def has(self, task: int) -> bool:
         return task % self.parts == self.number - 1
 
+    def share_of(self, tasks: list[list[str]]) -> dict[int, list[str]]:
+        """This shard's tasks, by their numbers in the whole run."""
+        if self.number > len(tasks):
+            raise TorchparityError(f"Shard {self.number} is empty: this run splits into at most {len(tasks)} shards.")
+        return {number: ops for number, ops in enumerate(tasks) if self.has(number)}
+
 
 def _digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
@@ -52,12 +60,11 @@ def _own_digest() -> str:
     return _digest(path.read_bytes().replace(b"\r\n", b"\n") for path in files)
 
 
-def is_from_this_torchparity(configuration: dict[str, Any]) -> bool:
+def is_from_this_torchparity(configuration: Configuration) -> bool:
     return configuration.get(_OWN_FILES) == _own_digest()
 
 
-def describe(settings: Settings, torch: str, code: LoadedCode, tasks: list[list[str]], shard: Shard) -> dict[str, Any]:
-    """A run's configuration, as JSON values."""
+def describe(settings: Settings, torch: str, code: LoadedCode, tasks: list[list[str]], shard: Shard) -> Configuration:
     named = [settings.target.rpartition(":")[0], *settings.imports, settings.calls or ""]
     entry_point = installed_targets().get(settings.target)
     configuration = asdict(settings) | {
@@ -75,7 +82,7 @@ def describe(settings: Settings, torch: str, code: LoadedCode, tasks: list[list[
     return dict(json.loads(json.dumps(configuration, default=str)))
 
 
-def difference(first: dict[str, Any], second: dict[str, Any], apart_from: Collection[str] = ()) -> str | None:
+def difference(first: Configuration, second: Configuration, apart_from: Collection[str] = ()) -> str | None:
     """The first way in which two configurations differ, in words."""
     for name in [*first, *second]:
         one, other = first.get(name), second.get(name)

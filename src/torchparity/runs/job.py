@@ -28,7 +28,8 @@ class Job:
         given, code = self._sides.given_seeds(), self._sides.loaded_code()
         limits, result = preflight(self._sides)
         self._is_used = result is not None
-        return Ready(str(torch.__version__), limits, result, given, code)
+        faults = result if result and (result.findings or result.internal_error) else None
+        return Ready(str(torch.__version__), limits, faults, given, code)
 
     def check(self, task: Task) -> Iterator[OperatorResult]:
         """Each task starts in new workers, so that its results don't depend on which job ran what before it."""

@@ -5,14 +5,13 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torchparity.errors import TorchparityError
-from torchparity.files import parse_json, write_atomically
+from torchparity.files import explaining_os_errors, parse_json, write_atomically
 from torchparity.reports.decoding import checked_finding, decode
 from torchparity.reports.folder import JOURNAL
 from torchparity.results import OperatorResult
-from torchparity.runs.configuration import Shard
+from torchparity.runs.configuration import Configuration, Shard
 
 FORMAT = 1
 _MARK = "torchparity journal"
@@ -55,22 +54,20 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.path = folder / JOURNAL
 
-    def configuration(self) -> dict[str, Any] | None:
+    def configuration(self) -> Configuration | None:
         """None if there is no journal."""
+        if not os.path.exists(self.path):
+            return None
         try:
-            with self.path.open("rb") as lines:
+            with explaining_os_errors(f"read {self.path}"), self.path.open("rb") as lines:
                 header = parse_json(lines.readline())
             if (version := header[_MARK]) != FORMAT:
                 raise TorchparityError(f"{self.path} has format {version}, which needs a newer torchparity.")
-            configuration: dict[str, Any] = header["configuration"]
+            configuration: Configuration = header["configuration"]
             for name, annotation in _REQUIRED.items():
                 decode(annotation, configuration[name])
-        except (FileNotFoundError, NotADirectoryError):
-            return None
         except (ValueError, KeyError, TypeError):
             raise TorchparityError(f"{self.path} is damaged, or not torchparity's. Move it away.") from None
-        except OSError as error:
-            raise TorchparityError(f"Cannot read {self.path}: {error.strerror}.") from None
         return configuration
 
     def entries(self) -> dict[int, Entry]:
@@ -88,25 +85,19 @@ class Journal:
                 entries[entry.task] = entry
         return entries
 
-    def start(self, configuration: dict[str, Any], entries: Iterable[Entry] = ()) -> None:
+    def start(self, configuration: Configuration, entries: Iterable[Entry] = ()) -> None:
         header = {_MARK: FORMAT, "configuration": configuration}
-        try:
+        with explaining_os_errors(f"write {self.path}"):
             write_atomically(self.path, b"".join(map(_line, [header, *entries])))
-        except OSError as error:
-            raise TorchparityError(f"Cannot write {self.path}: {error.strerror}.") from None
 
     def append(self, entry: Entry) -> None:
-        try:
-            with self.path.open("a+b") as file:
-                file.seek(-1, os.SEEK_END)
-                file.write(_line(entry) if file.read(1) == b"\n" else b"\n" + _line(entry))
-        except OSError as error:
-            raise TorchparityError(
-                f"Cannot write {self.path}: {error.strerror}. Once that is mended, --resume goes on from here."
-            ) from None
+        remedy = "Once that is mended, --resume goes on from here."
+        with explaining_os_errors(f"write {self.path}", remedy), self.path.open("a+b") as file:
+            file.seek(-1, os.SEEK_END)
+            file.write(_line(entry) if file.read(1) == b"\n" else b"\n" + _line(entry))
 
 
-def has_every_task(configuration: dict[str, Any], entries: dict[int, Entry]) -> bool:
+def has_every_task(configuration: Configuration, entries: dict[int, Entry]) -> bool:
     shard = Shard.parse("/".join(map(str, configuration["shard"])))
     return all(task in entries for task in range(configuration["tasks"]) if shard.has(task))
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from importlib.metadata import version
 from typing import Any, NamedTuple, Self
-from unittest import mock
 
 from torchparity.errors import TorchparityError
 from torchparity.runs.executor import LocalExecutor
@@ -26,7 +25,6 @@ class _Order(NamedTuple):
     """What a node needs in order to behave like this machine."""
 
     settings: Settings
-    module: str
     folder: str
     environment: tuple[tuple[str, str], ...]
     versions: tuple[str, ...]
@@ -53,7 +51,7 @@ def _run_on_node(order: _Order, task: Any) -> Any:
             with suppress(OSError):  # only a target that is a file needs the folder
                 os.chdir(order.folder)
             os.environ.update(order.environment)
-            _warm[key] = _job.enter_context(LocalExecutor(order.settings, 1, order.module))
+            _warm[key] = _job.enter_context(LocalExecutor(order.settings, 1))
         return _warm[key].prepare() if task is None else list(_warm[key].run(iter([task])))
     except BaseException:
         _stop_job()
@@ -85,19 +83,19 @@ def local_head_node() -> Iterator[None]:
     Ray reads its variable for loopback when it is imported, which the caller may have done already. Its API server asks
     cloud metadata services where it runs, even with reports off; tasks don't need it, and no option leaves it out.
     """
-    with (
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
+    from unittest.mock import patch  # slow to import
+
+    loopback_only = patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    with loopback_only, patch("ray._private.node.Node.start_api_server"):
         yield
 
 
 class RayExecutor:
-    def __init__(self, address: str, settings: Settings, jobs: int | None, module: str) -> None:
+    def __init__(self, address: str, settings: Settings, jobs: int | None) -> None:
         """With `jobs`, at most that many tasks run at once. Otherwise the whole cluster is used."""
         forwarded = {name: value for name, value in os.environ.items() if name.startswith("TORCHPARITY_")}
         forwarded.pop("TORCHPARITY_CACHE", None)  # a path of this machine
-        self._order = _Order(settings, module, os.getcwd(), tuple(forwarded.items()), _versions())
+        self._order = _Order(settings, os.getcwd(), tuple(forwarded.items()), _versions())
         self._address, self._jobs = address, jobs
         self._pending: list[Any] = []
 

@@ -3,22 +3,23 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from torchparity.baselines.entries import Scope
+from torchparity.baselines.entries import Scope, in_order
 from torchparity.baselines.gate import Gate
-from torchparity.calls.dtypes import ALIASES, DTYPES
+from torchparity.baselines.syntax import parse_dtype
 from torchparity.errors import TorchparityError, unknown
 from torchparity.reports.folder import OutputFolder
 from torchparity.results import OperatorResult, Results
-from torchparity.runs.checkpoints import Checkpoints, prepare_journal
 from torchparity.runs.collector import Collector
 from torchparity.runs.configuration import Shard, describe
 from torchparity.runs.executor import LocalExecutor
+from torchparity.runs.journal import PREFLIGHT
+from torchparity.runs.ray_executor import RayExecutor
+from torchparity.runs.resuming import finished_tasks
 from torchparity.runs.tasks import make_task, split_into_tasks
 from torchparity.settings import Effort, Settings
 from torchparity.sources.catalogue import Catalogue, load_catalogue
@@ -28,10 +29,7 @@ from torchparity.sources.recording import read_recording
 from torchparity.targets.interpreter import OtherTorch, interpreter_of
 from torchparity.targets.names import takes_a_world_size
 
-if TYPE_CHECKING:
-    from torchparity.runs.ray_executor import RayExecutor
-
-_WORLD_SIZES = range(2, 9)
+_MOST_RANKS = 8
 
 
 class Listener:
@@ -52,34 +50,38 @@ class Interrupted(KeyboardInterrupt):
         self.results = results
 
 
+def as_list(names: str | Iterable[object]) -> list[str]:
+    return [names] if isinstance(names, str) else [str(name) for name in names]
+
+
 def make_settings(
     target: str,
-    dtypes: Iterable[str],
+    dtypes: str | Iterable[str],
     effort: str,
     seed: int,
     timeout: float,
-    imports: Iterable[str],
+    imports: str | Iterable[str],
     large: bool,
     world_size: int | None,
     calls: str | os.PathLike[str] | None = None,
 ) -> Settings:
+    if not isinstance(target, str):
+        raise TorchparityError(
+            "Give the target by name, such as 'mps' or 'kernels.py:run': it runs in other processes. "
+            "For one function, use torchparity.testing.assert_implements."
+        )
     if effort.upper() not in Effort.__members__:
         raise unknown("effort", effort, (name.lower() for name in Effort.__members__))
     if not 0 < timeout < math.inf:
         raise TorchparityError(f"The timeout must be a positive number of seconds, not {timeout}.")
     if world_size is not None and not takes_a_world_size(target):
         raise TorchparityError(f"Only the target dtensor has a world size, and {target} does not.")
-    if world_size is not None and world_size not in _WORLD_SIZES:
-        raise TorchparityError(
-            f"The world size must be from {_WORLD_SIZES[0]} to {_WORLD_SIZES[-1]}, not {world_size}."
-        )
-    names = [part.strip().lower().removeprefix("torch.") for dtype in dtypes for part in dtype.split(",")]
-    for name in names:
-        if ALIASES.get(name, name) not in DTYPES:
-            raise unknown("dtype", name, DTYPES)
-    chosen = tuple(dtype for dtype in DTYPES if dtype in (ALIASES.get(name, name) for name in names))
+    if world_size is not None and world_size not in range(2, _MOST_RANKS + 1):
+        raise TorchparityError(f"The world size must be from 2 to {_MOST_RANKS}, not {world_size}.")
+    chosen = in_order({parse_dtype(name) for names in as_list(dtypes) for name in names.split(",")})
     ranks, recording = world_size or Settings.world_size, None if calls is None else os.fspath(calls)
-    return Settings(target, chosen, Effort[effort.upper()], seed, timeout, tuple(imports), large, ranks, recording)
+    modules = tuple(as_list(imports))
+    return Settings(target, chosen, Effort[effort.upper()], seed, timeout, modules, large, ranks, recording)
 
 
 def _default_jobs(settings: Settings) -> int:
@@ -88,37 +90,21 @@ def _default_jobs(settings: Settings) -> int:
     return 1 if settings.large else min(cores, 16)
 
 
-def _executor(settings: Settings, jobs: int | None, operators: int, ray: str | None) -> "LocalExecutor | RayExecutor":
+def _executor(settings: Settings, jobs: int | None, operators: int, ray: str | None) -> LocalExecutor | RayExecutor:
     if jobs is not None and jobs < 1:
         raise TorchparityError(f"The number of jobs must be at least 1, not {jobs}.")
-    module = "torchparity.runs.job"
     if ray is None:
-        return LocalExecutor(settings, min(jobs or _default_jobs(settings), operators), module)
-    from torchparity.runs.ray_executor import RayExecutor
-
-    return RayExecutor(ray, settings, jobs or (_default_jobs(settings) if ray == "local" else None), module)
+        return LocalExecutor(settings, min(jobs or _default_jobs(settings), operators))
+    return RayExecutor(ray, settings, jobs or (_default_jobs(settings) if ray == "local" else None))
 
 
 def _select(catalogue: Catalogue, patterns: list[str]) -> list[str]:
     return catalogue.select(patterns) if isinstance(catalogue, RecordedCatalogue) else select_ops(catalogue, patterns)
 
 
-@contextmanager
-def folder_for_check(out: Path | None, resume: bool, announce: Callable[[str], None]) -> Iterator[OutputFolder | None]:
-    """The entered output folder. It has a journal only if the run is to resume."""
-    if out is None:
-        if resume:
-            raise TorchparityError("Resuming needs the output folder of the run.")
-        yield None
-        return
-    with OutputFolder(out) as folder:
-        prepare_journal(folder, resume, announce)
-        yield folder
-
-
 def run_check(
     settings: Settings,
-    patterns: Iterable[str],
+    patterns: list[str],
     jobs: int | None,
     folder: OutputFolder | None,
     listener: Listener,
@@ -128,16 +114,8 @@ def run_check(
     gate: Gate | None = None,
 ) -> Results:
     """Check the operators that `patterns` select. `folder` comes from `folder_for_check`."""
-
-    def rerun(ops: list[str], scope: Scope) -> Results:
-        listener.note(f"Checking {len(ops)} of the operators again, with the cases that the baseline was made with.")
-        again = run_check(scope.applied_to(settings), ops, jobs, None, Listener(), ray=ray)
-        results.internal_errors |= again.internal_errors
-        return again
-
     started, part, gate = time.monotonic(), Shard.parse(shard), gate or Gate()
-    gate.require_target(settings.target, settings.imports)
-    patterns = list(patterns)
+    gate.validate(settings.target, settings.imports)
     recording = None if settings.calls is None else read_recording(Path(settings.calls))
     other_torch = OtherTorch(python) if (python := interpreter_of(settings.target)) else None
     catalogue = load_catalogue(listener.note)
@@ -152,23 +130,24 @@ def run_check(
                 catalogue.add(given)
             ops = ops or _select(catalogue, patterns)
             apart = other_torch.set_apart(ops, everything=not (patterns or recording)) if other_torch else {}
-            groups = split_into_tasks([op for op in ops if op not in apart], catalogue)
-            configuration = describe(settings, ready.torch, ready.code or {}, groups, part) | {"set apart": apart}
-            checkpoints = Checkpoints(folder, configuration, groups, part)
-            results = Results(settings.target, ready.torch, settings.seed, settings.effort.name.lower())
-            results.set_apart = apart
-            collector = Collector(results, folder, started)
-            listener.start(checkpoints.operators)
-            for result in checkpoints.replay(ready.preflight, collector):
+            every_task = split_into_tasks([op for op in ops if op not in apart], catalogue)
+            configuration = describe(settings, ready.torch, ready.code, every_task, part) | {"set apart": apart}
+            tasks = part.share_of(every_task)
+            finished = finished_tasks(folder.path, configuration) if folder else {}
+            collector = Collector(configuration, folder, time.monotonic() - started)
+            if ready.preflight:
+                collector.add(ready.preflight)
+                collector.checkpoint(PREFLIGHT, [ready.preflight])
+            listener.start(sum(map(len, tasks.values())))
+            for result in collector.replay(finished.values()):
                 listener.advance(result)
-            executor.grow(min(jobs or _default_jobs(settings), len(checkpoints.left)))
-            for result in executor.run(make_task(group, catalogue, ready.limits) for group in checkpoints.left):
-                collector.add(result)
-                checkpoints.record(result, time.monotonic() - collector.started)
+            left = {number: ops for number, ops in tasks.items() if number not in finished}
+            executor.grow(min(jobs or _default_jobs(settings), len(left)))
+            answers = executor.run(make_task(ops, catalogue, ready.limits) for ops in left.values())
+            for result in collector.gather(answers, left):
                 listener.advance(result)
-            results.complete = True
-        collector.sort()
-        gate.apply(results, asdict(settings), rerun)
+            collector.results.complete = True
+        gate.apply(collector.sorted_results(), configuration, partial(rerun, settings, jobs, ray, listener))
     except BaseException as error:
         if collector is None:
             raise
@@ -179,3 +158,10 @@ def run_check(
         raise Interrupted(collector.results) if isinstance(error, KeyboardInterrupt) else error from None
     collector.write()
     return collector.results
+
+
+def rerun(
+    settings: Settings, jobs: int | None, ray: str | None, listener: Listener, ops: list[str], scope: Scope
+) -> Results:
+    listener.note(f"Checking {len(ops)} of the operators again, with the cases that the baseline was made with.")
+    return run_check(scope.applied_to(settings), ops, jobs, None, Listener(), ray=ray)

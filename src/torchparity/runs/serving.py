@@ -20,21 +20,17 @@ def serve(descriptor: int, make_job: Callable[[Any], Served]) -> None:
     process.become_disposable()
     channel = Connection(descriptor)
     try:
-        _answer(channel, make_job(channel.recv()))
+        job = make_job(channel.recv())
+        process.tune_memory()
+        while True:
+            if (task := channel.recv()) is None:
+                channel.send(job.prepare())
+                continue
+            for result in job.check(task):
+                channel.send(result)
+            channel.send(None)
     except TorchparityError as error:
         channel.send(error)
     except Exception:
         channel.send(TorchparityError(f"torchparity has a bug; please report it.\n{traceback.format_exc()}"))
     channel.poll(None)  # the executor ends this process
-
-
-def _answer(channel: Connection, job: Served) -> None:
-    process.tune_memory()
-    while True:
-        task = channel.recv()
-        if task is None:
-            channel.send(job.prepare())
-            continue
-        for result in job.check(task):
-            channel.send(result)
-        channel.send(None)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torchparity.checks.limits import Limits
 from torchparity.results import OperatorResult
 from torchparity.sources.catalogue import Catalogue, GivenSeeds
+from torchparity.workers.loaded_code import LoadedCode
 
 # A task costs two new workers, so a sweep puts several operators in each.
 _FEWEST_TASKS, _MOST_OPERATORS = 32, 16
@@ -13,11 +14,11 @@ _FEWEST_TASKS, _MOST_OPERATORS = 32, 16
 class Ready(NamedTuple):
     torch: str
     limits: Limits
+    # What is wrong with copying to a device and back, if anything is.
     preflight: OperatorResult | None
     # The samples that the user's imports gave.
-    given: tuple[GivenSeeds, ...] = ()
-    # What `loaded_code` says in the target's worker.
-    code: dict[str, dict[str, str]] | None = None
+    given: tuple[GivenSeeds, ...]
+    code: LoadedCode
 
 
 class Task(NamedTuple):

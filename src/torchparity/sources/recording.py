@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchparity.errors import TorchparityError
-from torchparity.files import parse_json, write_atomically
+from torchparity.files import explaining_os_errors, parse_json, write_atomically
 from torchparity.paths import without_folders
 
 FORMAT = 1
@@ -68,11 +68,8 @@ def _start_of(content: bytes) -> bytes:
 
 
 def read_recording(path: Path) -> Recording:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise TorchparityError(f"Cannot read the recording {path}: {error.strerror}.") from None
+    with explaining_os_errors(f"read the recording {path}"), path.open("rb") as file:
+        content = file.read(MOST_BYTES + 1)
     if len(content) > MOST_BYTES:
         raise TorchparityError(f"{path} is too large: a recording has at most {MOST_BYTES >> 20} MiB.")
     start = _start_of(content)

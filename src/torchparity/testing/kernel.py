@@ -13,12 +13,13 @@ from typing import Any, Literal
 import cloudpickle  # type: ignore[import-untyped]
 
 from torchparity.errors import TorchparityError
+from torchparity.reports.wording import describe_failure
 from torchparity.results import Results
-from torchparity.runs.api import _listed, check
+from torchparity.runs.api import check
+from torchparity.runs.run import as_list
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.sources.patterns import normalise, select_ops
 from torchparity.targets.names import OWN_DEVICES
-from torchparity.testing.messages import describe_failure
 
 # A pickled function is written into every script.
 _MOST_PICKLED_BYTES = 1 << 20
@@ -47,7 +48,8 @@ def assert_implements(
         raise TorchparityError(f"assert_implements takes the function first and the operator second, not {function!r}.")
     if "torchparity.testing.kernel_target" in sys.modules:  # each worker would start workers of its own
         raise TorchparityError("Workers import the function's module, so call assert_implements inside a function.")
-    modules = [*filter(None, [OWN_DEVICES.get(str(device).partition(":")[0])]), *_listed(imports)]
+    own_module = OWN_DEVICES.get(str(device).partition(":")[0])
+    modules = [own_module, *as_list(imports)] if own_module else imports
     name = _overload(op)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "torchparity_kernel.py"
@@ -57,18 +59,10 @@ def assert_implements(
         )
         target, label = f"{path}:Kernel", getattr(function, "__name__", "the function")
         try:
-            results = check(
-                target,
-                ops=name,
-                dtypes=dtypes,
-                effort=effort,
-                seed=seed,
-                timeout=timeout,
-                imports=modules,
-                strict=strict,
-            )
+            results = check(target, ops=name, dtypes=dtypes, effort=effort, seed=seed, timeout=timeout, imports=modules)
         except TorchparityError as error:
             raise TorchparityError(str(error).replace(target, label).replace(str(path), label)) from None
+    results.strict = strict
     if results.failed:
         raise AssertionError(f"{label} is not {name}.\n\n{describe_failure(results).replace(target, label)}")
     results.target = label
@@ -86,7 +80,7 @@ def _overload(op: object) -> str:
     if re.fullmatch(r"(?!aten\.|nn\.)\w+\.\w+(\.\w+)?", name) and name not in catalogue.names:
         return name if name.count(".") == 2 else f"{name}.default"  # a custom operator, whose samples the imports give
     forms = select_ops(catalogue, [name])
-    raise TorchparityError(f"Name one overload of {name}: {', '.join(forms[:12])}{', ...' * (len(forms) > 12)}.")
+    raise TorchparityError(f"Name one overload of {name}: {', '.join(forms[:12])}{', ...' if forms[12:] else ''}.")
 
 
 def _binding(function: Callable[..., Any]) -> tuple[str, ...]:

@@ -7,11 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torchparity.baselines.gate import Gate
-from torchparity.errors import TorchparityError
-from torchparity.reports.wording import describe_our_bug, excuse, printable, why_unchecked
-from torchparity.runs.api import _listed
-from torchparity.runs.run import make_settings
-from torchparity.testing.messages import describe_failure
+from torchparity.reports.wording import describe_failure, describe_our_bug, excuses, printable, why_unchecked
+from torchparity.runs.run import as_list, make_settings
 from torchparity.testing.session import Session
 
 
@@ -36,12 +33,10 @@ def operator_tests(
     """
     import pytest  # the rest of `torchparity.testing` serves any test runner
 
-    if not isinstance(target, str):
-        raise TorchparityError("Give the target by name, such as 'mps'. For one function, use assert_implements.")
-    settings = make_settings(target, _listed(dtypes), effort, seed, timeout, _listed(imports), False, world_size)
+    settings = make_settings(target, dtypes, effort, seed, timeout, imports, False, world_size)
     session = Session(settings, Gate(None if baseline is None else Path(baseline).absolute(), strict=strict))
 
-    @pytest.mark.parametrize("op", session.select(_listed(ops)))
+    @pytest.mark.parametrize("op", session.select(as_list(ops)))
     def test_operator(op: str, request: pytest.FixtureRequest) -> None:
         (request.node.getparent(pytest.Module) or request.session).addfinalizer(session.close)
         results = session.check(op)
@@ -51,8 +46,8 @@ def operator_tests(
             pytest.fail(describe_failure(results), pytrace=False)
         if results.internal_errors:
             pytest.fail(describe_our_bug(results), pytrace=False)
-        if known := [found for found in results.findings if found.op == op and (strict or found.severity == "error")]:
-            pytest.xfail(printable("; ".join(dict.fromkeys(map(excuse, known)))))
+        if reasons := excuses(results.findings_by_op()[op], strict):
+            pytest.xfail(reasons)
         if not results.ops[op].checked:
             reason = printable(why_unchecked(results.ops[op]))
             # No process sees all outcomes under xdist, so each finds out for itself.
