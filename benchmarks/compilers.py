@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from random import Random
 
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as in a lane, which must be able to fork
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as in a job, which must be able to fork
 
 import torch
 

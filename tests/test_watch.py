@@ -177,6 +177,7 @@ def test_a_target_without_data_is_refused():
 def test_tf32_is_not_taken_for_a_fault():
     assert exemptions.why_imprecise("aten.convolution.default", "cuda", torch.float32)
     assert not exemptions.why_imprecise("aten.mm.default", "cuda", torch.float32)
+    assert not exemptions.why_imprecise("aten._convert_indices_from_coo_to_csr.default", "cuda", torch.float32)
     assert not exemptions.why_imprecise("aten.convolution.default", "mps", torch.float32)
 
 

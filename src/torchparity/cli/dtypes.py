@@ -3,6 +3,7 @@
 import click
 
 from torchparity.calls.dtypes import COMMON
+from torchparity.calls.operators import is_backward
 from torchparity.dtype_matrix.formats import FORMATS
 from torchparity.dtype_matrix.tables import Request
 from torchparity.errors import TorchparityError
@@ -32,7 +33,7 @@ def command(
     op = None if imports else _main_overload(catalogue, name)
     if python := interpreter_of(target):
         OtherTorch(python).set_apart([op] if op else list(catalogue.ops), everything=False)
-    with LocalExecutor(settings, 1, "torchparity.dtype_matrix.lane") as executor:
+    with LocalExecutor(settings, 1, "torchparity.dtype_matrix.job") as executor:
         ready = executor.prepare()
         for given in ready.given:
             catalogue.add(given)
@@ -49,7 +50,7 @@ def _main_overload(catalogue: Catalogue, name: str) -> str:
     def distance(op: str) -> tuple[object, ...]:
         _, base, overload = op.split(".")
         is_plain = overload in ("Tensor", "default", "self")
-        kind = not catalogue.ops[op]["tensors"], base != wanted, "backward" in base, "out" in overload
+        kind = not catalogue.ops[op]["tensors"], base != wanted, is_backward(op), "out" in overload
         return *kind, not is_plain, "Scalar" in overload, overload != "Tensor", len(op), op
 
     return min(select_ops(catalogue, [name]), key=distance)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchparity.calls import elements, roles
+from torchparity.calls import elements, operators, roles
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.capture import NotPlainData, capture
 from torchparity.calls.codec import to_json
@@ -105,7 +105,7 @@ def empty_call(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     specs = {}
     for (slot, tensor), owner in zip(tensors.items(), owners):
         spec = _empty_spec(tensor)._replace(host=on_device and tensor.is_cpu)
-        if "as_strided" in op:  # it may reach all of the storage
+        if operators.is_in(op, operators.STRIDED_WINDOWS):  # it may reach all of the storage
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             spec = spec._replace(spare=max(size - spec.storage_size, 0))
         specs[slot] = spec._replace(storage=owners.index(owner) + 1) if owners.count(owner) > 1 else spec

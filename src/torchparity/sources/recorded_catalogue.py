@@ -20,7 +20,7 @@ class RecordedCatalogue(Catalogue):
         self.ops, self.given = dict(samples.ops), {}
         for op in self._recorded - samples.ops.keys():
             self.ops[op] = {"family": family_of(op), "core": False, "composite": False, "view": False, "tensors": True}
-            # The lane gets the schema from the user's imports, and never from the file.
+            # The job gets the schema from the user's imports, and never from the file.
             self.given[op] = GivenSeeds(op, "", (), self.ops[op], [])
 
     def add(self, given: GivenSeeds) -> None:

@@ -1,33 +1,27 @@
 """The calls that `watch` doesn't compare, and why."""
 
-from fnmatch import fnmatchcase
 from functools import cache
 
 import torch
 
-from torchparity.calls import torch_internals
+from torchparity.calls import operators, torch_internals
 from torchparity.calls.signature import signature
 from torchparity.reasons import Reason
 from torchparity.sources.excluded import Exclusion, why_never_run
-
-_UNINITIALISED = ("empty", "empty_*", "new_empty*")
-_MAY_USE_TF32 = ("*conv*", "*mm", "*mm_*", "matmul", "linear", "*rnn*", "*attention*")
 
 
 @cache
 def computes_nothing(op: str) -> bool:
     """Such a call is not worth a line in a report."""
-    facts = signature(op)
     if exclusion := why_never_run(op):
         return exclusion in (Exclusion.SIDE_EFFECTS, Exclusion.BOOKKEEPING)
-    is_uninitialised = any(fnmatchcase(facts.family, glob) for glob in _UNINITIALISED)
-    return "inplace_view" in facts.tags or is_uninitialised or ("as_strided" in op and facts.is_view)
+    return "inplace_view" in signature(op).tags or operators.is_in(op, operators.UNINITIALISED | operators.STRIDED_VIEW)
 
 
 @cache
 def _why_the_cpu_cannot(op: str) -> str | None:
     facts = signature(op)
-    if "as_strided" in op:
+    if operators.is_in(op, operators.STRIDED_WINDOWS):
         return "it reads storage outside its tensors"
     has_results = torch_internals.schema_of(facts.operator).returns or any(p.written for p in facts.parameters)
     return why_never_run(op) or (None if has_results else "it has only side effects")
@@ -45,10 +39,9 @@ def why_imprecise(op: str, device_type: str, dtype: torch.dtype) -> str | None:
     """TF32 rounds inputs to 10 bits, by design, and the program's setting is not ours to change."""
     if device_type != "cuda" or dtype != torch.float32:
         return None
-    family = signature(op).family
-    if not any(fnmatchcase(family, glob) for glob in _MAY_USE_TF32):
+    if not operators.is_in(op, operators.CUDNN_TF32 | operators.CUBLAS_TF32):
         return None
-    backend = torch.backends.cudnn if "conv" in family or "rnn" in family else torch.backends.cuda.matmul
+    backend = torch.backends.cudnn if operators.is_in(op, operators.CUDNN_TF32) else torch.backends.cuda.matmul
     try:
         is_on = backend.allow_tf32
     except RuntimeError:  # the program used the newer setting, which exists to choose TF32

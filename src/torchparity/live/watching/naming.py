@@ -6,7 +6,7 @@ from torchparity.errors import TorchparityError
 from torchparity.targets.importing import is_file
 from torchparity.targets.names import needs_its_own_process
 
-LANE = "torchparity.live.watching.lane"
+JOB_MODULE = "torchparity.live.watching.job"
 
 
 def anchored(name: str) -> str:

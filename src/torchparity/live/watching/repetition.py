@@ -7,6 +7,7 @@ import torch
 
 from torchparity.calls import elements, torch_internals
 from torchparity.calls.call import Call, Slot
+from torchparity.calls.operators import RUNNING_STATISTICS
 from torchparity.calls.roles import stays_on_host
 from torchparity.calls.signature import signature
 from torchparity.judge import screen
@@ -16,8 +17,6 @@ from torchparity.live.sketches import empty_call
 from torchparity.live.watching.twins import Scratch, copies, leaves, with_tensors
 from torchparity.targets.base import Target
 
-# Batch norm writes to these, although its schema doesn't say so.
-_WRITTEN_ANYWAY = ("running_mean", "running_var")
 CPU = torch.device("cpu")
 
 
@@ -46,7 +45,7 @@ class Repetition:
         self.op, self._args, self._kwargs, self._tensors = op, args, kwargs, tensors
         self._target, self._scratch = target, scratch
         parameters = signature(op).parameters
-        written = [slot for slot in tensors if (p := parameters[slot[0]]).written or p.name in _WRITTEN_ANYWAY]
+        written = [slot for slot in tensors if (p := parameters[slot[0]]).written or p.name in RUNNING_STATISTICS]
         self._written, self._looked_at = written, list(tensors) if thorough else written
         self.size_in_bytes = sum(tensor.nbytes for tensor in tensors.values())
         scratch.release()

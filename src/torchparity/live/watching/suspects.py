@@ -10,7 +10,7 @@ from torchparity.calls.call import Call
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation
 from torchparity.judge.verdict import PASSED, Verdict
-from torchparity.live.watching.naming import LANE
+from torchparity.live.watching.naming import JOB_MODULE
 from torchparity.results import Finding
 from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
@@ -57,7 +57,7 @@ class Examiner:
     def _ask(self, settings: Settings, suspect: Suspect) -> Ruling:
         if self._helper is None or self._helper[0] != settings:
             self.close()
-            self._helper = settings, os.getpid(), LocalExecutor((settings, sys.path), 1, LANE).__enter__()
+            self._helper = settings, os.getpid(), LocalExecutor((settings, sys.path), 1, JOB_MODULE).__enter__()
         rulings: list[Ruling] = list(self._helper[2].run(iter([suspect])))
         return rulings[0]
 

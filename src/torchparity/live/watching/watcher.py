@@ -13,7 +13,7 @@ import torch
 
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.capture import NotPlainData
-from torchparity.calls.roles import has_unchecked_preconditions
+from torchparity.calls.roles import has_bad_index, has_unchecked_preconditions
 from torchparity.calls.signature import signature
 from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
@@ -162,7 +162,7 @@ class Watcher:
             self._log.count(op, Status.PASSED)
         elif isinstance(other.error, NotImplementedError):
             self._log.count(op, Status.UNSUPPORTED, Reason.NOT_IMPLEMENTED)
-        elif cpu.error and (isinstance(cpu.error, NotImplementedError) or not _is_about_an_index(cpu.error)):
+        elif cpu.error and (isinstance(cpu.error, NotImplementedError) or not _has_bad_index(repetition, cpu.error)):
             self._log.count(op, Status.SKIPPED, Reason.CPU_CANNOT_REPEAT.format(type(cpu.error).__name__))
         elif cpu.error or other.error:
             self._suspect(repetition, cpu, other, [math.inf])
@@ -220,9 +220,9 @@ class Watcher:
         return self._examiner.examine(Settings(name, imports=imports), suspect)
 
 
-def _is_about_an_index(error: Exception) -> bool:
+def _has_bad_index(repetition: Repetition, error: Exception) -> bool:
     """A device may take more than the CPU does, but not an index that is out of range."""
-    return isinstance(error, IndexError) or "out of bounds" in str(error) or "out of range" in str(error)
+    return isinstance(error, IndexError) or has_bad_index(repetition.call())
 
 
 def _has_drawn_since(state: torch.Tensor) -> bool:

@@ -46,7 +46,7 @@ class _OneAnswer:
         return [self._answer if known else Observation(Outcome.UNSUPPORTED) for known in is_known]
 
 
-class WatchLane:
+class WatchJob:
     def __init__(self, arguments: tuple[Settings, list[str]]) -> None:
         settings, search = arguments
         sys.path += [entry for entry in search if entry not in sys.path]  # to import what the program did
@@ -124,4 +124,4 @@ def _with_real_values(failure: Trial, oracle: Oracle) -> Example | Verdict:
 
 
 def main(descriptor: int) -> None:
-    serve(descriptor, WatchLane)
+    serve(descriptor, WatchJob)

@@ -22,7 +22,7 @@ from torchparity.variations.dtype import retype
 from torchparity.workers.sandbox import Sandbox
 
 
-class MatrixLane(Job):
+class MatrixJob(Job):
     def check(self, request: Any) -> Iterator[Any]:
         assert isinstance(request, Request)
         self._sides.declare(request.op)
@@ -124,4 +124,4 @@ def _word(observation: Observation) -> str:
 
 
 def main(descriptor: int) -> None:
-    serve(descriptor, MatrixLane)
+    serve(descriptor, MatrixJob)
