@@ -1,6 +1,7 @@
 """The real pipeline over a target that runs in this process. A new "worker" is a new instance of the target."""
 
 import json
+from contextlib import nullcontext
 
 from in_process import CATALOGUE, FACTS, InProcess
 
@@ -23,6 +24,9 @@ class InlineSandbox:
 
     def refresh(self):
         self._worker, self.history = InProcess(self._make_function()), []
+
+    def waiting(self, seconds):
+        return nullcontext()
 
     def run_until_lost(self, items, work, meanwhile=None):
         if not isinstance(work, Conditions):

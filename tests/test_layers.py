@@ -58,7 +58,7 @@ def test_no_package_is_crowded():
 
 def test_only_targets_and_workers_ask_which_kind_a_target_is():
     asks = re.compile(
-        r"facts\.compiler|isinstance\([\w.]*(backend|target)\b|\bPREFIX\b"
+        r"facts\.compiler|isinstance\([\w.]*(backend|target), (?!str)|\bPREFIX\b|interpreter_of"
         r"""|(target|facts\.name)( [!=]= "(?!cpu")|\.(startswith|removeprefix)\()"""
     )
     files = [path for path in SOURCES if package_of(path) not in ("targets", "workers", "ocl")]

@@ -5,6 +5,7 @@ import json
 import struct
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -21,8 +22,7 @@ from torchparity.live.sketches import sketch
 from torchparity.live.stacks import Stacks
 from torchparity.live.torch_internals import Tap
 from torchparity.paths import without_folders
-from torchparity.planning.filling import fill
-from torchparity.planning.recorded import load_recorded
+from torchparity.planning.filling import Unusable, fill
 from torchparity.sources import recording as file
 
 pytestmark = pytest.mark.xdist_group("recording")
@@ -63,6 +63,17 @@ def run(op, args, kwargs):
         return torch.zeros_like(result)
     return result
 """
+
+
+def load_recorded(path):
+    """A recording's calls by operator, with made-up values."""
+    calls = {}
+    for op, entries in file.read_recording(path).calls.items():
+        for entry in entries:
+            with suppress(Unusable):
+                call = fill(entry)
+                calls.setdefault(op, []).append(call)
+    return calls
 
 
 def site(mark):

@@ -23,7 +23,7 @@ from torchparity.releases.environments import interpreter_for
 from torchparity.releases.installers import Failed, Pip, run_tool
 from torchparity.releases.search import find_boundary, releases_from
 from torchparity.releases.trial import run_script
-from torchparity.targets.interpreter import OTHER_VARIABLE, OtherTorch, environment_for
+from torchparity.targets.interpreter import OTHER_VARIABLE, TargetsTorch, environment_for
 
 # This torch, with one kernel that is wrong, one that kills the process, and an overload more.
 CHANGES = """
@@ -71,7 +71,7 @@ def test_missing_operators_and_changed_schemas_are_set_apart(tmp_path):
 class Schema(str): name = "aten::"
 class _C: _jit_get_all_schemas = lambda: map(Schema, {schemas})
 """
-    other = OtherTorch(str(environment(tmp_path, {"torch.py": stand_in})))
+    other = TargetsTorch("python:" + str(environment(tmp_path, {"torch.py": stand_in})))
     apart = other.set_apart(["aten.flip.default", "aten.trace.default", "aten.roll.default"], everything=False)
     assert {op: reason.partition(":")[0] for op, reason in apart.items()} == {
         "aten.roll.default": "missing from torch 2.4.0",

@@ -16,6 +16,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
 
 from torchparity.calls.placement import Placement, local_part
+from torchparity.calls.signature import signature
 
 pytestmark = pytest.mark.xdist_group("shipped rules")
 aten = torch.ops.aten
@@ -239,7 +240,7 @@ def covers_torchs_rules(mesh):
         registered = DTensor._op_dispatcher.sharding_propagator.op_single_dim_strategy_funcs[op].func
         assert registered.__module__.startswith("torch.distributed")
         theirs = {tuple(S(p.dim) if hasattr(p, "dim") else p for p in row) for row in registered(op, args, {})}
-        assert theirs and theirs <= set(map(tuple, registration._rows(op, rules, args, {}))), op
+        assert theirs and theirs <= set(map(tuple, registration._rows(signature(str(op)), rules, args, {}))), op
 
 
 def test_torchs_sound_rules_stay_registered_and_the_handlers_allow_all_that_they_do(ranks):

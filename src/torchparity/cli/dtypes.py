@@ -11,7 +11,7 @@ from torchparity.runs.executor import LocalExecutor
 from torchparity.runs.run import make_settings
 from torchparity.sources.catalogue import Catalogue, load_catalogue
 from torchparity.sources.patterns import is_glob, normalise, select_ops
-from torchparity.targets.interpreter import OtherTorch, interpreter_of
+from torchparity.targets.interpreter import TargetsTorch
 
 
 @click.command("dtypes")
@@ -31,8 +31,7 @@ def command(
     settings = make_settings(target, dtypes, "quick", 0, timeout, imports, False, None)
     catalogue = load_catalogue(lambda message: click.echo(message, err=True))
     op = None if imports else _main_overload(catalogue, name)
-    if python := interpreter_of(target):
-        OtherTorch(python).set_apart([op] if op else list(catalogue.ops), everything=False)
+    TargetsTorch(target).set_apart([op] if op else list(catalogue.ops), everything=False)
     with LocalExecutor(settings, 1, "torchparity.dtype_matrix.job") as executor:
         ready = executor.prepare()
         for given in ready.given:

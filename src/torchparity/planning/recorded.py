@@ -1,11 +1,8 @@
 """The cases that a recording gives for one operator: its calls as they were, and seeds to vary."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from torchparity.calls import roles
 from torchparity.calls.build import storage_groups
@@ -16,7 +13,7 @@ from torchparity.planning.filling import Unusable, fill
 from torchparity.planning.planner import Case
 from torchparity.planning.small_versions import small_version
 from torchparity.reasons import Reason
-from torchparity.sources.recording import Entry, read_recording
+from torchparity.sources.recording import Entry
 from torchparity.sources.selection import select
 from torchparity.variations.preconditions import meets_preconditions
 from torchparity.workers.sandbox import Sandbox
@@ -111,17 +108,3 @@ def _with_forward_values(call: Call, reference: Sandbox) -> Call:
         if "grad" not in call.parameter(slot).name:
             changes[slot] = real[slot] if tensor.is_expanded else tensor.with_data(real[slot].data)
     return call.replace_all(changes)
-
-
-def load_recorded(path: str | os.PathLike[str]) -> dict[str, list[Call]]:
-    """A recording's calls by operator, at their real sizes, with made-up values.
-
-    Left out are those that must not run, and those whose operator or arguments this process's torch doesn't know.
-    """
-    calls: dict[str, list[Call]] = {}
-    for op, entries in read_recording(Path(path)).calls.items():
-        for entry in entries:
-            with suppress(Unusable):
-                call = fill(entry)
-                calls.setdefault(op, []).append(call)
-    return calls

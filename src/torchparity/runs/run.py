@@ -26,7 +26,7 @@ from torchparity.sources.catalogue import Catalogue, load_catalogue
 from torchparity.sources.patterns import select_ops
 from torchparity.sources.recorded_catalogue import RecordedCatalogue
 from torchparity.sources.recording import read_recording
-from torchparity.targets.interpreter import OtherTorch, interpreter_of
+from torchparity.targets.interpreter import TargetsTorch
 from torchparity.targets.names import takes_a_world_size
 
 _MOST_RANKS = 8
@@ -117,7 +117,7 @@ def run_check(
     started, part, gate = time.monotonic(), Shard.parse(shard), gate or Gate()
     gate.validate(settings.target, settings.imports)
     recording = None if settings.calls is None else read_recording(Path(settings.calls))
-    other_torch = OtherTorch(python) if (python := interpreter_of(settings.target)) else None
+    targets_torch = TargetsTorch(settings.target)
     catalogue = load_catalogue(listener.note)
     catalogue = RecordedCatalogue(recording, catalogue) if recording else catalogue
     # The user's imports may give samples of operators that the catalogue lacks.
@@ -129,7 +129,7 @@ def run_check(
             for given in ready.given:
                 catalogue.add(given)
             ops = ops or _select(catalogue, patterns)
-            apart = other_torch.set_apart(ops, everything=not (patterns or recording)) if other_torch else {}
+            apart = targets_torch.set_apart(ops, everything=not (patterns or recording))
             every_task = split_into_tasks([op for op in ops if op not in apart], catalogue)
             configuration = describe(settings, ready.torch, ready.code, every_task, part) | {"set apart": apart}
             tasks = part.share_of(every_task)

@@ -112,10 +112,14 @@ def _by_name(schemas: list[str]) -> dict[str, str]:
     return named
 
 
-class OtherTorch:
-    def __init__(self, python: str) -> None:
-        with ThreadPoolExecutor() as pool:
-            here, there = pool.map(_probe, (sys.executable, python), (dict(os.environ), environment_for(python)))
+class TargetsTorch:
+    """The torch that a target runs in. Unless that is another interpreter's, no operator is set apart."""
+
+    def __init__(self, target: str) -> None:
+        here = there = dict[str, Any](torch="", schemas=[])
+        if python := interpreter_of(target):
+            with ThreadPoolExecutor() as pool:
+                here, there = pool.map(_probe, (sys.executable, python), (dict(os.environ), environment_for(python)))
         self.version: str = there["torch"]
         self._here, self._there = _by_name(here["schemas"]), _by_name(there["schemas"])
 
@@ -131,6 +135,6 @@ class OtherTorch:
         for op in self._there.keys() - self._here.keys():
             if everything or op.split(".")[1] in names:
                 apart[op] = f"only in torch {self.version}"
-        if apart.keys() >= set(ops):
+        if apart and apart.keys() >= set(ops):
             raise TorchparityError(f"Nothing can be compared. {ops[0]}: {apart[ops[0]]}.")
         return dict(sorted(apart.items()))

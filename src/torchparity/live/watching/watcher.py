@@ -200,6 +200,8 @@ class Watcher:
             self._log.found(located, ruling.private_files)
         elif reason := ruling.verdict.reason:
             self._log.count(op, Status.SKIPPED, reason.format(ruling.verdict.detail))
+        elif cpu.error:
+            self._log.count(op, Status.SKIPPED, Reason.CPU_CANNOT_REPEAT.format(type(cpu.error).__name__))
         else:
             self._log.count(op, Status.PASSED)
             if plausible := [distance for distance in distances if distance <= screen.largest_allowance(eps)]:
