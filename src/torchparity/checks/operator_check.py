@@ -24,6 +24,8 @@ from torchparity.workers.sandbox import Sandbox
 
 # In search of a race, one small call that passed is run again: at most so many times, and for so many seconds.
 _REPEATS = {Effort.QUICK: (0, 0.0), Effort.NORMAL: (3000, 0.3), Effort.DEEP: (12_000, 1.2)}
+# At normal effort a run affords that for so many operators. More of them share it.
+_OPERATORS_REPEATED = 2
 _MOST_ELEMENTS_REPEATED = 256
 
 
@@ -115,8 +117,9 @@ class OperatorCheck:
         """A plan runs each call once, and so misses a fault that shows once in many hundreds of runs."""
         backend, trial = self._backend, self._to_repeat
         if trial and backend.facts.has_data and backend.is_prepared(trial.call):
-            history = backend.history
-            failures, _ = self._oracle.repeat(trial, *_REPEATS[self._effort])
+            history, (runs, seconds) = backend.history, _REPEATS[self._effort]
+            share = 1 if self._effort is Effort.DEEP else min(_OPERATORS_REPEATED / self._limits.operators, 1)
+            failures, _ = self._oracle.repeat(trial, round(runs * share), seconds * share)
             if failures:
                 self._investigation.add(failures[0], None, history, len(history))
                 self._investigation.advance()

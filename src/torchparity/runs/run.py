@@ -143,7 +143,8 @@ def run_check(
                 listener.advance(result)
             left = {number: ops for number, ops in tasks.items() if number not in finished}
             executor.grow(min(jobs or _default_jobs(settings), len(left)))
-            answers = executor.run(make_task(ops, catalogue, ready.limits) for ops in left.values())
+            limits = ready.limits._replace(operators=len(ops))
+            answers = executor.run(make_task(ops, catalogue, limits) for ops in left.values())
             for result in collector.gather(answers, left):
                 listener.advance(result)
             collector.results.complete = True
