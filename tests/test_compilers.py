@@ -36,8 +36,8 @@ def test_a_real_bug_is_found_and_its_script_fails(target, check, tmp_path):
     only = ("--dtype", dtype) if dtype else ()  # calls on Python numbers have none
     run = check(target, "--op", ",".join(ops), *only, "--effort", "quick", "--jobs", "1", env=env)
     errors = [finding for finding in run.findings if finding["severity"] == "error"]
-    finding = next(f for f in errors if (f["op"], f["kind"]) == (f"aten.{faulty}", kind))
-    assert (run.status, finding["stage"]) == (1, "run")
+    finding = next(f for f in errors if (f["op"], f["kind"], f["stage"]) == (f"aten.{faulty}", kind, "run"))
+    assert run.status == 1
     assert code in (run.folder / finding["attachments"][0]).read_text()
     assert "torchparity" not in run.script(finding).read_text()
     assert run.results["ops"][ops[1]]["passed"] > 20

@@ -12,6 +12,7 @@ from torchparity.checks.limits import Limits
 from torchparity.checks.operator_check import OperatorCheck
 from torchparity.planning.budget import budget_for
 from torchparity.planning.planner import Case
+from torchparity.reasons import Reason
 from torchparity.settings import Effort, Settings
 from torchparity.targets.compilers import diagnostics
 from torchparity.targets.compilers.model import at_other_sizes, graph_key
@@ -74,7 +75,8 @@ def test_a_failure_is_kept_whatever_the_public_route_does(check):
     found = {(finding["op"], finding["kind"], finding["severity"]): finding for finding in run.findings}
     assert found.keys() == {("aten.abs.default", "raises", "error"), ("aten.neg.default", "value", "warning")}
     assert all(script_statuses([run.script(found["aten.abs.default", "raises", "error"])]).values())
-    assert all(counts["failed"] > 20 and not counts["skipped"] for counts in run.results["ops"].values())
+    for counts in run.results["ops"].values():  # twice the least subnormal is within rounding of it
+        assert counts["failed"] > 20 and counts["not_checked"].keys() <= {Reason.ROUNDING_DECIDES}
 
 
 def test_deep_effort_runs_a_graph_at_other_sizes(tmp_path):

@@ -32,7 +32,7 @@ def describe_trigger(group: Group) -> str:
         parts.append("reads uninitialised memory")
     if example.first_seen:
         parts.append(f"in the run it showed as {example.first_seen.difference.kind}, and its script fails this way")
-    if example.frequency:
+    if example.frequency and example.frequency.runs > 1:
         parts.append(f"failed {describe_frequency(example)}")
     return "; ".join(filter(None, parts))
 
