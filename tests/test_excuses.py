@@ -132,7 +132,9 @@ EXAMPLES = {
         call("_unsafe_index_put", ROW, [T([3])], T([5.0])),
     ),
     "the number of the device": Example(call("get_device.default", ROW), returning(0), returning(None)),
-    "uninitialised memory": Example(call("empty_like", ROW), returning(ROW * math.pi), returning(ROW[:3])),
+    "uninitialised memory": Example(
+        call("empty_like", ROW), returning(torch.full_like(ROW, -math.inf)), returning(ROW[:3])
+    ),
     "that a resize adds": Example(call("resize_", ROW, [6]), setting(5, 9), setting(3, 9)),
     "whether the result is a view": Example(
         call("reshape", ROW, [2, 2]), changed(torch.clone), changed(lambda y: y.t().contiguous())

@@ -277,3 +277,14 @@ def test_the_manual_gives_every_excuse_with_its_operators():
     for entry in TABLE:
         (row,) = [line for line in manual.splitlines() if line.startswith(f"| {entry.what} | {entry.why} |")]
         assert set(re.findall(r"`(\w+)`", row.split(" | ")[-1])) == set(entry.families or ()), entry.what
+
+
+def test_a_float64_result_need_not_share_the_cpus_cancellation_but_is_held_to_its_last_digits():
+    def without_cancellation(op, x):
+        return x / 2 * torch.erfc(-x / math.sqrt(2))
+
+    for hundredths in range(200, 600):
+        call = Call.of("aten.gelu.default", tensor([-hundredths / 100], "float64"))
+        assert outcome(call, without_cancellation) == "passed", call
+    assert outcome(call, lambda op, x: op(x) + 1e-13) == "value"
+    assert outcome(Call.of("aten.sin.default", tensor([0.3], "float64")), lambda op, x: op(x) * (1 + 1e-14)) == "value"

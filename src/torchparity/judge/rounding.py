@@ -30,6 +30,8 @@ ULPS = 4
 _NUDGE = 2.0**-28
 # A nudge that crosses several steps of a float64 result with only a digit or two left.
 _FAR = 2.0**-6
+# Shares of a nudge. They are uneven, since even steps can all be rounded alike.
+_ALONG_A_LINE = [math.sqrt(number / 11) for number in range(12)]
 # How many times larger than an element, or than 1, a neighbour may be and still pass on its rounding error.
 _NEIGHBOURS = 1024
 WIDE = Conditions(wide=True)
@@ -226,9 +228,27 @@ class Rounding:
         yield (bound := self._bound(chunk, sensitivity, terms))
         # Where the float64 result moves in steps, or not at all, it has lost digits to cancellation itself.
         is_rough = is_rough | (sensitivity == 0) | self._is_on_a_stair(chunk, base, sensitivity)
-        lost_digits = ULPS * _FLOAT64.eps * min(self._comparison.largest_input, 1e3) * is_rough.double()
+        most_lost = ULPS * _FLOAT64.eps * min(self._comparison.largest_input, 1e3)
+        lost_digits = (3 * self._float64_noise(chunk)).clamp(max=most_lost).where(~is_rough, most_lost)
         scale = (size + sensitivity / _NUDGE).clamp(max=_FLOAT64.highest)
         yield bound + lost_digits + 3 * self._cpu_error(chunk, scale)
+
+    @cached_property
+    def _runs_along_a_line(self) -> list[Observation]:
+        call = self._wide_call
+        calls = [self._nudged(call, self._nudgeable(call), _NUDGE * share, 0) for share in _ALONG_A_LINE]
+        return self._comparison.reference.observe(calls, WIDE)
+
+    def _float64_noise(self, chunk: Chunk) -> torch.Tensor:
+        """The CPU's own error where no wider dtype shows it: how far its results stray from a straight line."""
+        is_measurable = self._pointwise and self.precision(chunk.want.dtype).eps <= _FLOAT64.eps
+        results = (
+            [found for run in self._runs_along_a_line if (found := chunk.of(run)) is not None] if is_measurable else []
+        )
+        if len(results) < len(_ALONG_A_LINE):
+            return torch.zeros((), dtype=torch.float64)
+        line = [torch.lerp(results[0], results[-1], share) for share in _ALONG_A_LINE]
+        return finite_magnitude(torch.stack(results) - torch.stack(line)).amax(0)
 
     @cached_property
     def _far_runs(self) -> list[Observation]:
