@@ -167,7 +167,7 @@ def test_a_ray_node_killed_midway_changes_nothing(home, unbroken, tmp_path, monk
         node = cluster.add_node(**options)
         raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
         await_tasks(process := start(home, tmp_path, "--ray", cluster.address), tmp_path, 1)
-        while not any("runs.job" in " ".join(child.cmdline()) for child in raylet.children(recursive=True)):
+        while not any("runs.serving" in " ".join(child.cmdline()) for child in raylet.children(recursive=True)):
             assert process.poll() is None
             time.sleep(0.05)
         for member in (raylet, *raylet.children(recursive=True)):

@@ -223,7 +223,7 @@ def test_shards_of_two_checkouts_merge_and_an_edited_target_does_not_resume(tmp_
 
 FAILING_JUDGE = f"""
 import sys
-if "runs.job" in sys.orig_argv[-1]:
+if "runs.serving" in sys.orig_argv[-1]:
     from torchparity.judge.judge import Judge
     judge = Judge.__call__
     Judge.__call__ = lambda self, call, *rest: 1 / 0 if call.op == {FLIP!r} else judge(self, call, *rest)

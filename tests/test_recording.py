@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 
 from torchparity.calls.build import build_arguments, build_tensors
 from torchparity.errors import TorchparityError
-from torchparity.live.recording.quota import MOST_STRUCTURES
 from torchparity.live.recording.recorder import Recorder
-from torchparity.live.recording.spool import gather
+from torchparity.live.recording.spool import MOST_STRUCTURES, gather
 from torchparity.live.sketches import sketch
 from torchparity.live.stacks import Stacks
 from torchparity.live.torch_internals import Tap

@@ -9,7 +9,7 @@ import click
 from torchparity.errors import TorchparityError
 from torchparity.releases.credentials import without_credentials
 from torchparity.releases.environments import interpreter_for
-from torchparity.releases.installers import Conda, Failed, Installer, Pip
+from torchparity.releases.installers import Conda, Failed, Pip
 from torchparity.releases.search import Boundary, find_boundary, parse, releases_from
 from torchparity.releases.trial import Outcome, run_script
 from torchparity.reports.wording import one_line
@@ -39,7 +39,7 @@ def command(script: Path, good: str, bad: str, index: str | None, packages: tupl
         raise TorchparityError(f"The timeout must be a positive number of seconds, not {timeout}.")
     if option := next((package for package in packages if package.startswith("-")), None):
         raise TorchparityError(f"--with takes a package, and not an option such as {without_credentials(option)}.")
-    installer: Installer = Conda(packages) if index is None else Pip(index, packages)
+    installer = Conda(packages) if index is None else Pip(index, packages)
     try:
         available = installer.versions()
     except Failed as failure:

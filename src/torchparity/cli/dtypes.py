@@ -32,7 +32,7 @@ def command(
     catalogue = load_catalogue(lambda message: click.echo(message, err=True))
     op = None if imports else _main_overload(catalogue, name)
     TargetsTorch(target).set_apart([op] if op else list(catalogue.ops), everything=False)
-    with LocalExecutor(settings, 1, "torchparity.dtype_matrix.job") as executor:
+    with LocalExecutor(settings, 1, "torchparity.dtype_matrix.job:MatrixJob") as executor:
         ready = executor.prepare()
         for given in ready.given:
             catalogue.add(given)

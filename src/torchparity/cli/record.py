@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from torchparity.errors import TorchparityError
-from torchparity.live.launch import NOT_FOLLOWED, errors_in, lost_writes, run_program, shell_status, spool_for
+from torchparity.files import explaining_os_errors
+from torchparity.live.launch import NOT_FOLLOWED, errors_in, lost_writes, run_program, spool_for
 from torchparity.live.recording.spool import gather
 from torchparity.sources.recording import MOST_BYTES, is_recording, write_recording
 
@@ -24,7 +25,7 @@ def command(output: Path, program: tuple[str, ...]) -> None:
     """
     _require_writable(output)
     with spool_for("torchparity.live.recording.recorder:Recorder") as spool:
-        status = shell_status(run_program(program, spool))
+        status = run_program(program, spool)
         try:
             _save(spool, output)
         except TorchparityError as error:
@@ -36,15 +37,13 @@ def command(output: Path, program: tuple[str, ...]) -> None:
 
 def _require_writable(output: Path) -> None:
     """Before the program runs, which may take hours."""
-    try:
+    with explaining_os_errors(f"write the recording {output}"):
         if output.exists() and output.stat().st_size and not is_recording(output):
             raise TorchparityError(f"{output} is not a recording, so it stays as it is. Choose another name with -o.")
         if output.exists() and not output.is_file():
             raise TorchparityError(f"Cannot write the recording {output}: it is not a regular file.")
         output.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output.parent).close()
-    except OSError as error:
-        raise TorchparityError(f"Cannot write the recording {output}: {error.strerror}.") from None
 
 
 def _save(spool: Path, output: Path) -> None:
@@ -54,10 +53,8 @@ def _save(spool: Path, output: Path) -> None:
     if recording is None or not recording.calls:
         cause = " ".join(errors) or (NOT_FOLLOWED if recording is None else "It ran no operator on dense tensors.")
         raise TorchparityError(f"Nothing was recorded of the program, so {output} was not written. {cause}")
-    try:
+    with explaining_os_errors(f"write the recording {output}"):
         dropped = write_recording(output, recording)
-    except OSError as error:
-        raise TorchparityError(f"Cannot write the recording {output}: {error.strerror}.") from None
     lines = [f"Recorded {recording.size - dropped:,} calls of {len(recording.calls):,} operators in {output}", *errors]
     lines += [f"{dropped:,} more had no room in {MOST_BYTES >> 20} MiB"] if dropped else []
     lines += [f"Left out {op}: {reason}" for op, reason in sorted(recording.left_out.items())]

@@ -8,13 +8,13 @@ import click
 
 from torchparity.cli._output import WithOutputFolder
 from torchparity.errors import TorchparityError
-from torchparity.live.launch import NOT_FOLLOWED, errors_in, lost_writes, run_program, shell_status, spool_for
+from torchparity.live.launch import NOT_FOLLOWED, errors_in, lost_writes, run_program, spool_for
 from torchparity.live.watching.log import Log, gather, interrupted_calls
-from torchparity.live.watching.naming import JOB_MODULE, anchored, anchored_target
 from torchparity.live.watching.report import report
 from torchparity.reports.folder import OutputFolder
 from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
+from torchparity.targets.names import anchored, anchored_for_watching
 
 
 @click.command("watch", cls=WithOutputFolder, context_settings={"allow_interspersed_args": False})
@@ -29,13 +29,13 @@ def command(target: str | None, imports: tuple[str, ...], out: Path, program: tu
     a difference could not be judged.
     """
     folder, started = click.get_current_context().with_resource(OutputFolder(out)), time.monotonic()
-    settings = Settings(anchored_target(target) or "cpu", imports=tuple(map(anchored, imports)))
+    settings = Settings(anchored_for_watching(target or "cpu"), imports=tuple(map(anchored, imports)))
     if target is not None or imports:  # a mistake in these should not cost a run of the program
-        with LocalExecutor((settings, []), 1, JOB_MODULE) as executor:
+        with LocalExecutor((settings, []), 1, "torchparity.live.watching.job:WatchJob") as executor:
             executor.prepare()
     options = {"target": target and settings.target, "imports": settings.imports}
     with spool_for("torchparity.live.watching.starting:in_program", **options) as spool:
-        status = shell_status(run_program(program, spool))
+        status = run_program(program, spool)
         log, errors, interrupted = gather(spool), errors_in(spool), interrupted_calls(spool)
         loss = lost_writes(spool)
     for line in [*errors, *(f"A process of the program ended during {call}" for call in interrupted)]:

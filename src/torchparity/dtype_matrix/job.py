@@ -17,7 +17,6 @@ from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation, Outcome, Snapshot
 from torchparity.planning.derivation import derive, root_of
 from torchparity.runs.job import Job
-from torchparity.runs.serving import serve
 from torchparity.variations.dtype import retype
 from torchparity.workers.sandbox import Sandbox
 
@@ -121,7 +120,3 @@ def _word(observation: Observation) -> str:
     items = [item for item in observation.results if item is not None] or [item for item in observation.inputs if item]
     names = [item.dtype if isinstance(item, Snapshot) else f"Python {type(item).__name__}" for item in items]
     return ", ".join(names[:1] if len(set(names)) == 1 else names) or "None"
-
-
-def main(descriptor: int) -> None:
-    serve(descriptor, MatrixJob)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchparity.errors import TorchparityError
-from torchparity.files import temporary_folder_error, writing_temporary_files
+from torchparity.files import explaining_os_errors, temporary_folder_error, writing_temporary_files
 
 # Names the folder in which the program's processes find their job and leave what they learn.
 VARIABLE = "TORCHPARITY_TRACKING"
@@ -55,15 +55,11 @@ def lost_writes(spool: Path) -> TorchparityError | None:
 
 
 def run_program(command: Sequence[str], spool: Path) -> int:
-    """The status as `subprocess` gives it: negative for a signal."""
+    """Its exit status, as a shell gives it."""
     search = os.pathsep.join(filter(None, (str(_HOOK), os.environ.get("PYTHONPATH"))))
-    try:
-        program = subprocess.Popen(
-            command, env=os.environ | {"PYTHONPATH": search, VARIABLE: str(spool)}, close_fds=False
-        )
-    except OSError as error:
-        hint = f" Try: python {command[0]}" if command[0].endswith(".py") else ""
-        raise TorchparityError(f"Cannot run {command[0]}: {error.strerror}.{hint}") from None
+    environment = os.environ | {"PYTHONPATH": search, VARIABLE: str(spool)}
+    with explaining_os_errors(f"run {command[0]}", f"Try: python {command[0]}" if command[0].endswith(".py") else ""):
+        program = subprocess.Popen(command, env=environment, close_fds=False)
 
     def pass_on(number: int, _: object) -> None:
         if number != signal.SIGINT or not _is_in_foreground():  # a terminal sends Ctrl-C to the program itself
@@ -71,7 +67,7 @@ def run_program(command: Sequence[str], spool: Path) -> int:
 
     previous = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     try:
-        return program.wait()
+        return status if (status := program.wait()) >= 0 else 128 - status
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
@@ -83,10 +79,6 @@ def _is_in_foreground() -> bool:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     except OSError:
         return False
-
-
-def shell_status(status: int) -> int:
-    return status if status >= 0 else 128 - status
 
 
 def errors_in(spool: Path) -> list[str]:

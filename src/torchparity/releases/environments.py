@@ -8,8 +8,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from torchparity.errors import TorchparityError
-from torchparity.files import cache_directory, write_atomically
+from torchparity.files import cache_directory, explaining_os_errors, write_atomically
 from torchparity.releases.installers import Failed, Installer, run_tool
 from torchparity.targets.interpreter import FOREIGN_VARIABLES
 
@@ -18,15 +17,11 @@ _COMPLETE = ".torchparity-complete"
 _LIBRARY_VARIABLES = frozenset({"LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH"})
 
 
-def environments_directory() -> Path:
-    return cache_directory().absolute() / "environments"
-
-
 def interpreter_for(installer: Installer, version: str, announce: Callable[[str], None]) -> Path:
     """A program that runs Python with that release. Raises Failed if it doesn't install, or doesn't import."""
     digest = hashlib.sha256(repr(installer.identity).encode()).hexdigest()[:12]
-    folder = environments_directory() / f"torch-{version}-{digest}"
-    try:
+    folder = cache_directory().absolute() / "environments" / f"torch-{version}-{digest}"
+    with explaining_os_errors(f"keep environments in {folder.parent}", "Set TORCHPARITY_CACHE to another folder."):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_name(f"{folder.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # another search may be building the same one
@@ -34,10 +29,6 @@ def interpreter_for(installer: Installer, version: str, announce: Callable[[str]
                 announce(f"Installing torch {version} in {folder}")
                 _build(installer, version, folder)
             return _write_launcher(folder)
-    except OSError as error:
-        raise TorchparityError(
-            f"Cannot keep environments in {folder.parent} ({error.strerror}); set TORCHPARITY_CACHE to another folder."
-        ) from None
 
 
 def _write_launcher(folder: Path) -> Path:

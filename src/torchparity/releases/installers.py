@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
 
 from torchparity.errors import TorchparityError
 from torchparity.releases.credentials import public_url, secrets_in, without_credentials
@@ -41,18 +40,6 @@ def run_tool(*command: str | Path) -> str:
     return process.stdout
 
 
-class Installer(Protocol):
-    # For messages.
-    source: str
-    # All that decides an environment's contents, but for the version of torch.
-    identity: tuple[str, ...]
-
-    def versions(self) -> list[str]: ...
-
-    def build(self, folder: Path, version: str) -> None:
-        """Leave an interpreter at `folder/bin/python`, or raise Failed."""
-
-
 class Conda:
     source = "conda-forge"
 
@@ -63,6 +50,7 @@ class Conda:
                 "Neither micromamba, mamba nor conda is on PATH. Install one, or give pip an index with --index-url."
             )
         self._tool, self._packages = tool, packages
+        # All that decides an environment's contents, but for the version of torch.
         self.identity = (self.source, *map(without_credentials, packages))
 
     def versions(self) -> list[str]:
@@ -93,3 +81,7 @@ class Pip:
         run_tool(sys.executable, "-m", "venv", "--without-pip", folder)
         pip = (sys.executable, "-m", "pip", "--python", folder / "bin" / "python")
         run_tool(*pip, "install", "--quiet", "--no-user", *self._options, f"torch=={version}", *self._packages)
+
+
+# Its `build` leaves an interpreter at `folder/bin/python`, or raises Failed.
+Installer = Conda | Pip

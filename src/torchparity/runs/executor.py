@@ -17,13 +17,13 @@ _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 
 
 class _JobProcess:
-    def __init__(self, module: str, settings: object) -> None:
+    def __init__(self, job: str, settings: object) -> None:
         with writing_temporary_files():
             self._log = process.scratch_file()
         self.channel, theirs = process.channel_pair()
         # In a session of its own: Ctrl-C reaches only the parent, which then ends the job with all its descendants.
         self._process = subprocess.Popen(
-            process.python_command(module, theirs),
+            process.python_command("torchparity.runs.serving", theirs),
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -32,7 +32,7 @@ class _JobProcess:
             start_new_session=True,
         )
         os.close(theirs)
-        self.send(settings)
+        self.send((job, settings))
 
     def send(self, message: Any) -> None:
         with suppress(OSError):  # the next `receive` says why
@@ -59,10 +59,10 @@ class _JobProcess:
 
 
 class LocalExecutor:
-    """Hands tasks to jobs. The `main` of `module` is a job: see `serving`."""
+    """Hands tasks to jobs. `job` names their class, which `serving` drives."""
 
-    def __init__(self, settings: object, jobs: int, module: str = "torchparity.runs.job") -> None:
-        self._settings, self._first_jobs, self._module = settings, jobs, module
+    def __init__(self, settings: object, jobs: int, job: str = "torchparity.runs.job:Job") -> None:
+        self._settings, self._first_jobs, self._job_class = settings, jobs, job
         self._jobs: list[_JobProcess] = []
 
     def __enter__(self) -> Self:
@@ -79,7 +79,7 @@ class LocalExecutor:
 
     def grow(self, jobs: int) -> None:
         while len(self._jobs) < jobs:
-            self._jobs.append(_JobProcess(self._module, self._settings))
+            self._jobs.append(_JobProcess(self._job_class, self._settings))
 
     def prepare(self) -> Any:
         self._jobs[0].send(None)

@@ -13,7 +13,6 @@ from torchparity.checks.operators import check_operator
 from torchparity.checks.preflight import preflight
 from torchparity.errors import TorchparityError
 from torchparity.results import OperatorResult
-from torchparity.runs.serving import serve
 from torchparity.runs.tasks import Ready, Task
 from torchparity.settings import Settings
 from torchparity.workers.sides import Sides
@@ -43,7 +42,3 @@ class Job:
                 raise
             except Exception:  # a bug of ours must not cost the other operators
                 yield OperatorResult(op, internal_error=traceback.format_exc())
-
-
-def main(descriptor: int) -> None:
-    serve(descriptor, Job)

@@ -1,26 +1,25 @@
 """The job's side of the executor's protocol."""
 
+import gc
+import pkgutil
 import traceback
-from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
 
 from torchparity.errors import TorchparityError
 from torchparity.workers import process
 
 
-class Served(Protocol):
-    def prepare(self) -> Any: ...
-
-    def check(self, task: Any) -> Iterator[Any]: ...
-
-
-def serve(descriptor: int, make_job: Callable[[Any], Served]) -> None:
-    """Takes the settings. Then answers None with what `prepare` gives, and a task with its results and a None."""
+def main(descriptor: int) -> None:
+    """Takes a job's class and settings. Then answers None by its `prepare`, and a task by its `check` and a None."""
     process.become_disposable()
     channel = Connection(descriptor)
     try:
-        job = make_job(channel.recv())
+        name, settings = channel.recv()
+        gc.disable()  # importing is a tenth quicker without the collector
+        make_job = pkgutil.resolve_name(name)
+        gc.freeze()
+        gc.enable()
+        job = make_job(settings)
         process.tune_memory()
         while True:
             if (task := channel.recv()) is None:

@@ -17,7 +17,7 @@ from torchparity.sources.patterns import normalise, select_ops, split_patterns
 from torchparity.sources.recorded_catalogue import RecordedCatalogue
 from torchparity.sources.recording import read_recording
 
-_JOB = "torchparity.sharding.entry"
+_JOB = "torchparity.sharding.job:Job"
 
 
 def read_registry(options: Options) -> dict[str, Method]:

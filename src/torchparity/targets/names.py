@@ -1,7 +1,10 @@
 """The names that targets go by. Imports no torch."""
 
+import os
 from importlib.metadata import EntryPoint, entry_points
 
+from torchparity.errors import TorchparityError
+from torchparity.targets.importing import is_file
 from torchparity.targets.interpreter import PREFIX
 
 ENTRY_POINT_GROUP = "torchparity.targets"
@@ -28,9 +31,20 @@ def takes_a_world_size(target: str) -> bool:
     return target == "dtensor"
 
 
-def needs_its_own_process(target: str) -> bool:
-    """Whether the name alone shows that the target can't run inside a user's program."""
-    return target.startswith(PREFIX)
+def anchored(name: str) -> str:
+    """A file's or module's name that stays right if the program changes its directory."""
+    return os.path.abspath(name) if is_file(name) and os.path.exists(name) else name
+
+
+def anchored_for_watching(target: str) -> str:
+    if target.startswith(PREFIX):  # refused before that interpreter is started
+        raise unwatchable(target)
+    source, colon, attribute = target.rpartition(":")
+    return anchored(source) + colon + attribute
+
+
+def unwatchable(target: str) -> TorchparityError:
+    return TorchparityError(f"{target} cannot be watched. Use `record`, and then `check {target} --calls`.")
 
 
 def installed_targets() -> dict[str, EntryPoint]:

@@ -12,7 +12,7 @@ from torchparity.calls.roles import has_unchecked_preconditions
 from torchparity.calls.torch_internals import Operator
 from torchparity.live.activation import append_line
 from torchparity.live.provenance import Provenance
-from torchparity.live.recording.quota import Quota
+from torchparity.live.recording.spool import Quota
 from torchparity.live.sketches import name_of, outline, sketch, tensors_of
 
 

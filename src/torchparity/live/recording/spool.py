@@ -1,13 +1,32 @@
-"""One recording from what the program's processes wrote down. Imports no torch."""
+"""Which calls the program's processes write down, and one recording from those. Imports no torch."""
 
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchparity.live.recording.quota import MOST_NUMBERS, MOST_STRUCTURES
 from torchparity.sources.recording import MOST_SITES, Entry, Recording
+
+MOST_STRUCTURES, MOST_NUMBERS = 32, 4
+
+
+class Quota:
+    """A place is an operator, with its dtypes, at one line. A call is kept if it shows its place something new."""
+
+    def __init__(self) -> None:
+        self._places: dict[Hashable, tuple[set[Hashable], set[Hashable]]] = defaultdict(lambda: (set(), set()))
+
+    def admits(self, place: Hashable, structure: Hashable, numbers: Hashable) -> bool:
+        structures, seen_numbers = self._places[place]
+        new_structure = len(structures) < MOST_STRUCTURES and structure not in structures
+        new_numbers = len(seen_numbers) < MOST_NUMBERS and numbers not in seen_numbers
+        if new_structure:
+            structures.add(structure)
+        if new_numbers:
+            seen_numbers.add(numbers)
+        return new_structure or new_numbers
 
 
 def gather(spool: Path) -> Recording | None:

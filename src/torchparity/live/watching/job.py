@@ -18,17 +18,16 @@ from torchparity.findings.shrinker import Shrinker
 from torchparity.judge.judge import judge_reference
 from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome, with_layouts_of
 from torchparity.judge.verdict import Verdict
-from torchparity.live.watching.naming import unwatchable
 from torchparity.live.watching.suspects import Ruling, Suspect
 from torchparity.planning.filling import Unusable, fill, ready_to_run
 from torchparity.planning.planner import Case
 from torchparity.planning.recorded import as_case
 from torchparity.planning.small_versions import small_version
-from torchparity.runs.serving import serve
 from torchparity.scripts.writer import PRIVATE_SUFFIX, private_values
 from torchparity.settings import Effort, Settings
 from torchparity.sources.given import declare
 from torchparity.sources.recording import Entry
+from torchparity.targets.names import unwatchable
 from torchparity.workers.sandbox import Sandbox
 from torchparity.workers.sides import Sides
 
@@ -121,7 +120,3 @@ def _with_real_values(failure: Trial, oracle: Oracle) -> Example | Verdict:
     oracle.backend.restart()
     fails_here = oracle.attempt(failure.call, failure.expected).fails_like(failure)
     return Confirmer(oracle).confirm(Shrinker(failure, oracle).run() if fails_here else Example(failure), failure, [])
-
-
-def main(descriptor: int) -> None:
-    serve(descriptor, WatchJob)

@@ -7,7 +7,7 @@ from pathlib import Path
 from torchparity.live.watching.log import STACK_SUFFIX, Log
 from torchparity.live.watching.privacy import remove_folders
 from torchparity.reports.folder import OutputFolder
-from torchparity.reports.wording import count
+from torchparity.reports.wording import count, one_line
 from torchparity.results import Finding, Results
 
 _INDENT = " " * 9
@@ -30,8 +30,7 @@ def report(log: Log, folder: OutputFolder | None) -> None:
         lines.append(
             f"{outcome} in {count(sum(compared), 'call')} of {count(len(compared), 'operator')} on {results.target}"
         )
-    for line in lines:  # a target's words must not reach the terminal as escape codes
-        print("".join(character if character.isprintable() else " " for character in line), file=sys.stderr)
+    sys.stderr.writelines(f"{one_line(line)}\n" for line in lines)
     if folder:
         for finding in results.findings:
             folder.write_script(finding)

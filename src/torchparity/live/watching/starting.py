@@ -12,11 +12,11 @@ import torch
 from torchparity.errors import TorchparityError
 from torchparity.live.torch_internals import Tap
 from torchparity.live.watching.log import Log, SpooledLog
-from torchparity.live.watching.naming import anchored, anchored_target
 from torchparity.live.watching.report import report
 from torchparity.live.watching.watcher import Watcher
 from torchparity.reports.folder import OutputFolder
 from torchparity.results import Results
+from torchparity.targets.names import anchored, anchored_for_watching
 
 
 def in_program(spool: Path, root: str, target: str | None, imports: list[str]) -> Watcher:
@@ -44,7 +44,7 @@ def watch(
     log, started = Log(target, str(torch.__version__)), time.monotonic()
     with (
         nullcontext() if out is None else OutputFolder(Path(out)) as folder,
-        closing(Watcher(log, os.getcwd(), anchored_target(target), modules)) as watcher,
+        closing(Watcher(log, os.getcwd(), target and anchored_for_watching(target), modules)) as watcher,
     ):
         watcher.load_target()
         try:

@@ -10,12 +10,13 @@ from torchparity.calls.call import Call
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation
 from torchparity.judge.verdict import PASSED, Verdict
-from torchparity.live.watching.naming import JOB_MODULE
 from torchparity.results import Finding
 from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
 from torchparity.sources.catalogue import GivenSeeds
 from torchparity.sources.recording import Entry
+
+WATCH_JOB = "torchparity.live.watching.job:WatchJob"
 
 
 class Suspect(NamedTuple):
@@ -57,7 +58,11 @@ class Examiner:
     def _ask(self, settings: Settings, suspect: Suspect) -> Ruling:
         if self._helper is None or self._helper[0] != settings:
             self.close()
-            self._helper = settings, os.getpid(), LocalExecutor((settings, sys.path), 1, JOB_MODULE).__enter__()
+            self._helper = (
+                settings,
+                os.getpid(),
+                LocalExecutor((settings, sys.path), 1, WATCH_JOB).__enter__(),
+            )
         rulings: list[Ruling] = list(self._helper[2].run(iter([suspect])))
         return rulings[0]
 

@@ -25,7 +25,6 @@ from torchparity.live.stacks import Stack, Stacks
 from torchparity.live.torch_internals import without_function_modes
 from torchparity.live.watching import exemptions
 from torchparity.live.watching.log import STACK_SUFFIX, Log
-from torchparity.live.watching.naming import unwatchable
 from torchparity.live.watching.providers import providers
 from torchparity.live.watching.repetition import CPU, Repetition, Side
 from torchparity.live.watching.suspects import Examiner, Ruling, Suspect
@@ -35,6 +34,7 @@ from torchparity.settings import Settings
 from torchparity.sources.given import describe_if_defined
 from torchparity.targets.base import Target
 from torchparity.targets.loading import load_target
+from torchparity.targets.names import unwatchable
 
 # Views, and whether read-only inputs stay as they were, are checked up to this size and in an operator's first calls.
 _THOROUGH_BYTES, _THOROUGH_CALLS = 1 << 20, 4
