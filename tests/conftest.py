@@ -85,6 +85,8 @@ _RUN_SCRIPTS = """
 import os, resource, runpy, sys, traceback, torch
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 torch.set_num_threads(1)
+if len(sys.argv) > 3:  # its first call imports for a second
+    torch.testing.assert_close(torch.ones(1), torch.ones(1))
 for number, path in enumerate(sys.argv[2:]):
     if (child := os.fork()) == 0:
         log = os.open(os.path.join(sys.argv[1], str(number)), os.O_WRONLY | os.O_CREAT)

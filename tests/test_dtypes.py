@@ -7,8 +7,7 @@ import torch
 from conftest import torchparity
 
 from torchparity.cli.dtypes import _main_overload
-from torchparity.dtype_matrix.formats import as_markdown, as_text
-from torchparity.dtype_matrix.tables import Cell, Matrix, Table
+from torchparity.dtype_matrix.tables import Cell, Matrix, Table, as_markdown, as_text
 
 
 def test_add_agrees_with_result_type(tmp_path):

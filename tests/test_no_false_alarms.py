@@ -1,20 +1,32 @@
 import pytest
 from conftest import BACKENDS, torchparity
 
+from torchparity.calls.signature import signature
+
 pytestmark = pytest.mark.xdist_group("sweeps")
 
 OPEN_RESULTS = """
-sum mean cumsum prod mm dot var softmax layer_norm gelu index_add index_put index_copy scatter put sort topk median mode
-kthvalue linalg.svd linalg.eigh linalg.qr empty_like resize_ uniform bernoulli randperm native_dropout
+sum.dim_IntList mean.dim cumsum.default prod.dim_int mm.default dot.default var.correction _softmax.default
+native_layer_norm.default gelu.default gelu_.default index_add.default index_put_.default index_copy.default scatter.src
+put.default sort.default topk.values median.dim mode.default kthvalue.default _linalg_svd.default _linalg_eigh.default
+linalg_qr.default empty_like.default resize_.default uniform_.default bernoulli.default randperm.default
+native_dropout.default
 """.split()
 
 
 @pytest.fixture(scope="module")
-def sweep(tmp_path_factory):
+def swept(catalogue):
+    """Every core or functional overload, and a sample of the forms that write, which share their kernels."""
+    writing = [op for op in catalogue.ops if any(parameter.written for parameter in signature(op).parameters)]
+    left_out = set(writing) - set(writing[::6])
+    return [op for op, facts in catalogue.ops.items() if facts["core"] or op not in left_out]
+
+
+@pytest.fixture(scope="module")
+def sweep(swept, tmp_path_factory):
     """The legal backend runs the CPU's kernels for whatever it doesn't change, so this checks `cpu` as well."""
-    return torchparity(
-        "check", f"{BACKENDS}/legal.py:run", "--effort", "quick", "--strict", cwd=tmp_path_factory.mktemp("all")
-    )
+    options = "--op", ",".join(swept), "--effort", "quick", "--strict"
+    return torchparity("check", f"{BACKENDS}/legal.py:run", *options, cwd=tmp_path_factory.mktemp("all"))
 
 
 def test_a_backend_that_differs_only_legally_has_no_finding(sweep):
@@ -22,14 +34,15 @@ def test_a_backend_that_differs_only_legally_has_no_finding(sweep):
     assert sweep.status == 0
 
 
-def test_most_of_aten_is_compared(sweep, catalogue):
+def test_most_of_aten_is_compared(sweep, swept, catalogue):
     compared = [catalogue.ops[op] for op, counts in sweep.results["ops"].items() if counts["compared"]]
-    assert sum(facts["tensors"] for facts in compared) >= 2200
+    assert sum(facts["tensors"] for facts in catalogue.ops.values()) >= 2250
+    assert len(compared) >= 0.97 * len(swept)
     assert sum(facts["core"] for facts in compared) == 193
 
 
 def test_nor_has_it_one_under_pairs_of_variations(check):
-    run = check(f"{BACKENDS}/legal.py:run", "--op", ",".join(OPEN_RESULTS), "--strict")
+    run = check(f"{BACKENDS}/legal.py:run", "--op", ",".join(f"aten.{name}" for name in OPEN_RESULTS), "--strict")
     assert run.findings == []
     assert run.status == 0
 

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 
 from torchparity.calls.build import build_arguments, build_tensors
 from torchparity.errors import TorchparityError
+from torchparity.files import without_folders
+from torchparity.live.provenance import Stacks
 from torchparity.live.recording.recorder import Recorder
 from torchparity.live.recording.spool import MOST_STRUCTURES, gather
 from torchparity.live.sketches import sketch
-from torchparity.live.stacks import Stacks
 from torchparity.live.torch_internals import Tap
-from torchparity.paths import without_folders
 from torchparity.planning.filling import Unusable, fill
 from torchparity.sources import recording as file
 

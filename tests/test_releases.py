@@ -18,11 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchparity.errors import TorchparityError
-from torchparity.releases.credentials import public_url
-from torchparity.releases.environments import interpreter_for
-from torchparity.releases.installers import Failed, Pip, run_tool
+from torchparity.releases.environments import interpreter_for, run_script
+from torchparity.releases.installers import Failed, Pip, public_url, run_tool
 from torchparity.releases.search import find_boundary, releases_from
-from torchparity.releases.trial import run_script
 from torchparity.targets.interpreter import OTHER_VARIABLE, TargetsTorch, environment_for
 
 # This torch, with one kernel that is wrong, one that kills the process, and an overload more.

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from torchparity.errors import TorchparityError
 _DEEPEST_JSON = 64
 _PROBE_BYTES = 1 << 16
 _locks: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
+# From a slash that starts a word to the last slash of the line, since a folder's name may hold spaces and quotes.
+_FOLDERS = re.compile(r"""(?<![^\s'"`=(\[{,:;<])/+(?=[^\s/])(?:.*/)?""")
 
 
 def cache_directory() -> Path:
@@ -108,3 +111,8 @@ def require_temporary_space() -> None:
     """Raise if the temporary folder is full. A process that failed for that reason could not even log it."""
     with writing_temporary_files(), tempfile.TemporaryFile() as probe:
         probe.write(bytes(_PROBE_BYTES))
+
+
+def without_folders(text: str) -> str:
+    """`text` with an absolute path cut down to its file name."""
+    return _FOLDERS.sub("", text)

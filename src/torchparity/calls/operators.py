@@ -4,7 +4,9 @@ A name is a family: `add` stands for `add`, `add_` and all their overloads. The 
 test looks each one up in torch. Ask with `is_in` and `look_up`, which never take another library's operator for ATen's.
 """
 
+import enum
 from collections.abc import Container, Mapping
+from fnmatch import fnmatchcase
 from typing import TypeVar
 
 Fact = TypeVar("Fact")
@@ -320,21 +322,45 @@ INCIDENTAL = (
 """)
 )
 
-# Operators that are never run. These are patterns, since each release adds to them under the same conventions.
 
-WITH_SIDE_EFFECTS = """
-    save from_file manual_seed _print _assert* _functional_assert* _test_* _foobar set_data backward _backward
-    retain_grad requires_grad record_stream *pin_memory is_pinned
-""".split()
-BOOKKEEPING = """
-    _fw_primal* _make_dual* _unpack_dual _version _new_zeros_with_same_feature_meta _has_same_storage_numel
-    _efficientzerotensor _is_zerotensor lift* is_leaf output_nr retains_grad is_inference data _lazy_clone
-    _linalg_check_errors _debug_* _nnpack_available _fused_sdp_choice _propagate_xla_data sym_constrain_range*
-    _make_dep_token set _autocast_to_*
-""".split()
-NOT_DENSE = """
-    *sparse* *nested* *_mkldnn to_dense* _to_dense *indices_copy indices _indices values* _values* c*_indices
-    row_indices *coalesce* _nnz _dim[IV] dense_dim q_* qscheme int_repr dequantize quantize* _make_per_* sspaddmm smm
-    hspmm
-""".split()
-OF_ONE_VENDOR = "*cudnn* *miopen* mps_* _mps_* *_mps fbgemm_* _cslt_* _cufft_* _triton_* _nnpack_*".split()
+class Exclusion(enum.StrEnum):
+    """Why an operator is never run."""
+
+    SIDE_EFFECTS = "it has side effects"
+    BOOKKEEPING = "it is autograd's or the compiler's bookkeeping, not a kernel"
+    NOT_DENSE = "it needs sparse, nested or quantised tensors"
+    ONE_VENDOR = "it belongs to one vendor's library"
+    COMMUNICATION = "it is communication, not a kernel"
+
+
+# torch's own namespaces besides ATen talk to other processes, read files, or serve its compilers.
+_NAMESPACES = {
+    Exclusion.COMMUNICATION: ("c10d", "_c10d", "_dtensor", "symm_mem"),
+    Exclusion.BOOKKEEPING: ("profiler", "debugprims", "prim.", "inductor", "fsdp"),
+}
+# These are patterns, since each release adds to them under the same conventions.
+_EXCLUDED = {
+    Exclusion.SIDE_EFFECTS: """
+        save from_file manual_seed _print _assert* _functional_assert* _test_* _foobar set_data backward _backward
+        retain_grad requires_grad record_stream *pin_memory is_pinned
+    """.split(),
+    Exclusion.BOOKKEEPING: """
+        _fw_primal* _make_dual* _unpack_dual _version _new_zeros_with_same_feature_meta _has_same_storage_numel
+        _efficientzerotensor _is_zerotensor lift* is_leaf output_nr retains_grad is_inference data _lazy_clone
+        _linalg_check_errors _debug_* _nnpack_available _fused_sdp_choice _propagate_xla_data sym_constrain_range*
+        _make_dep_token set _autocast_to_*
+    """.split(),
+    Exclusion.NOT_DENSE: """
+        *sparse* *nested* *_mkldnn to_dense* _to_dense *indices_copy indices _indices values* _values* c*_indices
+        row_indices *coalesce* _nnz _dim[IV] dense_dim q_* qscheme int_repr dequantize quantize* _make_per_* sspaddmm
+        smm hspmm
+    """.split(),
+    Exclusion.ONE_VENDOR: "*cudnn* *miopen* mps_* _mps_* *_mps fbgemm_* _cslt_* _cufft_* _triton_* _nnpack_*".split(),
+}
+
+
+def why_never_run(op: str) -> Exclusion | None:
+    if op.startswith("aten."):
+        family = family_of(op)
+        return next((reason for reason, globs in _EXCLUDED.items() if any(fnmatchcase(family, g) for g in globs)), None)
+    return next((reason for reason, namespaces in _NAMESPACES.items() if op.startswith(namespaces)), None)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from torchparity.calls.call import Call
 from torchparity.calls.source import describe_call
-from torchparity.checks.counting import CaseCounter
 from torchparity.checks.finding import write_finding
 from torchparity.checks.limits import Limits
+from torchparity.findings.extent import CaseCounter
 from torchparity.findings.grouping import profile_of
 from torchparity.findings.investigation import Investigation
 from torchparity.findings.oracle import Oracle, Trial

@@ -1,19 +1,19 @@
-"""Checking one operator, on cases that start from PyTorch's samples or from a recording."""
+"""Checking one operator: on cases from PyTorch's samples or a recording, or on a device's first copies."""
 
 from dataclasses import replace
 from typing import Any
 
 from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json
+from torchparity.calls.operators import why_never_run
 from torchparity.checks.limits import Limits
 from torchparity.checks.operator_check import OperatorCheck
 from torchparity.judge.verdict import Status
-from torchparity.planning.planner import Planner
+from torchparity.planning.planner import Case, Planner
 from torchparity.planning.recorded import RecordedCases
 from torchparity.reasons import Reason
 from torchparity.results import Finding, OperatorResult
-from torchparity.settings import Settings
-from torchparity.sources.excluded import why_never_run
+from torchparity.settings import Effort, Settings
 from torchparity.sources.recording import MOST_SITES, Entry
 from torchparity.workers.sides import Sides
 
@@ -64,3 +64,21 @@ def _with_sites(finding: Finding, everywhere: tuple[str, ...]) -> Finding:
     sites = (finding.sites if finding.as_recorded else everywhere)[:MOST_SITES]
     described = replace(finding, trigger=finding.trigger + note, summary=finding.summary + note)
     return replace(described, sites=sites, as_recorded=bool(finding.as_recorded))
+
+
+def preflight(sides: Sides) -> tuple[Limits, OperatorResult | None]:
+    if (plan := sides.backend.preflight()) is None:
+        return Limits(), None
+    backend, calls, missing = plan
+    op = calls[0].op
+    reference, settings = sides.reference(op), Settings(backend.facts.name, effort=Effort.QUICK)
+    cases = [Case(call, expected) for call, expected in zip(calls, reference.observe(calls)) if expected.returned]
+    check = OperatorCheck(op, calls[:2], backend, reference, Limits(missing), settings)
+    result = check.run([cases])
+    result.counts.preflight = True
+    errors = [group.trigger for group in check.groups.all if group.trigger.sort.severity == "error"]
+    # A broken layout is taken to be broken in every argument and dtype.
+    broken = (
+        trigger._replace(located=frozenset(), passing=frozenset()) if trigger.traits else trigger for trigger in errors
+    )
+    return Limits(missing, tuple(broken)), result

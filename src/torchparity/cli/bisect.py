@@ -7,11 +7,9 @@ from pathlib import Path
 import click
 
 from torchparity.errors import TorchparityError
-from torchparity.releases.credentials import without_credentials
-from torchparity.releases.environments import interpreter_for
-from torchparity.releases.installers import Conda, Failed, Pip
+from torchparity.releases.environments import Outcome, interpreter_for, run_script
+from torchparity.releases.installers import Conda, Failed, Pip, without_credentials
 from torchparity.releases.search import Boundary, find_boundary, parse, releases_from
-from torchparity.releases.trial import Outcome, run_script
 from torchparity.reports.wording import one_line
 
 _WORDS = {True: "good", False: "bad", None: "skipped"}

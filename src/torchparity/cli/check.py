@@ -7,9 +7,8 @@ from typing import Any
 import click
 
 from torchparity.baselines.gate import Gate
-from torchparity.cli._defaults import WithProjectDefaults
-from torchparity.cli._output import exit_with_verdict
 from torchparity.cli._progress import ProgressDisplay
+from torchparity.cli._shared import WithProjectDefaults, exit_with_verdict
 from torchparity.reports.terminal import print_summary
 from torchparity.runs.api import require_something_checked
 from torchparity.runs.resuming import folder_for_check

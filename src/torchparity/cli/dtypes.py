@@ -4,8 +4,7 @@ import click
 
 from torchparity.calls.dtypes import COMMON
 from torchparity.calls.operators import is_backward
-from torchparity.dtype_matrix.formats import FORMATS
-from torchparity.dtype_matrix.tables import Request
+from torchparity.dtype_matrix.tables import FORMATS, Request
 from torchparity.errors import TorchparityError
 from torchparity.runs.executor import LocalExecutor
 from torchparity.runs.run import make_settings

@@ -15,7 +15,7 @@ def command() -> None:
 @click.option("--import", "imports", multiple=True, metavar="MODULE_OR_FILE", help="Import it first, for its device.")
 def list_targets(imports: tuple[str, ...]) -> None:
     """Each target, and whether it is usable here."""
-    from torchparity.targets.listing import describe_targets  # imports torch
+    from torchparity.targets.loading import describe_targets  # imports torch
 
     rows = describe_targets(imports)
     width = max(len(name) for name, _, _ in rows)

@@ -6,13 +6,12 @@ from pathlib import Path
 import click
 
 from torchparity.baselines.gate import Gate
-from torchparity.cli._defaults import WithProjectDefaults
-from torchparity.cli._output import exit_with_verdict
+from torchparity.cli._shared import WithProjectDefaults, exit_with_verdict
 from torchparity.errors import TorchparityError
 from torchparity.reports.folder import OutputFolder
 from torchparity.reports.terminal import print_summary
 from torchparity.runs.api import require_something_checked
-from torchparity.runs.merging import merge
+from torchparity.runs.resuming import merge
 
 
 @click.command("merge", cls=WithProjectDefaults)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from torchparity.cli._output import WithOutputFolder
+from torchparity.cli._shared import WithOutputFolder
 from torchparity.errors import TorchparityError
 from torchparity.reports.folder import OutputFolder
 from torchparity.runs.run import make_settings

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from torchparity.cli._output import WithOutputFolder
+from torchparity.cli._shared import WithOutputFolder
 from torchparity.errors import TorchparityError
 from torchparity.live.launch import NOT_FOLLOWED, errors_in, lost_writes, run_program, spool_for
 from torchparity.live.watching.log import Log, gather, interrupted_calls

@@ -11,12 +11,12 @@ from torchparity.calls.build import storage_groups
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.codec import from_json
 from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.operators import why_never_run
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Symbol, signature
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.planning.derivation import ready_for_any_target
 from torchparity.reasons import Reason
-from torchparity.sources.excluded import why_never_run
 from torchparity.sources.recording import Entry
 from torchparity.variations.reshaping import PERIOD, distinct_indices
 

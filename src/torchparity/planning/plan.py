@@ -8,8 +8,7 @@ from torchparity.calls.call import Call
 from torchparity.judge.verdict import Verdict
 from torchparity.planning.budget import DYNAMIC_SHARE, Budget, budget_for
 from torchparity.planning.distribution import distribute
-from torchparity.planning.graph_values import OtherValues
-from torchparity.planning.graphs import Selection
+from torchparity.planning.graphs import OtherValues, Selection
 from torchparity.planning.planner import Case
 from torchparity.planning.traits import RESIZED_OUT, traits_of
 from torchparity.settings import Effort, Settings

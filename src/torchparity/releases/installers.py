@@ -1,19 +1,53 @@
-"""Where releases of torch come from: conda-forge, or an index for pip."""
+"""Where releases of torch come from: conda-forge, or an index for pip, whose credentials are never shown."""
 
 import importlib.util
 import json
+import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from torchparity.errors import TorchparityError
-from torchparity.releases.credentials import public_url, secrets_in, without_credentials
 from torchparity.targets.interpreter import clean_environment
 
+_URL = re.compile(r"(?P<scheme>[\w+]+://)(?:(?P<user>[^/?#]*)@)?(?P<place>[^?#]*)(?:\?(?P<query>[^#]*))?")
+# In running text: a user and password, a query (pip prints one without its host too), and conda's /t/TOKEN.
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\")]+|/t/[\w-]+(?=/)")
+# A shorter word, such as the user "me", is part of too many others.
+_SHORTEST_SECRET = 4
 _CHANNEL = ("--override-channels", "--channel", "conda-forge")
 _TIMEOUT = 3600
+
+
+def public_url(index: str) -> str:
+    """`index` without its user, password, query and fragment. pip also takes a folder."""
+    if not (url := _URL.match(index.strip())):
+        return index
+    if url["scheme"] != "file://" and "@" in url.string[url.start("place") :]:
+        raise TorchparityError(
+            "Cannot tell where the password in --index-url ends. In a password, write / ? # as %2F %3F %23; "
+            "after the host, write @ as %40."
+        )
+    return url["scheme"] + url["place"]
+
+
+def secrets_in(arguments: Iterable[str]) -> list[str]:
+    """The credentials in the URLs among `arguments`, in each spelling that a tool may print. The longest come first."""
+    parts: list[str] = []
+    for url in filter(None, map(_URL.search, arguments)):
+        parts += (url["user"] or "").split(":", 1)
+        parts += [pair.partition("=")[2] or pair for pair in (url["query"] or "").split("&")]
+    spellings = {spelling for part in parts for spelling in (part, unquote(part), quote(unquote(part), safe=""))}
+    return sorted((secret for secret in spellings if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def without_credentials(text: str, secrets: Iterable[str] = ()) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "****")
+    return _CREDENTIALS.sub("", text)
 
 
 class Failed(Exception):

@@ -7,7 +7,7 @@ from collections import Counter
 from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
 
-from torchparity.paths import without_folders
+from torchparity.files import without_folders
 from torchparity.results import KINDS, SEVERITIES, Finding
 
 # A folder may come from another machine. What it names is read, and written again by `merge`, so it must stay inside.

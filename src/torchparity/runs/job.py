@@ -9,11 +9,10 @@ from collections.abc import Iterator
 
 import torch
 
-from torchparity.checks.operators import check_operator
-from torchparity.checks.preflight import preflight
+from torchparity.checks.operators import check_operator, preflight
 from torchparity.errors import TorchparityError
 from torchparity.results import OperatorResult
-from torchparity.runs.tasks import Ready, Task
+from torchparity.runs.executor import Ready, Task
 from torchparity.settings import Settings
 from torchparity.workers.sides import Sides
 

@@ -16,11 +16,10 @@ from torchparity.reports.folder import OutputFolder
 from torchparity.results import OperatorResult, Results
 from torchparity.runs.collector import Collector
 from torchparity.runs.configuration import Shard, describe
-from torchparity.runs.executor import LocalExecutor
+from torchparity.runs.executor import LocalExecutor, make_task, split_into_tasks
 from torchparity.runs.journal import PREFLIGHT
 from torchparity.runs.ray_executor import RayExecutor
 from torchparity.runs.resuming import finished_tasks
-from torchparity.runs.tasks import make_task, split_into_tasks
 from torchparity.settings import Effort, Settings
 from torchparity.sources.catalogue import Catalogue, load_catalogue
 from torchparity.sources.patterns import select_ops

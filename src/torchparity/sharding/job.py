@@ -11,13 +11,13 @@ import torch
 
 from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json
+from torchparity.calls.operators import why_never_run
 from torchparity.errors import TorchparityError
 from torchparity.planning.filling import Unusable, fill
 from torchparity.planning.small_versions import small_version
 from torchparity.sharding.dtensor_internals import all_methods
 from torchparity.sharding.results import OperatorResult, Options, Registered, Task
 from torchparity.sharding.validation import Validation, ask
-from torchparity.sources.excluded import why_never_run
 from torchparity.sources.given import declare, describe_if_defined, given_seeds
 from torchparity.sources.recording import Entry
 from torchparity.sources.siblings import functional_form

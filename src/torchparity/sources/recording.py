@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchparity.errors import TorchparityError
-from torchparity.files import explaining_os_errors, parse_json, write_atomically
-from torchparity.paths import without_folders
+from torchparity.files import explaining_os_errors, parse_json, without_folders, write_atomically
 
 FORMAT = 1
 MOST_BYTES = 64 << 20

@@ -16,13 +16,12 @@ from torchparity.calls import torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.capture import NotPlainData, capture
 from torchparity.calls.codec import to_json
-from torchparity.calls.operators import family_of, is_backward
+from torchparity.calls.operators import family_of, is_backward, why_never_run
 from torchparity.calls.roles import has_unchecked_preconditions
 from torchparity.calls.signature import signature
 from torchparity.sources import siblings
 from torchparity.sources.backward import backward_calls
 from torchparity.sources.catalogue import write_catalogue
-from torchparity.sources.excluded import why_never_run
 from torchparity.sources.given import describe
 from torchparity.sources.programs import programs
 from torchparity.sources.selection import select

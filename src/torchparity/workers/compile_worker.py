@@ -3,8 +3,11 @@
 import errno
 import os
 import shutil
+import subprocess
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +15,7 @@ import torch
 from torchparity.calls.call import Call
 from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
-from torchparity.files import temporary_folder_error
+from torchparity.files import temporary_folder_error, writing_temporary_files
 from torchparity.judge.observation import Conditions, Observation, Outcome
 from torchparity.judge.observe import observe
 from torchparity.reasons import Reason
@@ -23,12 +26,32 @@ from torchparity.targets.compilers.merging import Function
 from torchparity.targets.compilers.model import Model, mode_of
 from torchparity.workers import process
 from torchparity.workers.forked_runner import ForkedRunner
-from torchparity.workers.scratch import Scratch
 from torchparity.workers.worker import device_works
 
+# Workers are killed and cannot tidy up. This waits until the last of them has closed the pipe.
+_CLEANER = 'read -r _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }'
 _LEAST_FREE_BYTES = 8 << 20
 _MOST_HANGS_IN_A_PACK = 3
 KEPT_HANGING = Observation(Outcome.NOT_RUN, reason=Reason.KEPT_HANGING)
+
+
+class Scratch:
+    def __init__(self) -> None:
+        with writing_temporary_files():
+            self.path = Path(tempfile.mkdtemp(prefix="torchparity-"))
+        self._cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEANER, "cleaner", str(self.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def empty(self) -> None:
+        for entry in self.path.iterdir():
+            with suppress(OSError):
+                remove = shutil.rmtree if entry.is_dir() else Path.unlink
+                remove(entry)
 
 
 class Step(NamedTuple):

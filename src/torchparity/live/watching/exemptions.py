@@ -5,9 +5,9 @@ from functools import cache
 import torch
 
 from torchparity.calls import operators, torch_internals
+from torchparity.calls.operators import Exclusion, why_never_run
 from torchparity.calls.signature import signature
 from torchparity.reasons import Reason
-from torchparity.sources.excluded import Exclusion, why_never_run
 
 
 @cache

@@ -4,12 +4,16 @@ import os
 import sys
 import threading
 from collections.abc import Mapping
+from types import ModuleType
 from typing import NamedTuple
+
+import torch
 
 from torchparity.calls.call import Call
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation
 from torchparity.judge.verdict import PASSED, Verdict
+from torchparity.live.torch_internals import is_custom_operator_definition
 from torchparity.results import Finding
 from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
@@ -17,6 +21,7 @@ from torchparity.sources.catalogue import GivenSeeds
 from torchparity.sources.recording import Entry
 
 WATCH_JOB = "torchparity.live.watching.job:WatchJob"
+_NEVER = ("torch", "torchparity", "__main__", "__mp_main__")
 
 
 class Suspect(NamedTuple):
@@ -70,3 +75,28 @@ class Examiner:
         if self._helper and self._helper[1] == os.getpid():
             self._helper[2].__exit__()
         self._helper = None
+
+
+def providers(device_type: str) -> tuple[str, ...]:
+    """Those that hold a `torch.library` registration, and the one that the device's own module comes from."""
+    names = [
+        name
+        for name, module in list(sys.modules.items())
+        if _is_foreign(name) and type(module) is ModuleType
+        if any(map(is_custom_operator_definition, list(vars(module).values())))
+    ]
+    source = getattr(getattr(getattr(torch, device_type, None), "is_available", None), "__module__", None)
+    if isinstance(source, str) and _is_foreign(source):
+        names.insert(0, source.partition(".")[0])
+    return tuple(dict.fromkeys(map(_importable, names)))
+
+
+def _is_foreign(name: str) -> bool:
+    return name.partition(".")[0] not in _NEVER
+
+
+def _importable(name: str) -> str:
+    """A lone file goes by its path, so that a script finds it from anywhere."""
+    module = sys.modules.get(name)
+    path = getattr(module, "__file__", None)
+    return path if path and path.endswith(".py") and not getattr(module, "__package__", None) else name

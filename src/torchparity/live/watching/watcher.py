@@ -19,15 +19,13 @@ from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
 from torchparity.judge import screen
 from torchparity.judge.verdict import Status
-from torchparity.live.provenance import Forward, Provenance
+from torchparity.live.provenance import Forward, Provenance, Stack, Stacks
 from torchparity.live.sketches import name_of, sketch, tensors_of
-from torchparity.live.stacks import Stack, Stacks
 from torchparity.live.torch_internals import without_function_modes
 from torchparity.live.watching import exemptions
 from torchparity.live.watching.log import STACK_SUFFIX, Log
-from torchparity.live.watching.providers import providers
 from torchparity.live.watching.repetition import CPU, Repetition, Side
-from torchparity.live.watching.suspects import Examiner, Ruling, Suspect
+from torchparity.live.watching.suspects import Examiner, Ruling, Suspect, providers
 from torchparity.live.watching.twins import Scratch, leaves
 from torchparity.reasons import Reason
 from torchparity.settings import Settings
