@@ -9,6 +9,7 @@ are skipped because the CPU crashes count as skipped too.
 import argparse
 import json
 import multiprocessing
+import sys
 import warnings
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
@@ -100,7 +101,9 @@ def main() -> None:
     ops = [op for op in ops if catalogue.ops[op]["tensors"]]
     groups: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for op, counts in zip(ops, pool.map(partial(measure, Effort[options.effort.upper()]), ops)):
+        for done, (op, counts) in enumerate(zip(ops, pool.map(partial(measure, Effort[options.effort.upper()]), ops))):
+            if done % 100 == 0:
+                print(f"{done:,} of {len(ops):,} overloads", file=sys.stderr)
             facts = signature(op)
             # Nothing is wrong with other garbage, and 2x + 1 can be another draw.
             is_open = facts.family in UNINITIALISED | RESIZES or (

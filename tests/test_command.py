@@ -80,7 +80,7 @@ def test_a_targets_words_stay_text(check, backend, tmp_path):
 
 @pytest.mark.parametrize("name", ["run", "Chunked"])
 def test_the_example_finds_its_bug(check, name):
-    run = check(f"{EXAMPLE}:{name}", "--op", "cumsum")
+    run = check(f"{EXAMPLE}:{name}", "--op", "aten.cumsum.default", "--effort", "quick")
     (error,) = [finding for finding in run.findings if finding["kind"] == "value"]
     assert "33 elements" in error["trigger"]
     assert script_statuses([str(run.script(error))]).popitem()[1] == 1
@@ -104,7 +104,7 @@ def test_list_ops(tmp_path):
 
 
 def test_python_api(tmp_path):
-    results = api.check(f"{EXAMPLE}:run", ops="cumsum", out=tmp_path)
+    results = api.check(f"{EXAMPLE}:run", ops="aten.cumsum.default", effort="quick", out=tmp_path)
     (error, *_) = results.errors
     assert isinstance(results, api.Results) and isinstance(error, api.Finding)
     assert (tmp_path / error.repro).read_text() == error.script

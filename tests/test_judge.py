@@ -263,7 +263,7 @@ def test_one_wrong_element_among_millions_is_found(name):
 
 def test_every_family_that_is_named_exists_in_torch():
     in_torch = {operators.family_of(name.replace("::", ".")) for name in all_operator_names() if name[:6] == "aten::"}
-    tables = {name: table for name, table in vars(operators).items() if name.isupper()}
+    tables = {name: table for name, table in vars(operators).items() if name.isupper() and name[0] != "_"}
     tables = {name: set(table) for name, table in tables.items() if isinstance(table, frozenset | dict)}
     assert {name: families - in_torch for name, families in tables.items() if families - in_torch} == {}
 

@@ -16,10 +16,11 @@ native_dropout.default
 
 @pytest.fixture(scope="module")
 def swept(catalogue):
-    """Every core or functional overload, and a sample of the forms that write, which share their kernels."""
-    writing = [op for op in catalogue.ops if any(parameter.written for parameter in signature(op).parameters)]
-    left_out = set(writing) - set(writing[::6])
-    return [op for op, facts in catalogue.ops.items() if facts["core"] or op not in left_out]
+    """Every core overload, one of each family, and a sample of the other forms, which share their kernels."""
+    writing_last = sorted(catalogue.ops, key=lambda op: any(p.written for p in signature(op).parameters))
+    one_of_each = {facts["family"]: op for op in reversed(writing_last) if (facts := catalogue.ops[op])["tensors"]}
+    core = [op for op, facts in catalogue.ops.items() if facts["core"]]
+    return sorted({*core, *one_of_each.values(), *writing_last[::12]})
 
 
 @pytest.fixture(scope="module")

@@ -191,7 +191,7 @@ def test_bad_input_is_refused(tmp_path, arguments, message):
 
 def test_a_torch_without_distributed_gets_a_message(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'sharding.entry' in ' '.join(sys.orig_argv):\n"
+        "import sys\nif 'runs.serving' in ' '.join(sys.orig_argv):\n"
         "    import torch.distributed\n    torch.distributed.is_available = lambda: False\n"
     )
     run = torchparity("sharding", "--op", "relu", cwd=tmp_path, env={"PYTHONPATH": f"{tmp_path}:{':'.join(sys.path)}"})
