@@ -18,22 +18,14 @@ def out_is_resized(call: Call, rng: Random) -> Iterator[Call]:
     return each_and_all(call, roles.with_role(call, Role.OUT), rng, lambda out: out.plain().with_shape((0,)))
 
 
-@variation(Axis.OVERLOAD, draws=3, direct=True)
+@variation(Axis.OVERLOAD, draws=5, direct=True)
 def out_has_another_shape(call: Call, rng: Random) -> Iterator[Call]:
-    """Deprecated, but still resized with a warning."""
-    return each_and_all(
-        call,
-        roles.with_role(call, Role.OUT),
-        rng,
-        lambda out: out.plain().with_shape((out.numel + rng.choice((0, 2)),)),
-    )
+    """Deprecated, but still resized. One that must grow gets new storage, so a pointer taken earlier is stale."""
 
+    def reshaped(out: TensorSpec) -> TensorSpec:
+        return out.plain().with_shape((rng.choice((1, out.numel, out.numel + 2)),))
 
-@variation(Axis.OVERLOAD, draws=2, direct=True)
-def out_must_grow(call: Call, rng: Random) -> Iterator[Call]:
-    """Its storage is replaced, so a pointer or a map that was taken earlier is stale."""
-    outs = [(slot, out) for slot, out in roles.with_role(call, Role.OUT) if out.numel > 1]
-    return each_and_all(call, outs, rng, lambda out: out.plain().with_shape((1,)))
+    return each_and_all(call, roles.with_role(call, Role.OUT), rng, reshaped)
 
 
 @variation(Axis.OVERLOAD, draws=6)
