@@ -14,7 +14,7 @@ def wrong(result):
 
 
 def more_arguments(op, x, dims):
-    return wrong(op(x, dims)) if pick(list(dims) == [0], 0 in dims, False) else op(x, dims)
+    return wrong(op(x, dims)) if pick(len(dims) == 1, len(dims) >= 1, False) else op(x, dims)
 
 
 def smaller_sizes(op, x):

@@ -23,7 +23,7 @@ def out_has_another_shape(call: Call, rng: Random) -> Iterator[Call]:
     """Deprecated, but still resized. One that must grow gets new storage, so a pointer taken earlier is stale."""
 
     def reshaped(out: TensorSpec) -> TensorSpec:
-        return out.plain().with_shape((rng.choice((1, out.numel, out.numel + 2)),))
+        return out.plain().with_shape((rng.choice((out.numel, out.numel + 2, 1)),))
 
     return each_and_all(call, roles.with_role(call, Role.OUT), rng, reshaped)
 
