@@ -9,6 +9,7 @@ are skipped because the CPU crashes count as skipped too.
 import argparse
 import json
 import multiprocessing
+import os
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -96,6 +97,7 @@ def main() -> None:
     parser.add_argument("--effort", choices=("quick", "normal"), default="quick")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as in a job: with a BLAS pool, each worker would be a new interpreter
     catalogue = load_catalogue()
     ops = select_ops(catalogue, options.operators) if options.operators else list(catalogue.ops)
     ops = [op for op in ops if catalogue.ops[op]["tensors"]]
