@@ -242,9 +242,8 @@ class Rounding:
     def _float64_noise(self, chunk: Chunk) -> torch.Tensor:
         """The CPU's own error where no wider dtype shows it: how far its results stray from a straight line."""
         is_measurable = self._pointwise and self.precision(chunk.want.dtype).eps <= _FLOAT64.eps
-        results = (
-            [found for run in self._runs_along_a_line if (found := chunk.of(run)) is not None] if is_measurable else []
-        )
+        runs = self._runs_along_a_line if is_measurable else []
+        results = [found for run in runs if (found := chunk.of(run)) is not None]
         if len(results) < len(_ALONG_A_LINE):
             return torch.zeros((), dtype=torch.float64)
         line = [torch.lerp(results[0], results[-1], share) for share in _ALONG_A_LINE]

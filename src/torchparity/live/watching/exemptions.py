@@ -39,9 +39,10 @@ def why_imprecise(op: str, device_type: str, dtype: torch.dtype) -> str | None:
     """TF32 rounds inputs to 10 bits, by design, and the program's setting is not ours to change."""
     if device_type != "cuda" or dtype != torch.float32:
         return None
-    if not operators.is_in(op, operators.CUDNN_TF32 | operators.CUBLAS_TF32):
+    uses_cudnn = operators.is_in(op, operators.CUDNN_TF32)
+    if not (uses_cudnn or operators.is_in(op, operators.CUBLAS_TF32)):
         return None
-    backend = torch.backends.cudnn if operators.is_in(op, operators.CUDNN_TF32) else torch.backends.cuda.matmul
+    backend = torch.backends.cudnn if uses_cudnn else torch.backends.cuda.matmul
     try:
         is_on = backend.allow_tf32
     except RuntimeError:  # the program used the newer setting, which exists to choose TF32

@@ -14,6 +14,7 @@ from torchparity.live.launch import writing_to
 from torchparity.reasons import Reason
 from torchparity.results import Counts, Finding, Results
 
+WATCH_JOB = "torchparity.live.watching.job:WatchJob"
 STACK_SUFFIX = ".stack.txt"
 _SECONDS_BETWEEN_SAVES = 1
 _MARK_SIZE = 1024

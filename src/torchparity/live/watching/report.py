@@ -39,7 +39,8 @@ def report(log: Log, folder: OutputFolder | None) -> None:
         lines.append(
             f"{outcome} in {count(sum(compared), 'call')} of {count(len(compared), 'operator')} on {results.target}"
         )
-    sys.stderr.writelines(f"{one_line(line)}\n" for line in lines)
+    for line in lines:
+        print(one_line(line), file=sys.stderr)
     if folder:
         for finding in results.findings:
             folder.write_script(finding)

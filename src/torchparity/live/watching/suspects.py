@@ -14,13 +14,13 @@ from torchparity.errors import TorchparityError
 from torchparity.judge.observation import Observation
 from torchparity.judge.verdict import PASSED, Verdict
 from torchparity.live.torch_internals import is_custom_operator_definition
+from torchparity.live.watching.log import WATCH_JOB
 from torchparity.results import Finding
 from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
 from torchparity.sources.catalogue import GivenSeeds
 from torchparity.sources.recording import Entry
 
-WATCH_JOB = "torchparity.live.watching.job:WatchJob"
 _NEVER = ("torch", "torchparity", "__main__", "__mp_main__")
 
 
@@ -63,11 +63,7 @@ class Examiner:
     def _ask(self, settings: Settings, suspect: Suspect) -> Ruling:
         if self._helper is None or self._helper[0] != settings:
             self.close()
-            self._helper = (
-                settings,
-                os.getpid(),
-                LocalExecutor((settings, sys.path), 1, WATCH_JOB).__enter__(),
-            )
+            self._helper = settings, os.getpid(), LocalExecutor((settings, sys.path), 1, WATCH_JOB).__enter__()
         rulings: list[Ruling] = list(self._helper[2].run(iter([suspect])))
         return rulings[0]
 
