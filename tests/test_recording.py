@@ -16,13 +16,13 @@ from hypothesis import strategies as st
 from torchparity.calls.build import build_arguments, build_tensors
 from torchparity.errors import TorchparityError
 from torchparity.files import without_folders
-from torchparity.live.provenance import Stacks
 from torchparity.live.recording.recorder import Recorder
 from torchparity.live.recording.spool import MOST_STRUCTURES, gather
 from torchparity.live.sketches import sketch
 from torchparity.live.torch_internals import Tap
 from torchparity.planning.filling import Unusable, fill
 from torchparity.sources import recording as file
+from torchparity.sources.stacks import Stacks
 
 pytestmark = pytest.mark.xdist_group("recording")
 

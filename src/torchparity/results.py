@@ -1,8 +1,13 @@
 """What a run found. Plain data, without torch."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+# What stands for the operator's name in a call of a program, and of a user's model.
+PROGRAM, MODEL = "program.forward.default", "model.forward.default"
+# One of these is among the traits of each finding in a program.
+ONE_OPERATOR, SEVERAL_OPERATORS = "one operator", "several operators"
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,12 @@ class Finding:
     expected: str
     actual: str
     trigger: str
+    #: The example's overloads in order: one for a call, and more for a program.
+    ops: tuple[str, ...] = ()
+    #: Equal for findings that are likely to have one fault behind them.
+    cause: str = ""
+    #: For `check_model`, how the model's own results differ.
+    in_model: str = ""
     #: The trigger as data: the traits that a call needs, and the dtypes that fail (all of them if empty).
     traits: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
@@ -48,7 +59,7 @@ class Finding:
     discovered: bool = False
     #: On a compiler, the stage that failed: export, lowering or run.
     stage: str | None = None
-    #: With a recording, the lines of the user's code that made such calls, as "file:line".
+    #: With a recording or a model, the lines of the user's code that made such calls, as "file:line".
     sites: tuple[str, ...] = ()
     #: With a recording, whether one of its own calls fails this way, and not only a variation.
     as_recorded: bool | None = None
@@ -58,6 +69,23 @@ class Finding:
     attachments: dict[str, str] = field(default_factory=dict, repr=False)
     #: The text of the script.
     script: str = field(default="", repr=False)
+
+    @property
+    def is_of_a_program(self) -> bool:
+        return ONE_OPERATOR in self.example_traits or SEVERAL_OPERATORS in self.example_traits
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.severity}  {self.op}  {self.kind}" + (f" at {self.stage}" if self.stage else ""),
+            *filter(None, [self.in_model]),
+            *self.call.splitlines(),
+            f"cpu     {self.expected}",
+            f"target  {self.actual}",
+            self.trigger,
+            *(f"called at {site}" for site in self.sites[:3]),
+            *(f"stderr  {line}" for line in self.stderr.splitlines()[-3:]),
+        ]
+        return "\n    ".join(lines)
 
 
 @dataclass(frozen=True)
@@ -107,6 +135,14 @@ class Counts:
         setattr(self, status, getattr(self, status) + cases)
         if reason and cases:
             self.not_checked[str(reason)] += cases
+
+    def merge(self, other: "Counts") -> None:
+        """Add more programs of the same operator."""
+        for name in ("cases", "passed", "failed", "unsupported", "skipped", "compared"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.not_checked = Counter(dict(sorted((self.not_checked + other.not_checked).items())))
+        dtypes = sorted(self.dtypes | other.dtypes)
+        self.dtypes = {name: self.dtypes.get(name, Counter()) + other.dtypes.get(name, Counter()) for name in dtypes}
 
     @property
     def checked(self) -> bool:
@@ -165,7 +201,7 @@ class BaselineOutcome:
 
 @dataclass
 class Results:
-    """The outcome of `check`."""
+    """The outcome of `check`, `fuzz` or `check_model`. Printing it gives the findings and what was not checked."""
 
     target: str
     torch: str
@@ -184,9 +220,22 @@ class Results:
     #: Whether warnings fail the run.
     strict: bool = False
     baseline: BaselineOutcome | None = None
+    #: For `fuzz` and `check_model`, the programs, each counted once. In `ops`, one counts for each of its operators.
+    programs: Counts | None = None
+
+    def __str__(self) -> str:
+        counts = [self.programs] if self.programs else self.ops.values()
+        reasons = sum((each.not_checked for each in counts), Counter[str]())
+        verdict = f"Errors: {len(self.errors)}. Warnings: {len(self.warnings)}."
+        lines = [*map(str, self.findings), *(f"Not checked: {reason}" for reason, _ in reasons.most_common())]
+        return "\n".join(
+            [*lines, f"{verdict if self.checked_anything else 'Nothing was checked.'} Target: {self.target}."]
+        )
 
     def add(self, result: OperatorResult) -> list[Finding]:
         """Take in one operator, and return its findings apart from those that a preflight gave already."""
+        if self.programs is not None:
+            return self._add_programs(result)
         seen = {finding.id for finding in self.findings} if result.op in self.ops else ()
         new = [finding for finding in result.findings if finding.id not in seen]
         self.ops[result.op] = result.counts
@@ -196,11 +245,30 @@ class Results:
             self.internal_errors[result.op] = result.internal_error
         return new
 
+    def _add_programs(self, result: OperatorResult) -> list[Finding]:
+        """Many tasks meet the same operators and faults. Returns the findings that are new or have a new example."""
+        assert self.programs is not None
+        if not result.counts.preflight:
+            (self.programs if result.op == PROGRAM else self.ops.setdefault(result.op, Counts())).merge(result.counts)
+        by_id, changed = {finding.id: finding for finding in self.findings}, []
+        for finding in result.findings:
+            self.ops.setdefault(finding.op, Counts())
+            if (old := by_id.get(finding.id)) is not None:
+                plainest = min(old, finding, key=lambda found: (len(found.script), found.script))
+                finding = replace(plainest, cases=old.cases + finding.cases)
+            changed.append(finding)
+            by_id[finding.id] = finding
+        self.findings = list(by_id.values())
+        self.reference_faults += result.reference_faults
+        if result.internal_error:
+            self.internal_errors[result.op] = result.internal_error
+        return changed
+
     def sort(self) -> None:
         """Make the order independent of which operator finished first."""
         self.ops = dict(sorted(self.ops.items()))
         self.findings.sort(key=rank)
-        self.reference_faults.sort(key=lambda fault: (fault.op, fault.kind, fault.summary))
+        self.reference_faults.sort(key=lambda fault: (fault.op, fault.kind, fault.summary, fault.call))
 
     def findings_by_op(self) -> defaultdict[str, list[Finding]]:
         by_op = defaultdict(list)

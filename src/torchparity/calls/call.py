@@ -1,9 +1,10 @@
-"""One call of one operator."""
+"""One call: of an operator, or of a program or model that stands in its place."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from torchparity.calls.callee import Callee
 from torchparity.calls.signature import Parameter, Signature, signature
 from torchparity.calls.tensor_spec import TensorSpec
 
@@ -23,6 +24,8 @@ class Call(NamedTuple):
     dynamic: bool = False
     # Its tensors hold a user's real values, which no report may show.
     private: bool = False
+    # What runs, if `op` names no operator. Then `args` are its input tensors.
+    callee: Callee | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple.__new__, (Call, tuple(self))  # unpickles without running Python code
@@ -36,22 +39,22 @@ class Call(NamedTuple):
 
     @property
     def signature(self) -> Signature:
-        return signature(self.op)
+        return signature(self.op) if self.callee is None else self.callee.signature
 
     def key(self) -> tuple[Any, ...]:
         """Equal for equal calls only, which `==` is not: it takes 1 for 1.0."""
-        return (self.op, self.grad, self.dynamic, *map(_exact, self.args))
+        return (self.callee.key if self.callee else self.op, self.grad, self.dynamic, *map(_exact, self.args))
 
     def named(self) -> Iterator[tuple[int, Parameter, Any]]:
-        for position, (parameter, value) in enumerate(zip(signature(self.op).parameters, self.args)):
+        for position, (parameter, value) in enumerate(zip(self.signature.parameters, self.args)):
             yield position, parameter, value
 
     def get(self, name: str, default: Any = None) -> Any:
-        position = signature(self.op).position.get(name)
+        position = self.signature.position.get(name)
         return default if position is None else self.args[position]
 
     def parameter(self, slot: Slot) -> Parameter:
-        return signature(self.op).parameters[slot[0]]
+        return self.signature.parameters[slot[0]]
 
     def label(self, slot: Slot) -> str:
         name = self.parameter(slot).name
@@ -73,10 +76,10 @@ class Call(NamedTuple):
         args = list(self.args)
         for (position, item), value in changes.items():
             args[position] = value if item < 0 else (*args[position][:item], value, *args[position][item + 1 :])
-        return Call(self.op, tuple(args), self.grad, self.origin, self.dynamic, self.private)
+        return Call(self.op, tuple(args), self.grad, self.origin, self.dynamic, self.private, self.callee)
 
     def set(self, /, **named: Any) -> "Call":
-        position = signature(self.op).position
+        position = self.signature.position
         return self.replace_all({(position[name], -1): value for name, value in named.items()})
 
     def map_tensors(self, change: Callable[[TensorSpec], TensorSpec]) -> "Call":

@@ -1,6 +1,8 @@
 """A Call from the real arguments of an operator."""
 
 import math
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,17 +32,45 @@ def capture_tensor(tensor: torch.Tensor) -> TensorSpec:
     return TensorSpec(tuple(tensor.shape), dtype, elements.to_bytes(tensor.detach()) or elements.encode([1], dtype))
 
 
-def capture(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def capture_layouts(tensors: Sequence[torch.Tensor]) -> list[TensorSpec]:
+    """The tensors with their strides and lazy bits. Those that share a storage do so still, at their offsets."""
+    keys = [(torch_internals.storage_identity(tensor), tensor.dtype) for tensor in tensors]
+    shared = [key for key, count in Counter(keys).items() if count > 1]
+    specs = []
+    for tensor, key in zip(tensors, keys):
+        spec = TensorSpec(tuple(tensor.shape), "", b"").with_strides(tensor.stride())
+        stored = tensor.detach()[tuple(map(slice, spec.stored_shape))]
+        stored = stored.conj() if tensor.is_conj() else stored
+        values = capture_tensor((torch_internals.negative_view(stored) if tensor.is_neg() else stored).cpu())
+        spec = spec._replace(dtype=values.dtype, data=values.data, conj=tensor.is_conj(), neg=tensor.is_neg())
+        if key in shared:
+            spec = spec._replace(storage=1 + shared.index(key), offset=int(tensor.storage_offset()))
+        specs.append(spec)
+    return specs
+
+
+def capture_with_layouts(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    call = capture(op, args, kwargs, lambda tensor: TensorSpec((), "", b""))
+    names = [parameter.name for parameter in call.signature.parameters]
+    given = dict(zip(names, args)) | kwargs
+    specs = capture_layouts(torch_internals.tensors_in([given.get(name) for name in names]))
+    return call.replace_all({slot: spec for (slot, _), spec in zip(call.tensors(), specs)})
+
+
+def capture(
+    op: str, args: tuple[Any, ...], kwargs: dict[str, Any], tensor: Callable[[torch.Tensor], Any] = capture_tensor
+) -> Call:
+    """`tensor` gives what stands for each tensor."""
     parameters = signature(op).parameters
     given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
-    return Call.of(op, **{p.name: _plain(p, given[p.name]) for p in parameters if p.name in given})
+    return Call.of(op, **{p.name: _plain(p, given[p.name], tensor) for p in parameters if p.name in given})
 
 
-def _plain(parameter: Parameter, value: Any) -> Any:
+def _plain(parameter: Parameter, value: Any, tensor: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, torch.Tensor):
-        return capture_tensor(value)
+        return tensor(value)
     if isinstance(value, list | tuple):
-        return tuple(_plain(parameter, item) for item in value)
+        return tuple(_plain(parameter, item, tensor) for item in value)
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
         name = str(value).removeprefix("torch.")
         if not (name in DTYPES or name == "strided" or isinstance(value, torch.memory_format)):

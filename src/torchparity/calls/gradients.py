@@ -14,11 +14,27 @@ _CONSTANTS = frozenset({"running_mean", "running_var", "attn_mask", "target", "p
 
 def differentiable(call: Call) -> list[bool]:
     """For each of `call.tensors()`, whether it gets a gradient."""
+    if call.callee:
+        return list(call.callee.differentiable)
     constants = _CONSTANTS | {"weight"} if "target" in call.signature.position else _CONSTANTS
     return [
         is_inexact(spec.dtype) and not call.parameter(slot).written and call.parameter(slot).name not in constants
         for slot, spec in call.tensors()
     ]
+
+
+def as_inputs(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The call's tensors as leaves of autograd's graph, which require grad where the call asks for gradients."""
+    needs = [call.grad and wanted for wanted in differentiable(call)]
+    if call.callee:
+        return [call.callee.as_input(number, *pair) for number, pair in enumerate(zip(tensors, needs))]
+    return [tensor.detach().requires_grad_(wanted) for tensor, wanted in zip(tensors, needs)]
+
+
+def by_backward(outputs: Any, inputs: Any, incoming: Any, materialize_grads: bool) -> tuple[torch.Tensor, ...]:
+    """Like `torch.autograd.grad`, which checkpointing and sharded parameters don't work with."""
+    torch.autograd.backward(outputs, incoming)
+    return tuple(torch.zeros_like(x) if x.grad is None else x.grad for x in inputs)
 
 
 # Scripts carry the source of this function, so it is short and needs only torch.

@@ -1,5 +1,6 @@
-"""Numbers and tensors as Python source."""
+"""Numbers, tensors and operators as Python source."""
 
+import keyword
 import math
 from typing import Any
 
@@ -45,6 +46,13 @@ def argument(value: Any, device: str) -> str:
     if type(value) is Symbol:
         return device if value == DEVICE else f"torch.{value.name}"
     return number(value)
+
+
+def operator(op: str) -> str:
+    source = "torch.ops"
+    for part in op.split("."):
+        source = f"getattr({source}, {part!r})" if keyword.iskeyword(part) else f"{source}.{part}"
+    return source
 
 
 def _nested(values: Any, dtype: str) -> str:

@@ -49,6 +49,7 @@ RESIZES = _families("resize resize_as")
 # Their meaning depends on the layout, although the schema declares no view.
 STORAGE_READERS = RESIZES | _families("as_strided as_strided_copy as_strided_scatter")
 VIEW_OR_COPY = _families("reshape reshape_as flatten ravel einsum unsafe_split unsafe_split_with_sizes unsafe_chunk")
+UNDECLARED_VIEWS = VIEW_OR_COPY | _families("_unsafe_view")
 DEVICE_NUMBER = _families("get_device")
 PACKED_SEQUENCES = _families("_pack_padded_sequence _pad_packed_sequence")
 
@@ -78,6 +79,7 @@ SORTS = _families("sort argsort topk")
 RUNNING_EXTREMES = _families("cummax cummin")
 ORDER_STATISTICS = RUNNING_EXTREMES | _families("kthvalue median nanmedian")
 MODE = _families("mode")
+EQUALITY = _families("eq ne")
 UNORDERED_UNIQUE = _families("_unique _unique2")
 UNIQUE = UNORDERED_UNIQUE | _families("unique_consecutive unique_dim unique_dim_consecutive")
 # Maximum pooling that returns indices, and how many dimensions it pools over.

@@ -1,4 +1,4 @@
-"""A call as Python source, for scripts, and as one line, for reports."""
+"""A call as Python source, for scripts, and in brief, for reports."""
 
 import keyword
 import re
@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchparity.calls import build, literals
+from torchparity.calls import build, literals, program_source
 from torchparity.calls.call import Call
 from torchparity.calls.gradients import differentiable
+from torchparity.calls.program import Program
 from torchparity.calls.tensor_spec import TensorSpec
 
 # The names that scripts use for themselves.
@@ -18,11 +19,11 @@ _TAKEN = frozenset(
 _MOST_ELEMENTS_SHOWN, _MOST_ITEMS_SHOWN = 8, 6
 
 
-def operator_source(op: str) -> str:
-    source = "torch.ops"
-    for part in op.split("."):
-        source = f"getattr({source}, {part!r})" if keyword.iskeyword(part) else f"{source}.{part}"
-    return source
+def op_statements(call: Call, device: str = "'cpu'") -> list[str]:
+    """Statements that bind `op` to what the call runs. A program makes its own tensors on `device`."""
+    if isinstance(call.callee, Program):
+        return program_source.function_lines(call.callee, device)
+    return [f"op = {literals.operator(call.op)}"]
 
 
 def variable_name(label: str) -> str:
@@ -113,7 +114,12 @@ def _describe_tensor(spec: TensorSpec, with_values: bool) -> str:
 
 
 def describe_call(call: Call) -> str:
-    """One line for people. Small tensors appear with their values, unless those are private."""
+    """For people: one line, or for a program one a step. Small tensors have their values, unless those are private."""
     tensor = partial(_describe_tensor, with_values=not call.private)
+    if isinstance(program := call.callee, Program):
+        inputs = ", ".join(f"{name} = {tensor(spec)}" for name, spec in zip(program.input_names, call.args))
+        steps = program_source.step_statements(program, "'cpu'", lambda op: op.split(".")[1])
+        ending = ", ".join(program_source.output_names(program)) + (" and their gradients" if call.grad else "")
+        return "\n".join([inputs, *steps, *([f"return {ending}"] if ending else [])]).replace("torch.", "")
     listed = arguments_source(call, tensor, "device", _MOST_ITEMS_SHOWN).replace("torch.", "")
     return f"{call.op.split('.')[1]}({listed}){' and its gradients' if call.grad else ''}"

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import torch
@@ -136,19 +137,35 @@ def grad(outputs: Any, inputs: Any, incoming: Any, materialize_grads: bool) -> t
 
 
 class Interceptor(TorchDispatchMode):
-    """Shows each operator call to `listener` before it runs."""
+    """Has `run(op, args, kwargs)` make each operator call."""
 
-    def __init__(self, listener: Callable[[Operator, tuple[Any, ...], dict[str, Any]], None]) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, run: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]) -> None:
         super().__init__()
-        self.listener = listener
+        self._run = run
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # otherwise the first call imports all of Dynamo
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.listener(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+        if not isinstance(func, OpOverload):  # such as `cond`
+            return func(*args, **(kwargs or {}))
+        return self._run(func, args, kwargs or {})
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    """Within this an `Interceptor` sees composite operators, such as `linear`, whole."""
+    guard: AbstractContextManager[Any] = torch._C._AutoDispatchBelowAutograd()
+    return guard
+
+
+def uncompiled(model: Any) -> Any:
+    """What `torch.compile` was given, if `model` is its result."""
+    if isinstance(model, torch.nn.Module):
+        return model._modules.get("_orig_mod", model)
+    return getattr(model, "_torchdynamo_orig_callable", model)
 
 
 def opinfo_entries() -> list[Any]:

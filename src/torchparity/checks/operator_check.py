@@ -14,11 +14,13 @@ from torchparity.findings.oracle import Oracle, Trial
 from torchparity.judge.judge import judge_reference
 from torchparity.judge.observation import Snapshot
 from torchparity.judge.verdict import Status, Verdict, skipped
+from torchparity.planning.budget import Budget
 from torchparity.planning.plan import Batches, Plan
 from torchparity.planning.planner import Case
 from torchparity.reasons import Reason
 from torchparity.results import OperatorResult
 from torchparity.settings import Effort, Settings
+from torchparity.variations.placements import is_distributable
 from torchparity.workers.backend import Backend
 from torchparity.workers.sandbox import Sandbox
 
@@ -31,13 +33,22 @@ _MOST_ELEMENTS_REPEATED = 256
 
 class OperatorCheck:
     def __init__(
-        self, op: str, seeds: list[Call], backend: Backend, reference: Sandbox, limits: Limits, settings: Settings
+        self,
+        op: str,
+        seeds: list[Call],
+        backend: Backend,
+        reference: Sandbox,
+        limits: Limits,
+        settings: Settings,
+        budget: Budget | None = None,
+        counter: CaseCounter | None = None,
     ) -> None:
+        """For programs, `op` is `PROGRAM`, and there are no seeds."""
         backend.start_operator()
         self._op, self._backend, self._limits, self._effort = op, backend, limits, settings.effort
         self._missing_dtypes = limits.missing_dtypes | backend.facts.missing_dtypes
-        self._oracle, self._plan = Oracle(backend, reference, seeds), Plan(op, backend, reference, settings)
-        self._counter = CaseCounter(op)
+        self._oracle, self._plan = Oracle(backend, reference, seeds), Plan(op, backend, reference, settings, budget)
+        self._counter = counter or CaseCounter(op)
         self._investigation = Investigation(op, self._oracle, self._plan.budget, self._counter.add_trial)
         self.groups = self._investigation.groups
         self._to_repeat: Trial | None = None
@@ -91,12 +102,14 @@ class OperatorCheck:
         call, expected, _ = case
         if verdict := judge_reference(expected):
             return verdict
-        if call.grad and not self._backend.facts.has_gradients:
+        if call.grad and not self._backend.facts.has_gradients_of(call):
             return Verdict(Status.UNSUPPORTED, Reason.NO_GRADIENTS)
         if self._missing_dtypes:
             results = {item.dtype for item in expected.results if isinstance(item, Snapshot)}
             if missing := (results | call.dtypes) & self._missing_dtypes:
                 return Verdict(Status.UNSUPPORTED, Reason.MISSING_DTYPE, detail=min(missing))
+        if self._backend.facts.has_placements and not (call.mesh and is_distributable(call)):
+            return Verdict(Status.UNSUPPORTED, Reason.CANNOT_HOLD_ARGUMENTS)
         if any(trigger.covers(profile_of(call, expected)) for trigger in self._limits.broken_copies):
             return skipped(Reason.BROKEN_COPY)
         if kind := self.groups.known_fatal(call, expected):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from torchparity.calls.call import Call
+from torchparity.calls.capture import with_plain_layouts
 from torchparity.calls.codec import from_json
 from torchparity.calls.operators import why_never_run
 from torchparity.checks.limits import Limits
@@ -48,6 +49,8 @@ def _check(
     # The usual reference has room only for small cases, which is what keeps variations small.
     small, roomy = sides.reference(op), sides.reference(op, real_sizes=bool(recorded.calls))
     own = recorded.seeds(small)
+    if sides.backend.facts.has_placements:  # distributing a tensor copies it, as it does a transposed weight
+        own = list(map(with_plain_layouts, own))
     varied = Planner(op, own or samples, settings, small).batches() if own or samples else ()
     result = OperatorCheck(op, samples + own, sides.backend, roomy, limits, settings).run(
         varied, recorded.batches(roomy)

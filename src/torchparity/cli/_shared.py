@@ -13,6 +13,7 @@ from torchparity.errors import TorchparityError, unknown
 from torchparity.files import read_text
 from torchparity.reports.folder import RESULTS, OutputFolder
 from torchparity.results import Results
+from torchparity.targets.names import file_of
 
 # These hold for one run only. As a default, `update-baseline` would keep every run green.
 _NEVER_DEFAULTS = ("update-baseline", "resume", "shard", "no-defaults")
@@ -122,7 +123,7 @@ def _from_root(root: Path, key: str, value: str) -> str:
     """A path in the table is relative to the table's file."""
     if key in ("out", "baseline", "calls"):
         return str(root / os.path.expanduser(value))
-    file = value.rpartition(":")[0] if key == "target" else value
+    file = file_of(value) or "" if key == "target" else value
     if key in ("target", "import") and file.endswith(".py"):
-        return str(root / file) + value.removeprefix(file)
+        return value.replace(file, str(root / file), 1)
     return value

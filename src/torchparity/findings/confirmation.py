@@ -11,7 +11,8 @@ from torchparity.errors import TorchparityError
 from torchparity.findings import sequences
 from torchparity.findings.example import Example, Frequency, Shrunk
 from torchparity.findings.oracle import Oracle, Trial
-from torchparity.findings.shrinker import Attempt, Shrinker
+from torchparity.findings.programs.shrinker import shrinker_for
+from torchparity.findings.shrinker import Attempt
 from torchparity.judge.judge import judge_reference
 from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
 from torchparity.judge.verdict import Difference, Status, Verdict, failed, skipped
@@ -92,7 +93,7 @@ class Confirmer:
         """With attempts that each take a new process or many runs, which a budget has no room for."""
         if self._backend.is_metered:
             return Example(failure)
-        return Shrinker(failure, self._oracle, attempt=attempt, most_tries=most_tries).run()
+        return shrinker_for(failure, self._oracle, attempt=attempt, most_tries=most_tries).run()
 
     def _blame_on_cpu(self, trial: Trial) -> Verdict | None:
         """A call that corrupts the CPU's heap, or is just slow, may seem to be the target's fault."""
@@ -182,6 +183,8 @@ class Confirmer:
         self._reference.refresh()
         if self._reference.run_until_lost(replayed, USUAL)[-1].fatal:
             return _cpu_at_fault("crash", "it dies after other calls have corrupted its memory")
+        if failure.call.callee:  # two programs share no arguments
+            return Example(failure, prelude=tuple(prelude))
         if len(prelude) <= _SHORT_PRELUDE:
             prelude = sequences.closest_prelude(prelude, failure.call, fails_after)
         elif len(prelude) <= _CALLS_FOR_WEAR and not failure.call.private:

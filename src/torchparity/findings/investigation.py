@@ -13,7 +13,7 @@ from torchparity.findings.confirmation import Confirmer
 from torchparity.findings.example import Example, Frequency
 from torchparity.findings.grouping import Group, Groups, profile_of, sort_of, trigger_of
 from torchparity.findings.oracle import Oracle, Trial
-from torchparity.findings.shrinker import Shrinker
+from torchparity.findings.programs.shrinker import shrinker_for
 from torchparity.findings.trigger import Profile, Sort
 from torchparity.judge.verdict import Verdict, skipped
 from torchparity.planning.budget import Budget
@@ -56,7 +56,7 @@ class Investigation:
     """Shrinks, confirms and groups the failures of one operator.
 
     Where calls are cheap, it does so as they come. On a metered backend they wait for the end of the plan, so that they
-    share the budget, and confirming comes last, since it discards what was compiled.
+    share the budget, unless each has its own. Confirming comes last there, since it discards what was compiled.
     """
 
     def __init__(self, op: str, oracle: Oracle, budget: Budget, count: Callable[[Trial, bool], None]) -> None:
@@ -73,13 +73,14 @@ class Investigation:
     def add(self, trial: Trial, sites: tuple[str, ...] | None, history: list[Call], position: int) -> None:
         """A call whose outputs are wrong in different ways is one failure for each, so that none hides another."""
         profile, by_sort = profile_of(trial.call, trial.expected), dict[Sort, Trial]()
-        for each in trial.for_each_difference():
+        # A program's outputs follow from each other, so its gravest difference stands for all.
+        for each in trial.for_each_difference()[: 1 if trial.call.callee else None]:
             by_sort.setdefault(sort_of(each), each)
         for number, (sort, each) in enumerate(by_sort.items()):
             self._open.append(_Failure(each, sort, profile, sites, history, position, is_first_of_call=number == 0))
 
     def add_pass(self, trial: Trial) -> None:
-        if self._backend.is_metered:
+        if self._backend.is_metered and not self._budget.graphs_a_failure:
             self._passed.append(trial)
 
     def advance(self) -> None:
@@ -90,14 +91,23 @@ class Investigation:
             while failure := next(filter(self._may_shrink, self._open), None):
                 self._look_into(failure)
                 self._settle()
+        elif self._budget.graphs_a_failure:
+            self._shrink_each()
+
+    def _shrink_each(self) -> None:
+        costs = self._backend.costs
+        self._open.sort(key=lambda failure: failure.complexity)
+        while failure := next((f for f in self._open if self._may_shrink(f) and not self._group_of(f)), None):
+            self._look_within(failure, self._backend.spent + self._budget.graphs_a_failure * costs.graph_and_share, 1)
 
     def conclude(self) -> None:
         """Call it after the last batch. Then `groups` is final."""
         if self._backend.is_metered:
             self._open.sort(key=lambda failure: failure.complexity)
-            limit = max(self._backend.spent, self._budget.plan) + self._budget.findings
-            self._shrink_in_turns(limit)
-            self._look_behind_vague_triggers(limit)
+            if not self._budget.graphs_a_failure:
+                limit = max(self._backend.spent, self._budget.plan) + self._budget.findings
+                self._shrink_in_turns(limit)
+                self._look_behind_vague_triggers(limit)
             self._confirm_all()
             self._settle()
         while self._open:
@@ -146,14 +156,14 @@ class Investigation:
     def _example_of(self, failure: _Failure) -> Example:
         trial, stateful = failure.trial, self.groups.stateful(failure.sort.kind)
         # In a pack, another case's stray write may have spoilt it.
-        shares_a_process = self._backend.is_metered and not trial.actual.fatal and self._backend.is_prepared(trial.call)
+        shares_a_process = self._backend.has_packs and not trial.actual.fatal and self._backend.is_prepared(trial.call)
         if (stateful or shares_a_process) and self._passes_alone(failure):
             if stateful is None:  # its confirmation will cost as much as shrinking
                 self._shrinks[failure.symptom] += 1
             return Example(trial, frequency=Frequency(1, 2))
         self._shrinks[failure.symptom] += 1
         alike = (other.profile for other in self._open if other.trial.fails_like(trial))
-        return Shrinker(trial, self._oracle, alike).run()
+        return shrinker_for(trial, self._oracle, alike).run()
 
     def _passes_alone(self, failure: _Failure) -> bool:
         features = failure.profile.traits | failure.profile.dtypes

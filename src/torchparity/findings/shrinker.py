@@ -86,7 +86,10 @@ class Shrinker:
 
     def _accept(self, candidate: Call, upcoming: Iterable[Call] = (), despite_traits: bool = False) -> bool:
         trial = self._try(candidate, upcoming, despite_traits)
-        if trial is None or not trial.fails_like(self._best):
+        return self._take(trial if trial and trial.fails_like(self._best) else None)
+
+    def _take(self, trial: Trial | None) -> bool:
+        if trial is None:
             return False
         self._best, self._traits = trial.with_fault_of(self._best), traits_of(trial.call, trial.expected)
         return True
@@ -96,7 +99,7 @@ class Shrinker:
             return self._trials[key]
         if self._tries <= 0 or self._losses <= 0 or not self._is_sound(call):
             return None
-        self._tries -= 1 + min(call.numel // _ELEMENTS_A_TRY, 20 + call.numel // 2**17)
+        self._tries -= self._cost(call)
         trial, expected = None, self._expected(call, despite_traits)
         if expected is not None and self._prepare(call, upcoming):
             trial = self._attempt(call, expected)
@@ -104,6 +107,10 @@ class Shrinker:
                 self._losses -= 1
         self._trials[key] = trial
         return trial
+
+    def _cost(self, call: Call) -> int:
+        """In tries."""
+        return 1 + min(call.numel // _ELEMENTS_A_TRY, 20 + call.numel // 2**17)
 
     def _is_sound(self, call: Call) -> bool:
         fits = not self._best.call.mesh or bool(call.mesh and is_distributable(call))

@@ -1,7 +1,12 @@
 """A finding's trigger and its two results, in words."""
 
 import re
+from collections.abc import Sequence
 
+from torchparity.calls.call import Call
+from torchparity.calls.gradients import differentiable
+from torchparity.calls.program import Program
+from torchparity.calls.program_source import output_names
 from torchparity.calls.source import describe_call
 from torchparity.findings.example import Example, Shrunk
 from torchparity.findings.grouping import Group
@@ -70,7 +75,7 @@ def _phrases(group: Group) -> list[str]:
     return [p for p in dict.fromkeys(phrases) if not any(other.startswith(f"{p} on ") for other in phrases)]
 
 
-def describe_results(trial: Trial) -> tuple[str, str]:
+def describe_answers(trial: Trial) -> tuple[str, str]:
     """What the CPU and the target did. Of a private call, without any number that may come from its tensors."""
     difference, call = trial.difference, trial.call
     expected, actual = difference.expected, difference.actual
@@ -80,14 +85,29 @@ def describe_results(trial: Trial) -> tuple[str, str]:
     elif call.private:
         expected = expected if trial.expected.returned else without_numbers(expected)
         actual = actual if trial.actual.returned else without_numbers(actual)
+    return expected, actual
+
+
+def describe_results(trial: Trial) -> tuple[str, str]:
+    """The same, and in which of the results."""
+    difference, call = trial.difference, trial.call
+    expected, actual = describe_answers(trial)
     if (place := difference.place) and difference.kind != "mutation":
         if place.is_input:
             actual += f" in {call.label(call.tensors()[place.number][0])}"
+        elif isinstance(call.callee, Program):
+            actual += f" in {name_of_result(call, output_names(call.callee), place.number)}"
         elif len(trial.expected.results) > 1:
             actual += f" in result {place.number}"
     if (difference.kind, difference.severity) == ("value", "warning") and difference.cause:
         actual += f" ({difference.cause})"
     return expected, actual
+
+
+def name_of_result(call: Call, outputs: Sequence[str], number: int) -> str:
+    """Of a program or a model whose outputs have these names. Its gradients follow them."""
+    inputs = (call.label(slot) for (slot, _), wanted in zip(call.tensors(), differentiable(call)) if wanted)
+    return [*outputs, *(f"the gradient of {name}" for name in inputs)][number]
 
 
 def without_numbers(message: str) -> str:

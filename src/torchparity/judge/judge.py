@@ -8,6 +8,7 @@ from torchparity.judge import outline, refusals, values
 from torchparity.judge.comparison import Allowed, Comparison, snapshot_at
 from torchparity.judge.moved_data import moves_data
 from torchparity.judge.observation import ErrorKind, Observation, Outcome, Runner, Snapshot
+from torchparity.judge.programs.judging import judge_program
 from torchparity.judge.second_opinions import second_opinions_of
 from torchparity.judge.unspecified import Unspecified, entries_for
 from torchparity.judge.verdict import PASSED, Difference, Place, Status, Verdict, failed, skipped
@@ -59,10 +60,12 @@ class Judge:
             return PASSED
         if actual.outcome is Outcome.UNSUPPORTED:
             return Verdict(Status.UNSUPPORTED, actual.reason or Reason.NOT_IMPLEMENTED)
-        if call.grad and not self._target.has_gradients:
+        if call.grad and not self._target.has_gradients_of(call):
             return Verdict(Status.UNSUPPORTED, Reason.NO_GRADIENTS)
         if expected.outcome is Outcome.UNSUPPORTED or expected.error_kind is ErrorKind.CUT_OFF:
             return skipped(Reason.ONLY_TARGET_RUNS_IT)
+        if call.callee:
+            return judge_program(Comparison(call, expected, actual, self._reference, bool), self._target)
         comparison, entries = self._prepared(call, expected, actual)
         if comparison.unchecked:
             return skipped(comparison.unchecked)

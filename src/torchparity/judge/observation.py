@@ -96,6 +96,10 @@ class Observation(NamedTuple):
     # On a compiler, the stage that failed before there was any code to run.
     stage: str | None = None
     error_kind: ErrorKind | None = None
+    # The operators of a program that the target lacks, which the CPU ran for it.
+    left_to_cpu: tuple[str, ...] = ()
+    # Whether a run under a `Freedom` met anything to vary.
+    was_varied: bool = False
 
     @property
     def returned(self) -> bool:
@@ -125,6 +129,17 @@ def with_layouts_of(model: Observation, answer: Observation) -> Observation:
     )
 
 
+class Freedom(enum.Enum):
+    """What is varied at random in each of a program's calls, to see how far its outputs may legally move."""
+
+    # Each call takes the same path as under the others, and its result stays.
+    NOTHING = enum.auto()
+    ROUNDING = enum.auto()
+    # That of casts to a narrower float too, which a compiler may skip.
+    ROUNDING_AND_CASTS = enum.auto()
+    OPEN_ELEMENTS = enum.auto()
+
+
 class Conditions(NamedTuple):
     """What a run may vary besides the call."""
 
@@ -136,6 +151,7 @@ class Conditions(NamedTuple):
     # Make float64 the default dtype.
     wide: bool = False
     with_data: bool = True
+    freedom: Freedom | None = None
 
 
 USUAL = Conditions()

@@ -1,6 +1,8 @@
 """Run one call on a target and record all that it did. Runs inside a worker."""
 
 import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,8 +10,9 @@ import torch
 from torchparity.calls import build, elements, torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
-from torchparity.calls.gradients import differentiable, gradients
+from torchparity.calls.gradients import as_inputs, by_backward, differentiable, gradients
 from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.calls.torch_internals import Interceptor, Operator
 from torchparity.judge.contents import WHOLE_UP_TO, Contents, contents_of, differing_positions, read_memory
 from torchparity.judge.observation import Conditions, ErrorKind, Observation, Outcome, Snapshot
 from torchparity.reasons import Reason
@@ -21,6 +24,9 @@ _NOT_IMPLEMENTED = re.compile(
     r"|cannot be called on meta tensors|cannot \w+ a meta tensor"
 )
 _OUT_OF_MEMORY = re.compile("can't allocate|bad_alloc|MemoryError")
+
+# Makes one of a program's operator calls.
+EachCall = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _CutOff(Exception):
@@ -44,6 +50,26 @@ def _raw_bytes(storage: torch.Tensor) -> Contents:
     if not storage.is_cpu:
         return _contents(storage)
     return read_memory(storage.data_ptr(), min(storage.nbytes, storage.untyped_storage().nbytes()))
+
+
+class _OperatorByOperator:
+    """Gives each operator of a program to a target that runs only operators. The CPU runs those that it lacks."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.left_to_cpu: dict[str, None] = {}
+        self.has_run_any = False
+
+    def __call__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            if self._target.supports(op):
+                result = self._target.run(op, args, kwargs)
+                self.has_run_any = True
+                return result
+        except NotImplementedError:
+            pass
+        self.left_to_cpu[str(op)] = None
+        return op(*args, **kwargs)
 
 
 class _Case:
@@ -71,6 +97,7 @@ class _Case:
         self.owners: dict[int, int] = {}
         # Inputs that came back as results, which need not be read twice.
         self.returned: dict[int, Snapshot] = {}
+        self.left_to_cpu: tuple[str, ...] = ()
 
     def place(self) -> None:
         for number, group in enumerate(self.groups):
@@ -80,19 +107,43 @@ class _Case:
             for position in group:
                 self.tensors[position] = build.view_of(self.storages[number], self.specs[position])
 
-    def run(self) -> Any:
-        call = self.call
-        if call.grad:
-            self.tensors = [t.detach().requires_grad_(needs) for t, needs in zip(self.tensors, differentiable(call))]
-        args, kwargs = build.build_arguments(call, self.tensors, torch.device(self.target.device))
-        result = self.target.run(call.signature.operator, args, kwargs)
+    def run(self, each_call: EachCall | None) -> Any:
+        call, target = self.call, self.target
+        if call.grad or call.callee:
+            self.tensors = as_inputs(call, self.tensors)
+        if call.callee and each_call:
+            return self._run_intercepted(Interceptor(each_call))
+        if call.callee and not (target._runs_programs or type(target).run is Target.run):
+            result = self._run_intercepted(Interceptor(router := _OperatorByOperator(target)))
+            if router.left_to_cpu and not router.has_run_any:
+                raise NotImplementedError("the target has none of its operators")
+            self.left_to_cpu = tuple(router.left_to_cpu)
+            return result
+        args, kwargs = build.build_arguments(call, self.tensors, torch.device(target.device))
+        result = target.run(call.signature.operator, args, kwargs)
         if not call.grad:
             return result
+        inputs = self._differentiated(result)
+        return result, target._gradients(result, inputs) if call.callee else gradients(
+            result, inputs, torch_internals.grad
+        )
+
+    def _run_intercepted(self, mode: AbstractContextManager[Any]) -> Any:
+        """The mode sees the program's own calls, backward ones included, and none of ours."""
+
+        def backward(*arguments: Any, materialize_grads: bool) -> Any:
+            with mode:
+                return by_backward(*arguments, materialize_grads=materialize_grads)
+
+        with mode:
+            result = self.call.signature.operator(*self.tensors)
+        return (result, gradients(result, self._differentiated(result), backward)) if self.call.grad else result
+
+    def _differentiated(self, result: Any) -> list[torch.Tensor]:
         items = result if isinstance(result, tuple | list) else [result]
         if not any(getattr(item, "grad_fn", None) for item in items):
             raise _CutOff
-        inputs = [tensor for tensor in self.tensors if tensor.requires_grad]
-        return result, gradients(result, inputs, torch_internals.grad)
+        return [tensor for tensor, needs in zip(self.tensors, differentiable(self.call)) if needs]
 
     def snapshot(self, tensor: torch.Tensor, number: int) -> Snapshot:
         if number < len(self.specs) and id(tensor) in self.returned:
@@ -179,7 +230,7 @@ def _was_moved(spec: TensorSpec, tensor: torch.Tensor) -> bool:
     return strides != spec.stride and any(a != b for a, b, size in zip(strides, spec.stride, spec.shape) if size > 1)
 
 
-def observe(target: Target, call: Call, conditions: Conditions) -> Observation:
+def observe(target: Target, call: Call, conditions: Conditions, each_call: EachCall | None = None) -> Observation:
     random = "nondeterministic_seeded" in call.signature.tags
     if random:
         torch.default_generator.manual_seed(conditions.random_seed)
@@ -195,14 +246,15 @@ def observe(target: Target, call: Call, conditions: Conditions) -> Observation:
             return _without_arguments(error)
         try:
             results: list[Any] = []
-            structure = case.flatten(case.run(), results)
+            structure = case.flatten(case.run(each_call), results)
             inputs, stray = case.inputs_afterwards()
         except _CutOff:
             return Observation(Outcome.RAISED, "the result is cut off from autograd", error_kind=ErrorKind.CUT_OFF)
         except Exception as error:
             return _refusal(error)
     drew_random = random and state != elements.to_bytes(torch.get_rng_state())
-    return Observation(Outcome.RETURNED, "", structure, tuple(results), inputs, stray, drew_random)
+    parts = structure, tuple(results), inputs, stray, drew_random
+    return Observation(Outcome.RETURNED, "", *parts, left_to_cpu=case.left_to_cpu)
 
 
 def _refusal(error: Exception) -> Observation:

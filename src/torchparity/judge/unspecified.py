@@ -414,5 +414,10 @@ def _for_operator(op: str) -> tuple[Unspecified, ...]:
     return tuple(entry for entry in TABLE if entry.families is None or ops.is_in(op, entry.families))
 
 
+def has_own_entry(op: str) -> bool:
+    """Whether an entry names the operator's family."""
+    return any(entry.families is not None for entry in _for_operator(op))
+
+
 def entries_for(call: Call) -> list[Unspecified]:
     return [entry for entry in _for_operator(call.op) if entry.when(call)]

@@ -29,6 +29,8 @@ class Budget(NamedTuple):
     # How many errors, and how many warnings, are shrunk.
     error_shrinks: int = 60
     warning_shrinks: int = 30
+    # If it is set, each failure is shrunk as it comes, and may compile about so many graphs.
+    graphs_a_failure: int = 0
 
 
 def _weight(op: str) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call
+from torchparity.calls.capture import with_plain_layouts
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.observation import Snapshot
 from torchparity.planning.planner import Case
@@ -21,19 +22,36 @@ from torchparity.variations.placements import (
     placed,
     shardings,
 )
+from torchparity.workers.sandbox import Sandbox
 
 _MOST_ELEMENTS = {Effort.QUICK: 300, Effort.NORMAL: 1100, Effort.DEEP: 13_000}
 # The first cases are PyTorch's own samples, and get up to this many placements each.
 _THOROUGH_CASES, _MOST_PLACEMENTS = 3, 24
 # A case costs ten times what it does on one device, and these say little about placements.
 _ONE_IN = 8
+_PLACEMENTS_OF_A_PROGRAM, _PLACEMENTS_IF_LARGE = 4, 8
 
 
-def distribute(op: str, batches: Iterable[list[Case]], settings: Settings) -> Iterator[list[Case]]:
-    chooser = _PlacementChooser(op, settings)
+def distribute(
+    op: str, batches: Iterable[list[Case]], settings: Settings, reference: Sandbox | None = None
+) -> Iterator[list[Case]]:
+    """Cases that are too large, or whose layouts distributing would lose, are dropped unless a `reference` is given.
+
+    Then each is kept, as a contiguous copy. Those that have placements already stay as they are.
+    """
+    chooser = _PlacementChooser(op, settings, has_size_limit=reference is None)
     for batch in batches:
+        if reference:
+            batch = [_with_plain_layouts(case, reference) for case in batch]
         if cases := [case._replace(call=call) for case in batch for call in chooser.placed_calls(case)]:
             yield cases
+
+
+def _with_plain_layouts(case: Case, reference: Sandbox) -> Case:
+    if case.call.mesh or all(tensor.plain() == tensor for _, tensor in case.call.tensors()):
+        return case
+    call = with_plain_layouts(case.call)
+    return case._replace(call=call, expected=reference.observe([call])[0])
 
 
 def _is_representable(case: Case) -> bool:
@@ -54,7 +72,8 @@ def _structure(value: Any) -> Any:
 class _PlacementChooser:
     """Calls that differ only in values and dtypes take turns through one list of placements, and so cover it."""
 
-    def __init__(self, op: str, settings: Settings) -> None:
+    def __init__(self, op: str, settings: Settings, has_size_limit: bool) -> None:
+        self._has_size_limit = has_size_limit
         self._rng, self._effort = Random(op), settings.effort
         self._mesh = (settings.world_size,)
         self._cycles: dict[Any, tuple[Iterator[Choice], Iterator[Choice]]] = {}
@@ -62,9 +81,16 @@ class _PlacementChooser:
 
     def placed_calls(self, case: Case) -> list[Call]:
         call = case.call
-        if call.numel > _MOST_ELEMENTS[self._effort] or not _is_representable(case):
-            return []
-        if not case.expected.returned and not roles.has_bad_index(call):
+        if call.mesh:
+            return [call]
+        is_large = call.numel > _MOST_ELEMENTS[self._effort]
+        if not _is_representable(case) or (is_large and self._has_size_limit):
+            return [] if self._has_size_limit else [call]  # the check loop counts it as unsupported
+        if call.callee:
+            choices = [self._any(call, *self._mesh) for _ in range(_PLACEMENTS_OF_A_PROGRAM)]
+        elif not self._has_size_limit:
+            choices = self._choices(call)[: _PLACEMENTS_IF_LARGE if is_large else None]
+        elif not case.expected.returned and not roles.has_bad_index(call):
             choices = self._now_and_then("invalid", call)
         elif len(roles.dtypes_of(call)) > 1:
             choices = self._now_and_then("mixed dtypes", call)
@@ -73,7 +99,8 @@ class _PlacementChooser:
         calls = [placed(call, self._mesh, [choice]) for choice in choices]
         if self._effort is Effort.DEEP and choices:
             calls.append(placed(call, (2, 2), [self._any(call, 2), self._any(call, 2)]))
-        return list({call.key(): call for call in calls if is_distributable(call)}.values())
+        usable = list({call.key(): call for call in calls if is_distributable(call)}.values())
+        return usable if usable or self._has_size_limit else [placed(call, self._mesh, [{}])]
 
     def _now_and_then(self, sort: str, call: Call) -> list[Choice]:
         self._count[sort] += 1

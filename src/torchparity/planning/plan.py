@@ -27,22 +27,24 @@ RuleOut = Callable[[Case], Verdict | None]
 
 
 class Plan:
-    def __init__(self, op: str, backend: Backend, reference: Sandbox, settings: Settings) -> None:
+    def __init__(
+        self, op: str, backend: Backend, reference: Sandbox, settings: Settings, budget: Budget | None = None
+    ) -> None:
         self._op, self._backend, self._reference, self._settings = op, backend, reference, settings
-        self.budget = budget_for(op, settings.effort) if backend.is_metered else Budget()
+        self.budget = budget or (budget_for(op, settings.effort) if backend.is_metered else Budget())
 
     def batches(self, offered: Batches, required: Batches, rule_out: RuleOut) -> Iterator[list[Case]]:
         """What the budget buys of `offered`, and then all of `required`.
 
         Under a budget each batch depends on how the last one fared, so run that before asking for the next.
         """
-        offered, required = self._fitted(offered), self._fitted(required)
-        yield from self._within_budget(offered, rule_out) if self._backend.is_metered else offered
+        offered, required = self._fitted(offered), self._fitted(required, is_required=True)
+        yield from self._within_budget(offered, rule_out) if self.budget.plan < math.inf else offered
         yield from required
 
-    def _fitted(self, batches: Batches) -> Iterator[list[Case]]:
+    def _fitted(self, batches: Batches, is_required: bool = False) -> Iterator[list[Case]]:
         if self._backend.facts.has_placements:
-            batches = distribute(self._op, batches, self._settings)
+            batches = distribute(self._op, batches, self._settings, self._reference if is_required else None)
         for batch in batches:
             calls = [self._backend.fit(case.call) for case in batch]
             changed = [n for n, case in enumerate(batch) if calls[n] is not case.call and calls[n] != case.call]

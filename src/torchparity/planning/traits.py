@@ -10,10 +10,12 @@ from typing import Any
 from torchparity.calls import roles
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.program import Program
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Parameter
 from torchparity.calls.tensor_spec import TensorSpec, contiguous_strides
 from torchparity.judge.observation import Observation
+from torchparity.planning.program_traits import graph_traits
 from torchparity.variations.arguments import CHOICES
 from torchparity.variations.placements import dims_worked_along
 
@@ -30,6 +32,7 @@ BY_PRODUCTS = COMMONPLACE | {"size 1", "free stride", "different shapes", "dupli
 BY_PRODUCTS |= {f"sharded on dim {dim}" for dim in range(1, 64)}
 LONG, RESIZED_OUT = "long", "resized out"
 SMALL = 8
+_OF_PROGRAMS = ("shared storage", "2-d mesh", "gradients", "symbolic shapes")
 _VALUES_LOOKED_AT, _INDICES_LOOKED_AT = 512, 1 << 17
 
 
@@ -42,6 +45,9 @@ def traits_of(call: Call, expected: Observation) -> Traits:
 
 def located_traits(call: Call, expected: Observation) -> Iterator[_Found]:
     """Each trait, once for every parameter that has it."""
+    if call.callee:
+        yield from ((name, phrase, "") for name, phrase in _of_program(call))
+        return
     for number, (slot, tensor) in enumerate(call.tensors()):
         parameter = call.parameter(slot).name
         yield from ((name, phrase, parameter) for name, phrase in _of_tensor(call, expected, number, slot, tensor))
@@ -57,6 +63,23 @@ def is_rank(name: str) -> bool:
 def special(traits: Iterable[str]) -> frozenset[str]:
     """Those that say more of a call than how large it is."""
     return frozenset(name for name in traits if name not in BY_PRODUCTS and not is_rank(name))
+
+
+def _of_program(call: Call) -> Iterator[tuple[str, str]]:
+    """Which input has a trait says nothing of another program, and sizes change too little in shrinking to count."""
+    if isinstance(program := call.callee, Program):
+        phrase = "these operators together" if len(program.steps) > 1 else "only this operator"
+        yield from ((name, phrase) for name in graph_traits(program, with_plainest=True))
+    for slot, tensor in call.tensors():
+        label = call.label(slot)
+        yield from _of_layout(label, tensor)
+        placements = _of_placements(label, "", tensor, set())
+        yield from ((name, phrase) for name, phrase in placements if name in ("sharded", "partial"))
+        values = _of_values(label, tensor.first_values(_VALUES_LOOKED_AT), DTYPES[tensor.dtype].tiny)
+        yield from ((name, phrase) for name, phrase in values if name in ("NaN", "infinity"))
+        if tensor.dtype != "float32":
+            yield f"{tensor.dtype} input", f"{tensor.dtype} {label}"
+    yield from ((name, phrase) for name, phrase in _of_combinations(call) if name in _OF_PROGRAMS)
 
 
 def _of_tensor(
@@ -191,7 +214,7 @@ def _of_combinations(call: Call) -> Iterator[tuple[str, str]]:
     if call.grad:
         yield "gradients", "gradients"
     if call.dynamic:
-        yield "symbolic shapes", "a graph that was compiled for other sizes"
+        yield "symbolic shapes", "dynamic shapes" if call.callee else "a graph that was compiled for other sizes"
 
 
 def _of_argument(call: Call, parameter: Parameter, value: Any) -> Iterator[tuple[str, str]]:

@@ -53,9 +53,12 @@ def script_path(name: str) -> str:
 
 
 def checked_finding(finding: Finding) -> Finding:
-    """Check what a stored finding's types can't say. Release 0.1.0 stored some sites as absolute paths."""
+    """Check what a stored finding's types can't say. Release 0.1.0 stored absolute paths, and no `ops` or `cause`."""
     if finding.kind not in KINDS or finding.severity not in SEVERITIES:
         raise ValueError(f"a finding is a {finding.kind!r} {finding.severity!r}, and there is none such")
     for name in (finding.repro, *(finding.repro.removesuffix(".py") + suffix for suffix in finding.attachments)):
         script_path(name)
-    return dataclasses.replace(finding, sites=tuple(map(without_folders, finding.sites)))
+    sites = tuple(map(without_folders, finding.sites))
+    return dataclasses.replace(
+        finding, sites=sites, ops=finding.ops or (finding.op,), cause=finding.cause or finding.id
+    )

@@ -47,6 +47,7 @@ def to_document(results: Results) -> dict[str, Any]:
         "ops": {op: vars(counts) for op, counts in results.ops.items()},
         "findings": list(map(_finding_document, results.findings)),
         "reference_faults": list(map(asdict, results.reference_faults)),
+        "programs": vars(results.programs) if results.programs else None,
         "baseline": asdict(results.baseline) if results.baseline else None,
     }
     return {"format": FORMAT} | vars(results) | records

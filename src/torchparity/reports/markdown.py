@@ -20,7 +20,7 @@ def _code(text: str) -> str:
 def _finding(finding: Finding) -> str:
     return (
         f"{_code(finding.op)} **{finding.kind}** {finding.severity}, {_code(finding.trigger)}\n"
-        f"  - {_code(finding.call)}\n"
+        f"  - {_code('; '.join(finding.call.splitlines()))}\n"
         f"  - cpu {_code(finding.expected)}, target {_code(finding.actual)}\n"
         f"  - {_code(finding.repro)}"
     )

@@ -16,6 +16,7 @@ _MOST_IN_FULL = 5
 _MOST_IN_BRIEF = 6
 _MOST_REASONS = 4
 _MOST_CHANGES = 5
+_MOST_STEPS = 8
 _INDENT = " " * 9
 _LABEL_WIDTH = 13
 _STYLES = {"error": "bold red", "warning": "yellow"}
@@ -27,6 +28,7 @@ def fold(findings: list[Finding]) -> list[list[Finding]]:
     for finding in findings:
         name = finding.op.split(".")[1].strip("_")
         key = finding.severity, finding.kind, finding.traits or name, finding.dtypes
+        key = key[:2] + (finding.cause, ()) if finding.is_of_a_program else key
         folds.setdefault(key, []).append(finding)
     return list(folds.values())
 
@@ -72,7 +74,9 @@ class _Summary:
         first = fold[0]
         target = self._results.target if len(self._results.target) <= 12 else "target"
         self._heading(fold, f", at stage {first.stage}" if first.stage else "")
-        self._line(_INDENT, first.call)
+        steps = first.call.splitlines()
+        for step in steps if len(steps) <= _MOST_STEPS else [*steps[: _MOST_STEPS - 1], "..."]:
+            self._line(_INDENT, step)
         cpu, other = ("cpu  ", "dim"), (f"{target}  ", "dim")
         if len(first.expected) + len(first.actual) + len(target) + 22 <= self._width:
             self._line(_INDENT, cpu, first.expected, "      ", other, first.actual)
@@ -92,7 +96,9 @@ class _Summary:
             self._in_full(entry)
         brief = folds[_MOST_IN_FULL : _MOST_IN_FULL + _MOST_IN_BRIEF]
         for entry in brief:
-            self._heading(entry, f": {entry[0].trigger}")
+            first = entry[0]
+            steps = ", ".join(op.split(".")[1] for op in first.ops)
+            self._heading(entry, f": {steps}; {first.trigger}" if first.ops[1:] else f": {first.trigger}")
         if rest := [found for entry in folds[_MOST_IN_FULL + len(brief) :] for found in entry]:
             kinds = ", ".join(f"{number} {kind}" for kind, number in Counter(f.kind for f in rest).most_common())
             self._line(f"and {len(rest):,} more: {kinds}")

@@ -47,6 +47,8 @@ def headline(results: Results) -> str:
 def extent(results: Results) -> str:
     cases = sum(counts.passed + counts.failed for counts in results.ops.values())
     checked = sum(counts.checked for counts in results.ops.values())
+    if programs := results.programs:
+        return f"{count(programs.passed + programs.failed, 'program')} of {count(checked, 'operator')}"
     return f"{count(cases, 'case')} of {count(checked, 'operator')}"
 
 
@@ -64,6 +66,8 @@ def not_checked(results: Results, most: int | None = None) -> list[tuple[str, st
 
     Beyond the `most` commonest reasons of either, the rest are counted together.
     """
+    if results.programs:
+        return [(count(number, "program"), reason) for reason, number in results.programs.not_checked.most_common()]
     operators = Counter(reason.partition(":")[0] for reason in results.set_apart.values())
     cases: Counter[str] = Counter()
     for op, counts in results.ops.items():
@@ -98,16 +102,7 @@ def excuses(findings: list[Finding], strict: bool) -> str:
 
 
 def describe_finding(finding: Finding) -> str:
-    lines = [
-        f"{finding.severity}  {finding.op}  {finding.kind}" + (f" at {finding.stage}" if finding.stage else ""),
-        finding.call,
-        f"cpu     {finding.expected}",
-        f"target  {finding.actual}",
-        finding.trigger,
-        *(f"called at {site}" for site in finding.sites[:3]),
-        *(f"stderr  {line}" for line in finding.stderr.splitlines()[-3:]),
-    ]
-    return printable("\n    ".join(lines))
+    return printable(str(finding))
 
 
 def describe_failure(results: Results) -> str:

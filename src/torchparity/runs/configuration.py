@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torchparity.errors import TorchparityError
 from torchparity.settings import Settings
-from torchparity.targets.names import installed_targets
+from torchparity.targets.names import file_of, installed_targets
 from torchparity.workers.loaded_code import LIBRARIES, SOURCES, LoadedCode
 
 # The settings by name, and all else that decides a run's results, as JSON values.
@@ -65,7 +65,7 @@ def is_from_this_torchparity(configuration: Configuration) -> bool:
 
 
 def describe(settings: Settings, torch: str, code: LoadedCode, tasks: list[list[str]], shard: Shard) -> Configuration:
-    named = [settings.target.rpartition(":")[0], *settings.imports, settings.calls or ""]
+    named = [file_of(settings.target) or "", *settings.imports, settings.calls or ""]
     entry_point = installed_targets().get(settings.target)
     configuration = asdict(settings) | {
         "effort": settings.effort.name.lower(),

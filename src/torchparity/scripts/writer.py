@@ -41,16 +41,33 @@ _BY_KIND = {
 
 
 def write_script(example: Example, harness: Harness, timeout: float, heading: list[str]) -> str:
+    is_program = example.trial.call.callee is not None
+    harness = harness.for_programs() if is_program else harness
     parts, opening = _parts(example, harness, timeout), list(map(_comment, heading))
     if example.trial.actual.fatal and example.trial.actual.message.endswith(describe_exit(0)):
         opening += _IN_A_CHILD
         parts = parts._replace(on_target=[*parts.on_target, f'print("{_RETURNED}")'])
     lines = harness.lines(parts)
-    if harness.can_compact and len(opening) + len(lines) > _MOST_LINES:
+    if harness.can_compact and not is_program and len(opening) + len(lines) > _MOST_LINES:
         lines = [line for line in lines if line]
         if len(opening) + len(lines) > _MOST_LINES:
             lines = [line for line in harness.lines(parts._replace(compact=True)) if line]
     return "\n".join([*opening, *lines]) + "\n"
+
+
+def script_with_the_model(heading: list[str], severity: str) -> str:
+    """For a difference that could not be located. It checks the user's whole model again, from a private file."""
+    lines = [
+        "import pickle, sys, torch, torchparity",
+        "",
+        f'with open(__file__.removesuffix(".py") + "{PRIVATE_SUFFIX}", "rb") as file:',
+        "    sys.path += pickle.load(file)",
+        "    model, args, kwargs, options, has_grad_mode = pickle.load(file)",
+        "with torch.set_grad_enabled(has_grad_mode):",
+        "    results = torchparity.check_model(model, args, kwargs, **options)",
+        f"assert not results.{severity}s, str(results)",
+    ]
+    return "\n".join([*map(_comment, heading), *lines]) + "\n"
 
 
 def private_values(example: Example) -> bytes:

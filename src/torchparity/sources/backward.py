@@ -19,10 +19,11 @@ def backward_calls(forward: Call, wanted: Callable[[str], bool]) -> list[Call]:
     """Empty if the CPU refuses `forward`, or it has no gradient."""
     calls = []
 
-    def keep(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def keep(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if wanted(str(operator)):
             with suppress(NotPlainData):
                 calls.append(capture(str(operator), args, kwargs)._replace(origin=forward))
+        return operator(*args, **kwargs)
 
     with suppress(Exception), torch.enable_grad():
         torch.default_generator.manual_seed(0)

@@ -25,7 +25,7 @@ from torchparity.files import (
 )
 
 _DIGEST_SIZE = 64
-_NO_PART_IN_TRACING = ("patterns.py", "recording.py", "recorded_catalogue.py")
+_NO_PART_IN_TRACING = ("patterns.py", "recording.py", "recorded_catalogue.py", "stacks.py", "user_modules.py")
 
 
 class GivenSeeds(NamedTuple):

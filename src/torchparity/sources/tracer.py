@@ -49,13 +49,14 @@ class Trace:
         calls: list[tuple[Any, Call]] = []
         reached = set()
 
-        def listen(operator: torch_internals.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def listen(operator: torch_internals.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if _wanted(op := str(operator)):
                 reached.add(op)
                 outline = (op, _outline(args), _outline(tuple(kwargs.items())))
                 if outline not in self._seen and _largest(args) <= _LARGEST_SEED:
                     with suppress(NotPlainData):
                         calls.append((outline, capture(op, args, kwargs)))
+            return operator(*args, **kwargs)
 
         try:
             with torch.inference_mode(inference), torch_internals.Interceptor(listen):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torchparity.calls.gradients import by_backward, gradients
 from torchparity.calls.torch_internals import Operator
 from torchparity.targets.script import Harness, Script
 
@@ -26,6 +27,10 @@ class Target:
     exact_strides: bool = False
     _has_placements = False
     _compiles = False
+    # Whether `run` takes a program in the place of an operator. If not, it is given each of the program's operators.
+    _runs_programs = False
+    # Whether a program's gradients can be compared although a call's can't.
+    _trains = False
     _harness: type[Harness] = Harness
 
     def supports(self, op: Operator) -> bool:
@@ -47,3 +52,7 @@ class Target:
     def script(self) -> Script | None:
         """How scripts reach the target. With None they import this class and call its methods."""
         return None
+
+    def _gradients(self, result: Any, inputs: list[torch.Tensor]) -> Any:
+        """Of a program's or a model's inputs."""
+        return gradients(result, inputs, by_backward)

@@ -10,6 +10,7 @@ from torchparity.targets.script import Script
 
 class Decomp(Target):
     has_gradients = False
+    _trains = True
 
     def __init__(self) -> None:
         torch_internals.load_lazy_modules()

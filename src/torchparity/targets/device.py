@@ -25,6 +25,8 @@ def _why_unavailable(module: Any) -> str:
 
 
 class Device(Target):
+    _runs_programs = True
+
     def __init__(self, name: str) -> None:
         self.device = name
         device = torch.device(name)

@@ -7,7 +7,8 @@ import os
 import re
 import socket
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ if not (dist.is_available() and dist.is_gloo_available()):
 
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.experimental import implicit_replication
 
 # How DTensor says that it has no way to run a call with these placements.
 _DECLINES = re.compile(
@@ -58,6 +60,16 @@ def declines(error: BaseException) -> bool:
     return not is_from_kernel and bool(_DECLINES.search(str(error)))
 
 
+@contextmanager
+def _declining() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if declines(error):  # gathering too, since gloo lacks some reductions of complex numbers
+            raise NotImplementedError(str(error)) from error
+        raise
+
+
 def loopback_interface() -> str:
     return next(name for _, name in socket.if_nameindex() if re.fullmatch(r"lo\d*", name))
 
@@ -75,7 +87,7 @@ def _in_torch(placement: Placement) -> Any:
     return Replicate() if placement.dim is None else Shard(placement.dim)
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def whole(tensor: torch.Tensor) -> torch.Tensor:
     return torch_internals.wait_for_collective(tensor.full_tensor()) if isinstance(tensor, DTensor) else tensor
 
 
@@ -88,7 +100,7 @@ class _Distribute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _whole(gradient), None, None
+        return whole(gradient), None, None
 
 
 def is_gathered_afterwards(call: Call, slot: tuple[int, int]) -> bool:
@@ -100,18 +112,24 @@ def is_gathered_afterwards(call: Call, slot: tuple[int, int]) -> bool:
 class OneRank(Target):
     """Runs one call: takes plain tensors, distributes them, and gathers what comes of it."""
 
+    _runs_programs = True
+
     def __init__(self, call: Call, mesh: Any, await_others: Callable[[], None]) -> None:
         self._call, self._mesh, self._await_others = call, mesh, await_others
         # The shape and dtype that each tensor of the result claimed before it was gathered.
         self.claims: list[tuple[torch.Size, torch.dtype]] = []
 
     def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
+        with _declining():
             return self._run(op, args, kwargs)
-        except Exception as error:
-            if declines(error):  # gathering too, since gloo lacks some reductions of complex numbers
-                raise NotImplementedError(str(error)) from error
-            raise
+
+    def context(self) -> AbstractContextManager[Any]:
+        """A program also makes plain tensors, such as a mask, and those are the same on every rank."""
+        return implicit_replication() if self._call.callee else nullcontext()
+
+    def _gradients(self, result: Any, inputs: list[torch.Tensor]) -> Any:
+        with _declining():
+            return super()._gradients(result, inputs)
 
     def _run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         specs = iter(self._call.tensors())
@@ -131,9 +149,9 @@ class OneRank(Target):
         # If another rank has raised, gathering would wait for it, and that wait would be ours and not DTensor's.
         self._await_others()
         for tensor, distributed in written:
-            _write_back(tensor, _whole(distributed))
+            _write_back(tensor, whole(distributed))
         originals = {id(distributed): tensor for tensor, distributed in written}
-        return map_tensors(lambda item: originals[id(item)] if id(item) in originals else _whole(item), result)
+        return map_tensors(lambda item: originals[id(item)] if id(item) in originals else whole(item), result)
 
     def _finish(self, tensor: torch.Tensor) -> None:
         self.claims.append((tensor.shape, tensor.dtype))
@@ -142,8 +160,8 @@ class OneRank(Target):
                 torch_internals.wait_for_collective(tensor.to_local())
 
 
-def _write_back(tensor: torch.Tensor, whole: torch.Tensor) -> None:
-    if (tensor.shape, tensor.dtype) == (whole.shape, whole.dtype):
-        tensor.detach().copy_(whole)
+def _write_back(tensor: torch.Tensor, gathered: torch.Tensor) -> None:
+    if (tensor.shape, tensor.dtype) == (gathered.shape, gathered.dtype):
+        tensor.detach().copy_(gathered)
     else:
-        tensor.data = whole
+        tensor.data = gathered

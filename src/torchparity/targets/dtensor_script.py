@@ -53,13 +53,17 @@ class RanksHarness(Harness):
         super().__init__(script, device)
         self.target_arguments = "(op, mesh)"
 
+    def for_programs(self) -> Harness:
+        setup = (*self._script.setup, "from torch.distributed.tensor.experimental import implicit_replication")
+        return RanksHarness(Script(setup, context="implicit_replication()"), self._device)
+
     def lines(self, parts: ScriptParts) -> list[str]:
         call, ranks = parts.call, math.prod(parts.call.mesh)
         start = [
             f'dist.init_process_group("gloo", f"file://{{folder}}/store", rank=rank, world_size={ranks})',
             f'mesh = init_device_mesh("cpu", {call.mesh})',
         ]
-        main = [*parts.joined(start), *parts.setup, *self._prelude(parts), f"op = {source.operator_source(call.op)}"]
+        main = [*parts.joined(start), *parts.setup, *self._prelude(parts), *source.op_statements(call)]
         rest = [
             *parts.helper_lines(),
             "",
@@ -103,10 +107,6 @@ class RanksHarness(Harness):
     def _prelude(self, parts: ScriptParts) -> list[str]:
         lines = []
         for earlier in parts.prelude:
-            statements = [
-                *self._tensors(earlier),
-                *_distribution(earlier),
-                f"op = {source.operator_source(earlier.op)}",
-            ]
+            statements = [*self._tensors(earlier), *_distribution(earlier), *source.op_statements(earlier)]
             lines += [*parts.joined(statements), f"try: {self._expression(earlier)}", "except Exception: pass"]
         return lines

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from torchparity.calls import torch_internals
+from torchparity.calls.call import Call
 from torchparity.errors import TorchparityError, unknown
 from torchparity.targets.base import Target
 from torchparity.targets.compilers import requirements
@@ -17,7 +18,7 @@ from torchparity.targets.device import Device
 from torchparity.targets.function import Function
 from torchparity.targets.importing import import_source, import_user_code, is_file
 from torchparity.targets.interpreter import PREFIX
-from torchparity.targets.names import BUILT_IN, DEVICES, OWN_DEVICES, device_of, installed_targets
+from torchparity.targets.names import BUILT_IN, COMPILE, DEVICES, OWN_DEVICES, device_of, installed_targets
 from torchparity.targets.python import OtherPython
 from torchparity.targets.script import Harness, Script
 
@@ -39,6 +40,8 @@ class TargetFacts:
     # Whether its tensors lie on a mesh of ranks.
     has_placements: bool = False
     missing_dtypes: frozenset[str] = frozenset()
+    # Whether a program's gradients can be compared.
+    trains: bool = True
     # For the backend that drives it.
     compiler: CompilerFacts | None = None
 
@@ -46,6 +49,14 @@ class TargetFacts:
     def has_own_memory(self) -> bool:
         """Whether tensors are copied to it and back, as for a GPU."""
         return self.device.partition(":")[0] not in ("cpu", "meta")
+
+    @property
+    def may_skip_roundings(self) -> bool:
+        """A compiler keeps a value in a wider register although the program casts it."""
+        return self.compiler is not None
+
+    def has_gradients_of(self, call: Call) -> bool:
+        return self.trains if call.callee else self.has_gradients
 
     @property
     def can_run_inline(self) -> bool:
@@ -68,6 +79,7 @@ def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, Targe
     script = replace(script, setup=tuple(dict.fromkeys(setup + script.setup)))
     abilities = target.has_data, target.has_gradients, target.exact_strides
     facts = TargetFacts(name, target.device, *abilities, script, target._harness, target._has_placements)
+    facts = replace(facts, trains=target.has_gradients or target._trains)
     if target._compiles:
         compiler = cast("Compiler", target)
         about = compiler._facts(requirements.versions(name.partition(":")[0]), tuple(dict.fromkeys(setup + made)))
@@ -82,6 +94,8 @@ def _resolve(name: str) -> tuple[Target, tuple[str, ...]]:
         return OtherPython(), ()
     if name in requirements.COMPILERS or name.startswith("inductor:"):
         return _compiler(*name.split(":", 1)), ()
+    if name.startswith(COMPILE):
+        return _dynamo_backend(name.removeprefix(COMPILE)), ()
     module, colon, attribute = name.rpartition(":")
     if colon and not attribute.isdigit():
         return _from_user_code(module, attribute)
@@ -112,14 +126,33 @@ def _compiler(name: str, *device: str) -> Target:
     return compiler
 
 
-def _from_user_code(source: str, attribute: str) -> tuple[Target, tuple[str, ...]]:
+def _dynamo_backend(name: str) -> Target:
+    from torchparity.targets.compilers import dynamo, internals  # other targets needn't import these
+
+    source, colon, attribute = name.rpartition(":")
+    if colon:
+        function, setup = _find_in_user_code(source, attribute)
+        return dynamo.Dynamo(function, "target", setup)
+    if is_file(name):
+        raise TorchparityError(f"Name the function in the file too, as in {COMPILE}{name}:backend.")
+    if name not in (registered := internals.dynamo_backends()):
+        raise unknown("torch.compile backend", name, registered, "If a package registers it, add --import PACKAGE.")
+    return dynamo.Dynamo(name, repr(name))
+
+
+def _find_in_user_code(source: str, attribute: str) -> tuple[Any, tuple[str, ...]]:
+    """A function or class, and the statements that bind it to `target` in a script."""
     module = import_user_code(source)
     found: Any = getattr(module, attribute, None) if attribute.isidentifier() else None
     if not callable(found):
         raise unknown(
             f"function of {source}:", attribute, [key for key, item in vars(module).items() if callable(item)]
         )
-    setup = import_source(source, module, attribute)
+    return found, import_source(source, module, attribute)
+
+
+def _from_user_code(source: str, attribute: str) -> tuple[Target, tuple[str, ...]]:
+    found, setup = _find_in_user_code(source, attribute)
     if isinstance(found, type) and issubclass(found, Target):
         try:
             return found(), setup
@@ -148,6 +181,7 @@ def describe_targets(imports: tuple[str, ...]) -> list[tuple[str, str, str]]:
         rows.append((name, "usable" if available else "unavailable", f"a device of torch {torch.__version__}"))
     rows.append(("ocl", *_describe_ocl()))
     rows += [(name, "installed", entry.value) for name, entry in installed_targets().items()]
+    rows.append(("compile:BACKEND", "usable", "a torch.compile backend, by its name or as FILE.py:FUNCTION"))
     rows.append(("python:PATH", "usable", "CPU eager in another interpreter, with its own torch"))
     return [*rows, ("FILE.py:FUNCTION", "usable", "your function(op, args, kwargs); also MODULE:FUNCTION")]
 

@@ -8,6 +8,8 @@ from torchparity.targets.importing import is_file
 from torchparity.targets.interpreter import PREFIX
 
 ENTRY_POINT_GROUP = "torchparity.targets"
+# Before the name of a `torch.compile` backend.
+COMPILE = "compile:"
 
 # Name: where its class is, and what it checks.
 BUILT_IN = {
@@ -31,16 +33,25 @@ def takes_a_world_size(target: str) -> bool:
     return target == "dtensor"
 
 
+def file_of(target: str) -> str | None:
+    """The user's file or module that a name such as `kernels.py:run` or `compile:backend.py:run` has in it."""
+    return target.removeprefix(COMPILE).rpartition(":")[0] or None
+
+
 def anchored(name: str) -> str:
     """A file's or module's name that stays right if the program changes its directory."""
     return os.path.abspath(name) if is_file(name) and os.path.exists(name) else name
 
 
+def anchored_target(target: str) -> str:
+    file = file_of(target)
+    return target.replace(file, anchored(file), 1) if file else target
+
+
 def anchored_for_watching(target: str) -> str:
-    if target.startswith(PREFIX):  # refused before that interpreter is started
+    if target.startswith((PREFIX, COMPILE)):  # refused before anything is started
         raise unwatchable(target)
-    source, colon, attribute = target.rpartition(":")
-    return anchored(source) + colon + attribute
+    return anchored_target(target)
 
 
 def unwatchable(target: str) -> TorchparityError:

@@ -8,11 +8,22 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torchparity.calls import source
 from torchparity.calls.call import Call
+
+# Sends each operator of a program to the target. Those that it lacks stay on the CPU, as they do in a check.
+_ON_TARGET = """from torch.utils._python_dispatch import TorchDispatchMode
+
+class OnTarget(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        try:
+            result = ({function})(*args, **(kwargs or {{}}))
+        except (KeyError, NotImplementedError):
+            result = NotImplemented
+        return op(*args, **(kwargs or {{}})) if result is NotImplemented else result"""
 
 
 @dataclass(frozen=True)
@@ -86,6 +97,15 @@ class Harness:
         self.finished_result = "result" if device in ("cpu", "meta") else "repr(result)"
         self.cpu_arguments, self.target_arguments = f"(op{on_cpu})", f"({script.function}{on_target})"
 
+    def for_programs(self) -> "Harness":
+        """The harness for a script in which `op` is a program."""
+        script = self._script
+        if script.function == "op":
+            return self
+        setup = (*script.setup, *_ON_TARGET.format(function=script.function).splitlines())
+        context = ", ".join(filter(None, [script.context, "OnTarget()"]))
+        return type(self)(replace(script, setup=setup, function="op", context=context), self._device)
+
     def in_context(self, statement: str) -> list[str]:
         context = self._script.context
         return [f"with {context}:", f"    {statement}"] if context else [statement]
@@ -102,7 +122,7 @@ class Harness:
             f"def run{self._parameters}:",
             *indented([*statements, f"return {parts.probe}"]),
             "",
-            f"op = {source.operator_source(call.op)}",
+            *self._op(call),
             *parts.on_cpu,
             *self._before_the_target(parts),
             *parts.on_target,
@@ -111,19 +131,22 @@ class Harness:
     def _tensors(self, call: Call) -> list[str]:
         return source.tensor_statements(call, "device" if self._device != "cpu" else None, bool(self._script.place))
 
+    def _op(self, call: Call) -> list[str]:
+        return source.op_statements(call, "'cpu'" if self._device == "cpu" else "x0.device")
+
     def _expression(self, call: Call) -> str:
         has_device = self._device != "cpu" and not self._script.place
         return source.call_expression(call, device="device" if has_device else "'cpu'")
 
     def _before_the_target(self, parts: ScriptParts) -> list[str]:
-        lines, op = [], parts.call.op
+        lines, op = [], self._op(parts.call)
         for _, run in itertools.groupby(parts.prelude, Call.key):
             earlier, *repeats = run
             attempt = [f"try: {self._expression(earlier)}", "except Exception: pass"]
             lines += [f"def earlier{self._parameters}:", *indented([*parts.joined(self._tensors(earlier)), *attempt])]
-            if earlier.op != op:
-                op = earlier.op
-                lines.append(f"op = {source.operator_source(op)}")
+            if self._op(earlier) != op:
+                op = self._op(earlier)
+                lines += op
             statements = self.in_context(f"earlier{self.target_arguments}")
             lines += [f"for _ in range({len(repeats) + 1}):", *indented(statements)] if repeats else statements
-        return lines if op == parts.call.op else [*lines, f"op = {source.operator_source(parts.call.op)}"]
+        return lines if op == self._op(parts.call) else [*lines, *self._op(parts.call)]

@@ -1,10 +1,8 @@
 """Checking one function as the implementation of one operator."""
 
 import base64
-import os
 import re
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -19,6 +17,7 @@ from torchparity.runs.api import check
 from torchparity.runs.run import as_list
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.sources.patterns import normalise, select_ops
+from torchparity.sources.user_modules import import_root, own_folders
 from torchparity.targets.names import OWN_DEVICES
 
 # A pickled function is written into every script.
@@ -86,9 +85,8 @@ def _overload(op: object) -> str:
 def _binding(function: Callable[..., Any]) -> tuple[str, ...]:
     """Statements that bind `kernel` to the function in another process: by its name where it has one."""
     module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
-    root = _import_root(module)
-    folders = dict.fromkeys(map(os.path.abspath, [*filter(None, [root]), *sys.path]))
-    own = [folder for folder in folders if os.path.isdir(folder) and not _is_installed(folder)]
+    root = import_root(module)
+    own = own_folders(*filter(None, [root]))
     search = ("import sys", f"sys.path += {own!r}") if own else ()
     if root and name.isidentifier() and getattr(sys.modules[module], name, None) is function:
         return (*search, f"from {module} import {name} as kernel")
@@ -100,17 +98,3 @@ def _binding(function: Callable[..., Any]) -> tuple[str, ...]:
     if len(pickled) > _MOST_PICKLED_BYTES:
         raise TorchparityError(f"{name or function} holds more than {_MOST_PICKLED_BYTES:,} bytes of data. {remedy}")
     return (*search, "import base64, pickle", f"kernel = pickle.loads(base64.b64decode({base64.b64encode(pickled)!r}))")
-
-
-def _import_root(module: str) -> str | None:
-    """The folder from which `import module` finds its file. pytest's importlib mode puts none on the path."""
-    parts, file = module.split("."), getattr(sys.modules.get(module), "__file__", None)
-    if not file or module == "__main__" or not all(part.isidentifier() for part in parts):
-        return None
-    path = Path(file).absolute()
-    stem = path.parent if path.stem == "__init__" else path.with_name(path.name.partition(".")[0])
-    return str(stem.parents[len(parts) - 1]) if list(stem.parts[-len(parts) :]) == parts else None
-
-
-def _is_installed(folder: str) -> bool:
-    return any(Path(folder).is_relative_to(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib", "purelib"))

@@ -174,7 +174,14 @@ def _for_operator(op: str) -> list[Callable[[Call], bool]]:
     return [holds for marks, holds in _PRECONDITIONS.items() if marks <= signature(op).position.keys()]
 
 
+def has_preconditions(op: str) -> bool:
+    return any(operators.is_in(op, families) for families in _BY_FAMILY) or bool(_for_operator(op))
+
+
 def meets_preconditions(call: Call) -> bool:
+    """Of a program, this asks nothing: its steps' arguments are known only when it runs."""
+    if call.callee:
+        return True
     if not all(holds(call) for families, holds in _BY_FAMILY.items() if operators.is_in(call.op, families)):
         return False
     if roles.has_unchecked_preconditions(call):

@@ -42,6 +42,8 @@ class Backend:
 
     #: Whether a new call costs so much that planning and shrinking need a budget.
     is_metered = False
+    #: Whether calls that are prepared together also run together, so that one can spoil another.
+    has_packs = False
     #: The stage that is named for a failure of the call itself, if the target has stages.
     last_stage: str | None = None
     #: How many of this operator's prepared calls have hung.

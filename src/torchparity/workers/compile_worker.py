@@ -22,8 +22,9 @@ from torchparity.reasons import Reason
 from torchparity.targets.base import Target
 from torchparity.targets.compilers import diagnostics, internals, merging
 from torchparity.targets.compilers.base import Compiler, Listing
+from torchparity.targets.compilers.facts import Stage
 from torchparity.targets.compilers.merging import Function
-from torchparity.targets.compilers.model import Model, mode_of
+from torchparity.targets.compilers.model import Model, mode_of, model_for
 from torchparity.workers import process
 from torchparity.workers.forked_runner import ForkedRunner
 from torchparity.workers.worker import device_works
@@ -83,6 +84,8 @@ class _Unit:
 class _Compiled(Target):
     """A finished unit in the place of the operator."""
 
+    _runs_programs = True
+
     def __init__(self, compiler: Compiler, unit: _Unit) -> None:
         self._compiler, self._unit, self.device = compiler, unit, compiler.device
         self.failure: Observation | None = None
@@ -104,11 +107,32 @@ class _Compiled(Target):
             return None
 
 
+class _WholeModel(Target):
+    """Compiles a user's model when it is called."""
+
+    _runs_programs = True
+
+    def __init__(self, compiler: Compiler, dynamic: bool) -> None:
+        self._compiler, self._dynamic, self.device = compiler, dynamic, compiler.device
+        self.failure: Observation | None = None
+
+    def place(self, storage: torch.Tensor) -> torch.Tensor:
+        return self._compiler.place(storage)
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._compiler._run_model(op, list(args), self._dynamic)
+        except Exception as error:
+            self.failure = _failure(error, self._compiler).observation
+            raise
+
+
 def _failure(error: Exception, compiler: Compiler) -> Reply:
     stderr = internals.stderr_so_far()
     line = diagnostics.summary(error, stderr)
     is_clean = diagnostics.lacks_a_lowering(error, line, compiler.no_lowering)
-    observation = Observation(Outcome.UNSUPPORTED if is_clean else Outcome.RAISED, line)
+    stage = Stage.LOWERING if internals.is_backend_failure(error) else None
+    observation = Observation(Outcome.UNSUPPORTED if is_clean else Outcome.RAISED, line, stage=stage)
     return Reply(observation, tuple(merging.members_named(f"{stderr}\n{error}")))
 
 
@@ -156,8 +180,7 @@ class CompileWorker:
         if afresh:  # in a fork that has run nothing else
             self._runner.stop()
         if self.compiler.device != "cpu":  # an open device doesn't survive a fork
-            observation = self._observe(number, call, conditions)
-            return Reply(observation, spoils_worker=not observation.returned and not device_works(self.compiler))
+            return self._ran_here(self._observe(number, call, conditions))
         if self._hangs >= _MOST_HANGS_IN_A_PACK and not afresh:
             return Reply(KEPT_HANGING)
         observation = self._runner.ask(timeout, number, call, conditions)
@@ -177,14 +200,22 @@ class CompileWorker:
             self._units[number] = unit
 
     def run_here(self, number: int, call: Call, conditions: Conditions) -> Reply | None:
-        return Reply(self._observe(number, call, conditions)) if number in self._units else None
+        return self._ran_here(self._observe(number, call, conditions)) if number in self._units else None
+
+    def run_model(self, call: Call, conditions: Conditions) -> Reply:
+        target = _WholeModel(self.compiler, call.dynamic)
+        observation = observe(target, call, conditions)
+        return self._ran_here(target.failure or observation)
 
     def listing(self, example: Call, lowered: bool) -> Listing:
         self.export(-1, example)
         return self.compiler._listing(self._units.pop(-1).product, lowered)
 
+    def _ran_here(self, observation: Observation) -> Reply:
+        return Reply(observation, spoils_worker=not observation.returned and not device_works(self.compiler))
+
     def _model(self, example: Call) -> Model:
-        return Model(example, not self.compiler._has_layouts, self.compiler.device)
+        return model_for(example, not self.compiler._has_layouts, self.compiler.device)
 
     def _observe(self, number: int, call: Call, conditions: Conditions) -> Observation:
         target = _Compiled(self.compiler, self._units[number])

@@ -23,7 +23,7 @@ from torchparity.workers.sandbox import Chore, Sandbox
 # What a worker may grow by.
 _MEMORY = 2 << 30
 # A worker that holds more graphs is replaced.
-_MOST_KEPT = 400
+MOST_KEPT = 400
 # After this many, nothing more is compiled for the operator.
 _MOST_HANGS = 2
 # Seconds after which compiling a graph, or running it, is taken for a hang. Findings get the whole timeout.
@@ -36,7 +36,7 @@ _LOWERS = Observation(Outcome.RETURNED, "it lowers")
 
 
 class CompilerBackend(Backend):
-    is_metered = True
+    is_metered = has_packs = True
     last_stage = Stage.RUN
 
     def __init__(self, sandbox: Sandbox, limits_memory: bool) -> None:
@@ -71,7 +71,7 @@ class CompilerBackend(Backend):
         return Preflight(self, [Call.of("aten.clone.default", tensor) for tensor in tensors])
 
     def fit(self, call: Call) -> Call:
-        call = call._replace(grad=False)
+        call = call._replace(grad=call.grad and self.facts.has_gradients_of(call))
         return call if self._compiler.has_layouts else call.map_tensors(TensorSpec.plain)
 
     def key(self, call: Call) -> object:
@@ -92,7 +92,7 @@ class CompilerBackend(Backend):
         if not self._links:
             self._lower([number for number in numbers if number not in self._known_to_lower])
             return
-        if len(self._linked) > _MOST_KEPT:
+        if len(self._linked) > MOST_KEPT:
             self._drop_worker()
         numbers = [number for number in numbers if number not in self._linked]
         for start in range(0, len(numbers), most := self.costs.most_graphs):

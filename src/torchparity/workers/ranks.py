@@ -12,11 +12,13 @@ from typing import Any
 
 from torchparity.calls import elements
 from torchparity.calls.call import Call
+from torchparity.calls.user_model import UserModel
 from torchparity.errors import TorchparityError, describe_exit
 from torchparity.files import require_temporary_space
 from torchparity.judge.observation import Conditions, Observation, Outcome, Snapshot
 from torchparity.judge.observe import observe
 from torchparity.targets.dtensor import OneRank, join_mesh
+from torchparity.targets.dtensor_plan import PlannedRank
 from torchparity.workers import process
 
 # A rank has come through a step, and waits to be told to go on.
@@ -40,9 +42,15 @@ def _serve(prepare: Callable[[], object], rank: int, shape: tuple[int, ...], sto
         while True:
             call, conditions = channel.recv()
             process.fill_fresh_memory(conditions.garbage)
-            target = OneRank(call, mesh, await_others)
+            target = _target_for(call, mesh, await_others)
             observation = observe(target, call, conditions)
             channel.send(_with_claims(observation, target.claims))
+
+
+def _target_for(call: Call, mesh: Any, await_others: Callable[[], None]) -> OneRank | PlannedRank:
+    if isinstance(call.callee, UserModel) and call.callee.plan:
+        return PlannedRank(call.callee, mesh, await_others)
+    return OneRank(call, mesh, await_others)
 
 
 def _with_claims(observation: Observation, claims: list[tuple[Any, Any]]) -> Observation:

@@ -1,6 +1,7 @@
 """The workers on both sides of a comparison: the target's, and those that run CPU eager as the reference."""
 
 import warnings
+from collections.abc import Iterable
 
 import torch
 
@@ -24,7 +25,8 @@ def _memory_for_variations(settings: Settings) -> int:
 class Sides:
     """Make it before this process runs any operator or declares a custom one, since the workers are forked from it."""
 
-    def __init__(self, settings: Settings, real_sizes: bool = False) -> None:
+    def __init__(self, settings: Settings, real_sizes: bool = False, as_users_do: bool = False) -> None:
+        """With `as_users_do`, a compiler is reached only by its public route, and its memory has no limit."""
         warnings.simplefilter("ignore")
         torch.set_num_threads(1)
         self._imports = settings.imports
@@ -36,7 +38,7 @@ class Sides:
         # By whether they take real sizes. They go without the user's imports, which may replace CPU kernels.
         self._references = {key: Sandbox(Recipe("cpu", (), memory), wait) for key, (memory, wait) in limits.items()}
         self._target = Sandbox(Recipe(settings.target, settings.imports), timeout, remember=True)
-        self.backend = _backend_for(self._target, settings)
+        self.backend = _backend_for(self._target, settings, as_users_do)
         self._limits, self._timeout = limits, timeout
         self._references_with_imports: dict[bool, Sandbox] = {}
 
@@ -67,6 +69,11 @@ class Sides:
                 self._references_with_imports[key] = Sandbox(recipe, max(wait, self._timeout))
         return self._references_with_imports[real_sizes]
 
+    def reference_for_programs(self, ops: Iterable[str] = (), real_sizes: bool = False) -> Sandbox:
+        """One that can run all these operators."""
+        custom = next((op for op in ops if not op.startswith("aten.")), None)
+        return self.reference(custom, real_sizes) if custom else self._references[real_sizes]
+
     def refresh(self) -> None:
         """Go on in new workers."""
         for sandbox in self._sandboxes():
@@ -80,9 +87,11 @@ class Sides:
         return [self._target, *self._references.values(), *self._references_with_imports.values()]
 
 
-def _backend_for(sandbox: Sandbox, settings: Settings) -> Backend:
+def _backend_for(sandbox: Sandbox, settings: Settings, as_users_do: bool) -> Backend:
     if sandbox.facts.compiler is None:
         return Backend(sandbox)
-    from torchparity.workers.compiler_backend import CompilerBackend  # other targets needn't import it
+    from torchparity.workers.compiler_backend import CompilerBackend  # other targets needn't import these
+    from torchparity.workers.route_backend import RouteBackend
 
-    return CompilerBackend(sandbox, limits_memory=not settings.large)
+    backend = CompilerBackend if sandbox.facts.compiler.has_packs and not as_users_do else RouteBackend
+    return backend(sandbox, limits_memory=not (settings.large or as_users_do))

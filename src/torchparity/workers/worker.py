@@ -55,6 +55,10 @@ class _LastAnswer(Exception):
 
 
 def _observe_here(call: Call, conditions: Conditions) -> Observation:
+    if conditions.freedom:
+        from torchparity.judge.programs.sampling import observe_varied  # only programs need the whole judge here
+
+        return observe_varied(call, conditions)
     observation = observe(_target, call, conditions)
     if not observation.returned and _target.device not in ("cpu", "meta") and not device_works(_target):
         # After a device-side assert every later call fails too. The case counts as a refusal.

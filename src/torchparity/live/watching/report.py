@@ -1,25 +1,16 @@
-"""What `watch` prints and writes, without this machine's folders, since people upload it. Imports no torch."""
+"""What `watch` prints and writes. Imports no torch."""
 
-import ast
-import os
-import re
 import sys
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
-from torchparity.files import without_folders
 from torchparity.live.watching.log import STACK_SUFFIX, Log
 from torchparity.reports.folder import OutputFolder
+from torchparity.reports.sharing import remove_folders
 from torchparity.reports.wording import count, one_line
 from torchparity.results import Finding, Results
 
 _INDENT = " " * 9
-# How a script names the file or folder of the user's code that it imports.
-_IMPORTED_PATH = re.compile(
-    r"""(?<=sys\.path\.append\()('.*?'|".*?")(?=\))|(?<=runpy\.run_path\()('.*?'|".*?")(?=\))"""
-)
 
 
 def report(log: Log, folder: OutputFolder | None) -> None:
@@ -64,33 +55,3 @@ def _not_compared(results: Results) -> Iterator[str]:
             by_reason.setdefault(reason, []).append(op)
     for reason, ops in sorted(by_reason.items()):
         yield f"Not compared, since {reason}: {', '.join(ops)}"
-
-
-def remove_folders(results: Results, out: Path | None) -> None:
-    """Changes `results` in place. Scripts then find the user's code from `out`, or from the working directory."""
-    results.target = os.path.basename(results.target) if os.path.isabs(results.target) else results.target
-    results.findings = [_finding(finding, out) for finding in results.findings]
-    results.internal_errors = {op: without_folders(trace) for op, trace in results.internal_errors.items()}
-    for counts in results.ops.values():
-        reasons, counts.not_checked = counts.not_checked, Counter()
-        for reason, number in reasons.items():
-            counts.not_checked[without_folders(reason)] += number
-
-
-def _finding(finding: Finding, out: Path | None) -> Finding:
-    def relative(literal: re.Match[str]) -> str:
-        path = ast.literal_eval(literal[0])
-        if out is None:
-            return repr(os.path.relpath(path))
-        steps = os.path.relpath(path, (out / finding.repro).parent.resolve())
-        return f"os.path.join(os.path.dirname(os.path.realpath(__file__)), {steps!r})"
-
-    lines = [
-        without_folders(line) if line.startswith("#") else line for line in finding.script.splitlines(keepends=True)
-    ]
-    script, imports = _IMPORTED_PATH.subn(relative, "".join(lines))
-    script = script.replace("\nimport torch\n", "\nimport os, torch\n", 1) if imports and out else script
-    texts = {
-        name: without_folders(getattr(finding, name)) for name in ("summary", "call", "expected", "actual", "stderr")
-    }
-    return replace(finding, script=script, **texts)  # type: ignore[arg-type]

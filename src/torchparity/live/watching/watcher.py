@@ -19,7 +19,7 @@ from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
 from torchparity.judge import screen
 from torchparity.judge.verdict import Status
-from torchparity.live.provenance import Forward, Provenance, Stack, Stacks
+from torchparity.live.provenance import Forward, Provenance
 from torchparity.live.sketches import name_of, sketch, tensors_of
 from torchparity.live.torch_internals import without_function_modes
 from torchparity.live.watching import exemptions
@@ -30,6 +30,7 @@ from torchparity.live.watching.twins import Scratch, leaves
 from torchparity.reasons import Reason
 from torchparity.settings import Settings
 from torchparity.sources.given import describe_if_defined
+from torchparity.sources.stacks import Stack, Stacks
 from torchparity.targets.base import Target
 from torchparity.targets.loading import load_target
 from torchparity.targets.names import unwatchable

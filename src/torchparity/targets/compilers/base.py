@@ -13,11 +13,13 @@ from torchparity.calls import torch_internals
 from torchparity.calls.capture import capture
 from torchparity.calls.signature import signature
 from torchparity.calls.torch_internals import Operator
+from torchparity.calls.user_model import UserModel
 from torchparity.targets.base import Target
 from torchparity.targets.compilers import diagnostics, internals, merging
 from torchparity.targets.compilers.facts import CompilerFacts, Costs, Mode, Route
 from torchparity.targets.compilers.merging import Function, Graph
 from torchparity.targets.compilers.model import Model, mode_of
+from torchparity.targets.compilers.model_export import ExportableModel
 from torchparity.targets.script import source_of
 
 
@@ -74,6 +76,7 @@ class Compiler(Target):
     # Whether its functions can take and return Python numbers.
     _has_numbers = False
     _refuses_by_aborting = False
+    _has_packs = True
     _costs = Costs(lowering=15, pack=300, member=50, most_graphs=16)
 
     def compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Function:
@@ -108,6 +111,7 @@ class Compiler(Target):
         call = capture(str(op), (), torch_internals.map_tensors(torch.Tensor.cpu, given))
         model = Model(call, not self._has_layouts, self.device)
         inputs = model.inputs(self.place) if model.takes_numbers else [tensor.detach() for tensor in tensors]
+        internals.forget_compiled()
         try:
             route = self._route(mode_of(call))
             scope = self._enter_route(route, model.module(), inputs)
@@ -118,6 +122,15 @@ class Compiler(Target):
             if diagnostics.lacks_a_lowering(error, line, self.no_lowering):
                 raise NotImplementedError(line) from error
             raise
+
+    def _run_model(self, model: UserModel, tensors: list[torch.Tensor], dynamic: bool) -> list[torch.Tensor]:
+        """Take a user's model through the public route, and run it."""
+        route = self._route(Mode.SYMBOLIC if dynamic else Mode.STATIC)
+        is_exported = route.export != "model"
+        exportable = ExportableModel(model, tensors, keeps_weights=is_exported)
+        scope = self._enter_route(route, exportable.module, exportable.example)
+        scope["program"] = eval(route.export, scope)
+        return exportable.invoke(eval(route.compile, scope))
 
     def _trace(self, model: torch.nn.Module, inputs: list[Any], symbolic: bool = False) -> tuple[Graph, list[Any]]:
         """The graph, and the constant tensors that it takes after the module's inputs."""
@@ -164,7 +177,6 @@ class Compiler(Target):
     def _enter_route(self, route: Route, model: torch.nn.Module, example: list[Any]) -> dict[str, Any]:
         """The names that a script has when it comes to the route's expressions."""
         self._stop_tracing()
-        internals.forget_compiled()
         scope = {"__name__": "route", "torch": torch, "target": self, "model": model, "example": tuple(example)}
         exec(route.definitions, scope)
         return scope
@@ -186,9 +198,8 @@ class Compiler(Target):
             mode: r._replace(definitions="\n".join([*setup, r.definitions]).strip()) for mode, r in routes.items()
         }
         merges = type(self)._link is Compiler._link
-        return CompilerFacts(
-            self._has_layouts, self._has_numbers, self._costs, merges, self._refuses_by_aborting, routes, versions
-        )
+        abilities = self._has_layouts, self._has_numbers, self._has_packs
+        return CompilerFacts(*abilities, self._costs, merges, self._refuses_by_aborting, routes, versions)
 
 
 def _lift_constants(module: torch.fx.GraphModule) -> list[Any]:

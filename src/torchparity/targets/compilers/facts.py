@@ -43,10 +43,17 @@ class Costs(NamedTuple):
     def graph(self) -> int:
         return self.lowering + self.member
 
+    @property
+    def graph_and_share(self) -> int:
+        """With its share of a small pack, such as shrinking makes."""
+        return self.graph + self.pack // 4
+
 
 class CompilerFacts(NamedTuple):
     has_layouts: bool
     has_numbers: bool
+    # Whether it has a quicker way in than its public route, which compiles many graphs together.
+    has_packs: bool
     costs: Costs
     # Whether a pack is one graph, so that running one member runs them all.
     merges: bool

@@ -1,6 +1,5 @@
 """Inductor, the default backend of `torch.compile`."""
 
-import os
 from typing import Any
 
 import torch
@@ -9,25 +8,16 @@ from torchparity.calls import torch_internals
 from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError, unknown
 from torchparity.targets.compilers import cpp_kernels, internals
-from torchparity.targets.compilers.base import Compiler, Listing
-from torchparity.targets.compilers.facts import Costs, Mode, Route
+from torchparity.targets.compilers.base import Listing
+from torchparity.targets.compilers.dynamo import Dynamo
+from torchparity.targets.compilers.facts import Costs
 from torchparity.targets.compilers.merging import Function, Graph
 from torchparity.targets.device import Device
 from torchparity.targets.names import DEVICES
-from torchparity.targets.script import source_of
-
-_ONE_THREAD = "torch.set_num_threads(1)  # the generated code depends on it"
 
 
-def compile_for_any_size(model: Any, example: Any) -> Any:
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
-    compiled(*example)
-    return torch.compiler.set_stance("fail_on_recompile")(lambda *inputs: compiled(*inputs))
-
-
-class Inductor(Compiler):
-    _has_layouts = _has_numbers = True
-    no_lowering = r"MissingOperatorWith|^Unsupported: |Detected recompile|^UserError: "
+class Inductor(Dynamo):
+    _has_packs = True
     _costs = Costs(lowering=60, pack=700, member=30, most_graphs=48)
 
     def __init__(self, device: str = "cpu") -> None:
@@ -42,10 +32,7 @@ class Inductor(Compiler):
             raise TorchparityError(
                 f"Inductor has no code generator for {kind!r}. If a package registers one, name it with --import."
             )
-        internals.configure_inductor()
-
-    def supports(self, op: Operator) -> bool:
-        return torch_internals.is_dispatched(op) and super().supports(op)  # Dynamo refuses operators on Python numbers
+        super().__init__("inductor", None)
 
     def place(self, storage: torch.Tensor) -> torch.Tensor:
         return storage.to(self.device)
@@ -55,13 +42,10 @@ class Inductor(Compiler):
             return self._on_device.run(op, args, kwargs)  # the preflight's transfers, which no graph makes
         return super().run(op, args, kwargs)
 
-    def _trace(self, model: torch.nn.Module, inputs: list[Any], symbolic: bool = False) -> tuple[Graph, list[Any]]:
-        return Graph(internals.trace_as_written(model, inputs, symbolic), inputs), []
-
     def _lower(self, graph: Graph) -> tuple[Function, list[cpp_kernels.Kernel]]:
         """Each graph gets its own code, as it would alone. Only the C++ compiler's start is worth sharing."""
         with cpp_kernels.deferred() as kernels:
-            return internals.inductor_compile(graph.module), kernels
+            return internals.inductor_compile(*graph), kernels
 
     def _link(self, lowered: list[Any]) -> list[Function]:
         cpp_kernels.build([kernels for _, kernels in lowered])
@@ -76,20 +60,8 @@ class Inductor(Compiler):
             self._lower(graph)
         return Listing(".inductor.txt", "\n".join(modules)) if modules else super()._listing(graph, lowered)
 
-    def _route(self, mode: Mode) -> Route:
-        if mode is Mode.SYMBOLIC:
-            return Route(
-                f"{_ONE_THREAD}\n\n{source_of(compile_for_any_size)}", "model", "compile_for_any_size(program, example)"
-            )
-        return Route(_ONE_THREAD, "model", "torch.compile(program, fullgraph=True, dynamic=False)")
-
     def _warm_up(self) -> None:
         torch_internals.load_lazy_modules()
         # In Inductor's usual cache, which then has its precompiled header and its probes of the CPU for the next run.
         torch.compile(lambda x: x + 1, fullgraph=True)(torch.ones(3, device=self.device)).cpu()
         internals.forget_compiled()
-
-    def _keep_files_in(self, folder: str) -> None:
-        super()._keep_files_in(folder)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
-        os.environ.pop("TRITON_CACHE_DIR", None)

@@ -123,8 +123,38 @@ def configure_inductor() -> None:
     config.fx_graph_cache = autograd_config.enable_autograd_cache = False
 
 
-def inductor_compile(module: torch.fx.GraphModule) -> Callable[..., Sequence[Any]]:
-    """Inductor as `torch.compile` calls it, on a traced graph."""
+def keep_inductor_cache_in(folder: str) -> None:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+    os.environ.pop("TRITON_CACHE_DIR", None)
+
+
+def compile_on_every_core() -> None:
+    """For a worker that will not fork again."""
+    from torch._inductor import config
+
+    config.compile_threads = config.decide_compile_threads()
+
+
+def graphs_compiled() -> int:
+    from torch._dynamo.utils import counters
+
+    return int(counters["stats"]["unique_graphs"])
+
+
+def dynamo_backends() -> list[str]:
+    return torch.compiler.list_backends(exclude_tags=())
+
+
+def is_backend_failure(error: BaseException) -> bool:
+    """Whether `torch.compile` failed before there was any code to run."""
+    from torch._dynamo import exc
+
+    return isinstance(error, exc.TorchDynamoException)
+
+
+def inductor_compile(module: torch.fx.GraphModule, example: list[Any]) -> Callable[..., Sequence[Any]]:
+    """Inductor as `torch.compile` calls it, on a traced graph. The backward pass is compiled at once too."""
+    from torch._functorch import config as autograd_config
     from torch._guards import TracingContext, tracing
     from torch._inductor.codecache import PyCodeCache
     from torch._inductor.compile_fx import compile_fx
@@ -134,8 +164,10 @@ def inductor_compile(module: torch.fx.GraphModule) -> Callable[..., Sequence[Any
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     mode = inputs[0].fake_mode if inputs else FakeTensorMode(shape_env=ShapeEnv())
     mode.allow_non_fake_inputs = True
+    for fake, real in zip(inputs, example):
+        fake.requires_grad_(real.requires_grad)
     try:
-        with tracing(TracingContext(mode)):
+        with tracing(TracingContext(mode)), autograd_config.patch(force_non_lazy_backward_lowering=True):
             return compile_fx(module, inputs)  # type: ignore[return-value]
     finally:
         PyCodeCache.cache_clear()

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from torchparity.calls import build, literals, operators, roles
+from torchparity.calls import build, literals, operators, program_source, roles
 from torchparity.calls.call import Call
+from torchparity.calls.gradients import as_inputs
+from torchparity.calls.program import program_of
 from torchparity.calls.roles import Role
-from torchparity.calls.source import call_expression, operator_source, variable_name
+from torchparity.calls.source import call_expression, variable_name
 from torchparity.calls.torch_internals import tensors_in
 from torchparity.targets.compilers import internals
 from torchparity.targets.compilers.facts import Mode
@@ -31,13 +33,15 @@ def mode_of(call: Call) -> Mode:
 def graph_key(call: Call) -> Key:
     if mode_of(call) is Mode.NUMBERS:
         return call._replace(args=tuple(type(x) if type(x) in _NUMBERS else x for x in call.args)).key()
-    sees_storage = operators.is_in(call.op, operators.STRIDED_WINDOWS)
+    sees_storage = call.callee or operators.is_in(call.op, operators.STRIDED_WINDOWS)
     call = at_other_sizes(call) if call.dynamic else call
     return call.map_tensors(lambda t: t._replace(data=b"", drift=0, spare=t.spare if sees_storage else 0)).key()
 
 
 def neutral(call: Call) -> Call:
-    """The same graph with values that should trouble no kernel."""
+    """The same graph with values that should trouble no kernel. A program keeps its own, which it may index with."""
+    if call.callee:
+        return call
     if mode_of(call) is Mode.NUMBERS:
         return call._replace(args=tuple(type(x)(1) if type(x) in _NUMBERS else x for x in call.args))
     fillings = {Role.DATA: 1, Role.OUT: 1, Role.INDEX: 0}
@@ -47,7 +51,12 @@ def neutral(call: Call) -> Call:
 
 
 def at_other_sizes(call: Call) -> Call:
-    """What a symbolic graph is compiled for. Sizes keep their order, equal ones stay equal, and 0 and 1 stay."""
+    """What a symbolic graph is compiled for. Sizes keep their order, equal ones stay equal, and 0 and 1 stay.
+
+    A program's arguments repeat its sizes, so it is compiled for its own.
+    """
+    if call.callee:
+        return call
     sizes = sorted({size for _, tensor in call.tensors() for size in tensor.shape if size > 1})
     ladder = [size for size in _OTHER_SIZES if size not in sizes]
     other = dict(zip(sizes, ladder))
@@ -88,29 +97,34 @@ class Model:
         self._appended = [n for n in self._written if n not in self._as_results]
 
     def source(self) -> list[str]:
+        names = self.names
+        statements, items = self._computation()
+        body = [
+            *(f"{names[n]} = {names[n]}.clone()" for n in self._written),
+            *statements,
+            f"return [{', '.join(items + [names[n] for n in self._appended])}]",
+        ]
+        return [
+            "class Model(torch.nn.Module):",
+            f"    def forward({', '.join(['self', *names])}):",
+            *(f"        {line}" for line in body),
+        ]
+
+    def _computation(self) -> tuple[list[str], list[str]]:
+        """The statements of `forward`, and the expressions that it returns."""
         call, names = self._call, self.names
-        operator, device = operator_source(call.op), repr(self._device)
+        operator, device = literals.operator(call.op), repr(self._device)
         if self.takes_numbers:
             given = dict(zip(self._slots, names))
             listed = [given.get((n, -1)) or literals.argument(value, device) for n, value in enumerate(call.args)]
             expression = f"{operator}({', '.join(listed)})"
         else:
             expression = call_expression(call, operator, device)
-        body = [f"{names[n]} = {names[n]}.clone()" for n in self._written]
         if self._asked is not None:
-            body.append(f"result = {expression}")
-            items = [f"result[{n}]" for n in self._asked]
-        elif self._count == 0:
-            body.append(expression)
-            items = []
-        else:
-            items = [expression if self._count == 1 and not self._is_list else f"*{expression}"]
-        body.append(f"return [{', '.join(items + [names[n] for n in self._appended])}]")
-        return [
-            "class Model(torch.nn.Module):",
-            f"    def forward({', '.join(['self', *names])}):",
-            *(f"        {line}" for line in body),
-        ]
+            return [f"result = {expression}"], [f"result[{n}]" for n in self._asked]
+        if self._count == 0:
+            return [expression], []
+        return [], [expression if self._count == 1 and not self._is_list else f"*{expression}"]
 
     def module(self) -> torch.nn.Module:
         namespace: dict[str, Any] = {"torch": torch, "__name__": "model"}
@@ -160,3 +174,28 @@ class Model:
         if self._count == 0:
             return None
         return results[0] if self._count == len(results) == 1 and not self._is_list else results
+
+
+class ProgramModel(Model):
+    """Its inputs keep their place in autograd's graph."""
+
+    def __init__(self, call: Call, pure: bool, device: str = "cpu") -> None:
+        self._call, self._program, self._device = call, program_of(call), device
+        self.takes_numbers = self.returns_number = False
+        self.names = list(self._program.input_names)
+        self._is_list, self._count, self._asked, self._as_results = True, 1, None, {}
+        self._written = self._appended = sorted(self._program.written) if pure else []
+
+    def _computation(self) -> tuple[list[str], list[str]]:
+        program = self._program
+        return program_source.step_statements(program, repr(self._device)), program_source.output_names(program)
+
+    def inputs(self, place: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+        return as_inputs(self._call, build.build_tensors(self._call, place))
+
+    def inputs_among(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return list(args)
+
+
+def model_for(call: Call, pure: bool, device: str = "cpu") -> Model:
+    return (ProgramModel if call.callee else Model)(call, pure, device)

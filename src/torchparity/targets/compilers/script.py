@@ -1,7 +1,8 @@
-"""The frame of a script for a compiler: a module of one operator, taken through the compiler's public route."""
+"""The frame of a script for a compiler: a module of one operator or program, taken through the compiler's public route."""
 
+from torchparity.calls.source import gradients_expression
 from torchparity.targets.compilers.facts import CompilerFacts
-from torchparity.targets.compilers.model import Model, at_other_sizes, mode_of
+from torchparity.targets.compilers.model import at_other_sizes, mode_of, model_for
 from torchparity.targets.script import Harness, Script, ScriptParts, indented
 
 
@@ -20,11 +21,12 @@ class CompilerHarness(Harness):
 
     def lines(self, parts: ScriptParts) -> list[str]:
         call, route = parts.call, self._compiler.routes[mode_of(parts.call)]
-        model = Model(call, not self._compiler.has_layouts, self._device)
+        model = model_for(call, not self._compiler.has_layouts, self._device)
         inputs = model.number_statements() if model.takes_numbers else list(map(_detached, self._tensors(call)))
         build = f"model = build(Model(), ({', '.join(model.names)}{',' if len(model.names) == 1 else ''}))"
         statements = [*self._tensors(at_other_sizes(call)), build, *inputs] if call.dynamic else [*inputs, build]
         statements += model.statements("model")
+        statements += [f"result = result, {gradients_expression(call)}"] if call.grad else []
         if model.returns_number and not self._compiler.has_numbers:
             statements.append("result = result.item() if torch.is_tensor(result) else result")
         sections = [
@@ -42,4 +44,5 @@ class CompilerHarness(Harness):
 
 def _detached(statement: str) -> str:
     """Dynamo would trace how a view came from its base, where the check gave it none."""
-    return f"{statement}.detach()" if "as_strided(" in statement else statement
+    view, marker, _ = statement.partition(".requires_grad_()")
+    return f"{view}.detach(){marker}" if "as_strided(" in statement else statement

@@ -1,0 +1,1 @@
+"""Shrinking a failing program: first its graph, then its inputs."""

@@ -1,0 +1,94 @@
+"""Shrinking a failing program. Whatever is left of it is what the failure is taken to need."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from torchparity.calls.call import Call
+from torchparity.calls.program import program_of
+from torchparity.findings import simplifications
+from torchparity.findings.example import Example, Shrunk
+from torchparity.findings.oracle import Oracle, Trial
+from torchparity.findings.programs import graph_steps, input_steps
+from torchparity.findings.programs.intermediates import steps_meet_preconditions
+from torchparity.findings.search import Pass, minimize
+from torchparity.findings.shrinker import Attempt, Shrinker
+from torchparity.findings.trigger import Profile
+from torchparity.judge.observation import Observation
+from torchparity.planning.program_traits import graph_traits
+from torchparity.planning.traits import COMMONPLACE
+from torchparity.variations.preconditions import has_preconditions
+
+
+class ProgramShrinker(Shrinker):
+    def run(self) -> Example:
+        cuts, made_up = graph_steps.Cuts(self._oracle.reference), input_steps.MadeUpValues()
+        graph: list[Pass] = [self._what_differs, cuts.windows, cuts.near_the_end, cuts.single_steps]
+        graph.append(graph_steps.fewer_outputs)
+        with self._backend.reproducing(self._best.call, self._best.actual):
+            self._minimize(self._what_differs, cuts.windows)
+            if self._best.difference.place and not self._best.call.grad:
+                self._minimize(graph_steps.with_all_values_returned, once=True)
+            self._minimize(*graph)
+            is_cut_short = self._ran_out
+            self._minimize(_everything_plain, graph_steps.plainer_operators, input_steps.smallest_shapes, once=True)
+            self._minimize(made_up)  # it needs no new graph, and must not be left without tries
+            passes = simplifications.placements, simplifications.layouts, input_steps.plainer_dtypes
+            self._minimize(graph_steps.plainer_operators, *passes, *graph, input_steps.smaller_shapes, made_up)
+        best = self._best._replace(call=made_up.disclosed(self._best.call))
+        own = set(graph_traits(program_of(best.call), with_plainest=False))
+        implied = set(graph_traits(program_of(best.call), with_plainest=True)) - own
+        needed = {name: phrase for name, phrase in self._traits.items() if name not in COMMONPLACE | implied}
+        return Example(best, Shrunk.PARTLY if is_cut_short else Shrunk.FULLY, needed, frozenset(needed) - own)
+
+    def _minimize(self, *passes: Pass, once: bool = False) -> None:
+        minimize(self._best.call, [self._fitted(simplify) for simplify in passes], self._accept, once)
+
+    def _fitted(self, simplify: Pass) -> Pass:
+        return lambda call: map(self._backend.fit, simplify(call))
+
+    def _what_differs(self, call: Call) -> Iterator[Call]:
+        return graph_steps.only_what_differs(call, self._best.difference.place)
+
+    def _accept(self, candidate: Call, upcoming: Iterable[Call] = (), despite_traits: bool = False) -> bool:
+        """A fault may show as a wrong value in the whole program, and as a wrong shape or alias in a part of it."""
+        trial, best = self._try(candidate, upcoming), self._best
+        if trial is None or not trial.verdict.difference:
+            return False
+        return self._take(trial if _is_same_fault(trial, best) else None)
+
+    def _cost(self, call: Call) -> int:
+        return 1
+
+    def _expected(self, call: Call, despite_traits: bool = False) -> Observation | None:
+        """A part of a program has inputs, and so traits, that the whole lacks."""
+        return super()._expected(call, despite_traits=True)
+
+    def _is_sound(self, call: Call) -> bool:
+        if not super()._is_sound(call):
+            return False
+        is_trusting = any(map(has_preconditions, program_of(call).ops))
+        return not is_trusting or self._oracle.reference.run([call], steps_meet_preconditions) == [True]
+
+
+def _is_same_fault(trial: Trial, best: Trial) -> bool:
+    if trial.fails_like(best):
+        return True
+    is_wrong = all(side.actual.returned and side.difference.severity == "error" for side in (trial, best))
+    return is_wrong and len(program_of(trial.call).steps) < len(program_of(best.call).steps) > graph_steps.SHORT
+
+
+def _everything_plain(call: Call) -> Iterator[Call]:
+    """A guess at where shrinking will end, which is cheaper than getting there step by step."""
+    plain = call._replace(dynamic=False).map_tensors(lambda x: x.plain()._replace(placements=x.placements))
+    yield from itertools.islice(input_steps.plainer_dtypes(plain), 1)
+    yield plain
+
+
+def shrinker_for(
+    failure: Trial,
+    oracle: Oracle,
+    alike: Iterable[Profile] = (),
+    attempt: Attempt | None = None,
+    most_tries: int | None = None,
+) -> Shrinker:
+    return (ProgramShrinker if failure.call.callee else Shrinker)(failure, oracle, alike, attempt, most_tries)

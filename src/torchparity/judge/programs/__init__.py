@@ -1,0 +1,1 @@
+"""Judging a program at its outputs, by how far legal changes in each of its calls move them."""

@@ -1,0 +1,140 @@
+"""Makes each call of a program, and puts arbitrary values in the elements that PyTorch leaves open.
+
+Which those are comes from the table that serves single calls. An output that then changes depends on one of them.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from torchparity.calls import operators
+from torchparity.calls.call import Call
+from torchparity.calls.capture import NotPlainData, capture_with_layouts
+from torchparity.calls.dtypes import is_inexact
+from torchparity.calls.signature import signature
+from torchparity.calls.torch_internals import Operator, tensors_in
+from torchparity.judge.comparison import Chunk, Comparison
+from torchparity.judge.observation import EVERYTHING, USUAL, Conditions, Observation
+from torchparity.judge.observe import observe
+from torchparity.judge.programs.rounding_noise import outputs_of
+from torchparity.judge.unspecified import entries_for, has_own_entry
+from torchparity.targets.cpu import Cpu
+
+# Below this no sum or square of a real call leaves its dtype's range.
+_MODERATE = {torch.float16: 16.0}
+_MODERATE_IF_WIDE = 1e12
+
+
+class _ThisProcess:
+    def observe(self, calls: list[Call], conditions: Conditions = USUAL) -> list[Observation]:
+        torch.set_default_dtype(torch.float64 if conditions.wide else torch.float32)
+        try:
+            return [observe(Cpu(), call, conditions) for call in calls]
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
+def _open_masks(call: Call) -> list[torch.Tensor] | None:
+    """For each tensor that the call returns, the elements that may be anything, flat. None if all may."""
+    reference = _ThisProcess()
+    (expected,) = reference.observe([call])
+    comparison, entries = Comparison(call, expected, expected, reference, bool), entries_for(call)
+    for entry in entries:
+        if entry.prepare:
+            entry.prepare(comparison)
+        if entry.promise and not comparison.unchecked:
+            entry.promise(comparison)
+    if comparison.unchecked:
+        return None
+    masks = []
+    for place in (place for place in comparison.places() if not place.is_input):
+        want = expected.results[place.number]
+        mask = torch.zeros(want.numel, dtype=torch.bool)
+        if want.numel and place not in comparison.ignored:  # scratch results go to the CPU's own backward kernel
+            values = want.flat()
+            wrong = Chunk.between(place, want, EVERYTHING, values * math.nan if is_inexact(want.dtype) else values + 1)
+            for part in [entry.frees(comparison, wrong) for entry in entries if entry.frees]:
+                mask |= part
+            for part, _ in comparison.settled(place):
+                mask |= part
+        masks.append(mask)
+    return masks
+
+
+def _is_moderate(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return not tensor.is_complex()
+    return bool(tensor.abs().max() < _MODERATE.get(tensor.dtype, _MODERATE_IF_WIDE))
+
+
+def _may_be_open(op: str, tensors: list[torch.Tensor]) -> bool:
+    """A quick look. Entries for every operator are about writes, casts and extreme values."""
+    form = signature(op)
+    may_cast = operators.is_in(op, operators.CONVERTING) or "dtype" in form.position
+    is_special = may_cast or has_own_entry(op) or any(parameter.written for parameter in form.parameters)
+    return is_special or not all(map(_is_moderate, tensors))
+
+
+class OpenElements:
+    def __init__(self, number: int, generator: torch.Generator) -> None:
+        self._number, self._generator = number, generator
+        self.has_varied = False
+
+    def __call__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = str(op)
+        if operators.why_never_run(name) or signature(name).is_view or "inplace_view" in signature(name).tags:
+            return op(*args, **kwargs)
+        masks: list[torch.Tensor] | None = []
+        if "nondeterministic_seeded" in signature(name).tags:
+            state = torch.get_rng_state()
+            result = op(*args, **kwargs)
+            masks = [] if torch.equal(state, torch.get_rng_state()) else None
+        elif self._chooses_among_ties(op, args, kwargs):
+            return self._with_other_choices(op, args, kwargs)
+        else:
+            try:
+                if _may_be_open(name, tensors_in((args, kwargs))):
+                    masks = _open_masks(capture_with_layouts(name, args, kwargs))
+            except NotPlainData:
+                pass  # the table knows nothing of sparse tensors
+            result = op(*args, **kwargs)
+        outputs = outputs_of(op, args, kwargs, result)
+        for output, mask in zip(outputs, [torch.tensor(True)] * len(outputs) if masks is None else masks):
+            if output.numel() and mask.any() and 0 not in output.stride():
+                output.copy_(torch.where(mask.view(output.shape) if mask.dim() else mask, self._any(output), output))
+                self.has_varied = True
+        return result
+
+    def _chooses_among_ties(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """And only its indices are open, which must stay valid."""
+        name = str(op)
+        given = dict(zip(signature(name).position, args)) | kwargs
+        is_ordered = not (given.get("stable") or given.get("sorted") is False or operators.is_in(name, operators.MODE))
+        return operators.is_in(name, operators.CHOOSING_AMONG_TIES) and is_ordered and not signature(name).outs
+
+    def _with_other_choices(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The indices that the call gives when its ties are broken at random."""
+        result = op(*args, **kwargs)
+        values = args[0].double().nan_to_num(1e300, 1e299, -1e299)
+        draws = torch.rand(values.shape, dtype=torch.float64, generator=self._generator)
+        untied = op(values + draws * (values.abs() * 2**-40 + 1e-290), *args[1:], **kwargs)
+        for own, other in list(zip(tensors_in(result), tensors_in(untied)))[1:]:
+            self.has_varied |= not torch.equal(own, other)
+            own.copy_(other)
+        return result
+
+    def _any(self, like: torch.Tensor) -> torch.Tensor:
+        """Integers are now small, so that they may serve as indices, and now extreme."""
+        shape, generator = like.shape, self._generator
+        if like.is_floating_point() or like.is_complex():
+            scale = math.nan if self._number % 4 == 3 else 10.0 ** (self._number % 4)
+            return (scale * torch.randn(shape, generator=generator)).to(like.dtype)
+        if like.dtype == torch.bool:
+            return torch.rand(shape, generator=generator) < 0.5
+        if self._number % 2:
+            limits = torch.iinfo(like.dtype)
+            return torch.tensor([limits.min, limits.max], dtype=like.dtype)[
+                torch.randint(2, shape, generator=generator)
+            ]
+        return torch.randint(min(max(int(like.max()), 1), 2**31) + 1, shape, generator=generator).to(like.dtype)

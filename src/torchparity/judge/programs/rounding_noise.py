@@ -1,0 +1,207 @@
+"""Makes each call of a program, and adds to its result a random error as large as a right kernel's may be.
+
+The error is what the rules for one call allow: a few ULPs, more for a long sum, and a few times the distance between
+the CPU's result and the same call in float64 on inputs that are nudged by a rounding. That distance holds both the
+call's conditioning and the CPU's own error. Later calls carry the error on, or amplify it, as they would a target's.
+
+Nothing here lists the operators that round. One that only moves, selects or casts is told by its behaviour.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchparity.calls import operators, roles
+from torchparity.calls.signature import signature
+from torchparity.calls.torch_internals import Operator, map_tensors, tensors_in
+from torchparity.judge.observation import widen
+from torchparity.judge.rounding import ULPS
+
+_FLOAT32_EPS, _FLOAT64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
+_TIMES_THE_CPUS_ERROR = 3
+# How many times larger than an element, or than 1, its neighbours may be and still pass on their rounding error.
+_NEIGHBOURS = 1024
+# Two floats this many roundings apart may be equal on a target.
+_NEARLY_EQUAL = 32
+# Beyond this many elements, an input's nudges repeat from row to row.
+_MOST_NUDGES = 2**18
+# A call with this many results has shown beyond chance whether it rounds, and is too costly to ask twice.
+_SURE = 4096
+_known_to_round: dict[str, bool] = {}
+
+
+def _is_float(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_plain and not tensor.is_nested and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _eps(tensor: torch.Tensor) -> float:
+    return float(torch.finfo(tensor.dtype).eps) if _is_float(tensor) else _FLOAT32_EPS
+
+
+def outputs_of(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[torch.Tensor]:
+    """The tensors that a call returned, and then the others that it wrote."""
+    parameters = signature(str(op)).parameters
+    given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
+    written = [given.get(p.name) for p in parameters if p.written or p.name in operators.RUNNING_STATISTICS]
+    is_training = given.get("training", any(parameter.written for parameter in parameters))
+    return list({id(tensor): tensor for tensor in tensors_in([result, written if is_training else []])}.values())
+
+
+class RoundingNoise:
+    def __init__(self, number: int, generator: torch.Generator, with_casts: bool) -> None:
+        self._generator, self._with_casts = generator, with_casts
+        # The errors of one call may be independent, or share a cause such as a mean. Some favour whole numbers.
+        self._is_coherent, self._snaps = number % 4 == 3, number % 4 == 2
+        self._has_rounded = self._has_cast = False
+
+    @property
+    def has_varied(self) -> bool:
+        return self._has_cast if self._with_casts else self._has_rounded
+
+    def __call__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = str(op)
+        if operators.why_never_run(name) or operators.is_in(name, operators.UNINITIALISED | operators.UNDECLARED_VIEWS):
+            return op(*args, **kwargs)
+        form = signature(name)
+        if form.is_view or not form.tags.isdisjoint(("inplace_view", "nondeterministic_seeded")):
+            return op(*args, **kwargs)
+        written = {id(tensor) for tensor in outputs_of(op, args, kwargs, None)}
+        before = (
+            map_tensors(lambda x: x.clone() if id(x) in written else x, (args, kwargs)) if written else (args, kwargs)
+        )
+        result = op(*args, **kwargs)
+        outputs = outputs_of(op, args, kwargs, result)
+        if operators.is_in(name, operators.EQUALITY):
+            self._let_near_values_be_equal(name, *before[0][:2], outputs)
+        elif any(_is_float(y) and y.numel() and 0 not in y.stride() for y in outputs):
+            self._vary(op, before, outputs)
+        return result
+
+    def _vary(self, op: Operator, arguments: Any, outputs: list[torch.Tensor]) -> None:
+        inputs, floats = tensors_in(arguments), [y for y in outputs if _is_float(y)]
+        narrows = self._with_casts and max(map(_eps, floats)) > min(map(_eps, inputs), default=1)
+        if not (narrows or self._rounds(op, arguments, outputs)):
+            for output in floats:
+                self._vary_signs_of_zeros(output)
+            return
+        self._has_rounded, self._has_cast = True, self._has_cast or narrows
+        eps = max(_eps(tensor) for tensor in (*floats, *filter(_is_float, inputs)))
+        accumulator = min(eps, _FLOAT32_EPS)  # half-precision kernels accumulate in float32
+        summing = accumulator * math.sqrt(_terms(op, inputs, outputs)) / 4
+        exact = _in_float64(op, arguments, lambda x: self._nudged(x, eps / 2 + accumulator / 2 + summing), outputs)
+        for output, wide in zip(outputs, exact or [None] * len(outputs)):
+            if _is_float(output) and output.numel() and 0 not in output.stride():
+                relative = eps + (ULPS - 1) * accumulator + summing
+                is_local = signature(str(op)).pointwise and wide is not None
+                output.copy_(self._noisy(output, wide, relative, 0 if is_local else ULPS * accumulator / 2))
+
+    def _rounds(self, op: Operator, arguments: Any, outputs: list[torch.Tensor]) -> bool:
+        """Arithmetic on arbitrary float32 numbers gives, in float64, numbers that float32 can't hold."""
+        key = f"{op}{map_tensors(lambda x: (x.shape, x.dtype), arguments)}" if outputs[0].numel() >= _SURE else ""
+        if key in _known_to_round:
+            return _known_to_round[key]
+        probes = _in_float64(op, arguments, self._arbitrary, outputs)
+        narrow = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+        rounds = probes is None or any(
+            bool((probe.to(narrow[probe.dtype]) != probe).any()) for probe in probes if probe.dtype in narrow
+        )
+        return _known_to_round.setdefault(key, rounds) if key else rounds
+
+    def _draws(self, shape: torch.Size) -> torch.Tensor:
+        """Between 1/2 and 1, of either sign."""
+        draws = torch.rand(shape, dtype=torch.float32, generator=self._generator).sub_(0.5)
+        return draws.add_(draws.sign(), alpha=0.5)
+
+    def _few_draws(self, like: torch.Tensor) -> torch.Tensor:
+        return self._draws(like.shape if like.numel() <= _MOST_NUDGES else like.shape[-1:])
+
+    def _arbitrary(self, wide: torch.Tensor) -> torch.Tensor:
+        """Finite float32 numbers of the same signs, that use every bit."""
+        factors = self._few_draws(wide).abs_().pow_(6)
+        narrow = wide.to(torch.complex64 if wide.is_complex() else torch.float32).nan_to_num_(1, 1, -1)
+        return widen(narrow.masked_fill_(narrow == 0, 1).mul_(factors))
+
+    def _nudged(self, wide: torch.Tensor, size: float) -> torch.Tensor:
+        return wide.addcmul_(wide, self._few_draws(wide).to(wide.dtype), value=max(size, _FLOAT64_EPS))
+
+    def _noisy(self, output: torch.Tensor, wide: torch.Tensor | None, relative: float, shared: float) -> torch.Tensor:
+        """`relative` is the error in proportion to each element, and `shared` that in proportion to a typical one."""
+        facts = torch.finfo(output.dtype)
+        values = output.to(torch.promote_types(output.dtype, torch.float32))
+        wide = values if wide is None else wide
+        size = values.abs().nan_to_num_(0, 0)
+        # A mask's huge values absorb whatever is added to them, on any target.
+        size.masked_fill_(is_mask := size > facts.max / 4, 0)
+        spread = (wide - values).abs().to(size.dtype).nan_to_num_(0, 0).mul_(_TIMES_THE_CPUS_ERROR)
+        spread.add_(size, alpha=relative).add_(facts.tiny * facts.eps)
+        if shared:
+            spread.add_(size.clamp(min=1).mul_(_NEIGHBOURS).clamp_(max=size.mean()), alpha=shared)
+        if facts.eps <= _FLOAT64_EPS:  # no wider dtype shows what the CPU loses to cancellation
+            spread.add_(facts.eps)
+        is_zero = wide == 0
+        spread.masked_fill_(is_mask | (is_zero & (values == 0)), 0)
+        draws = self._draws(torch.Size() if self._is_coherent else values.shape)
+        noisy = values + spread * (draws * (1 + 1j) if values.is_complex() else draws)
+        if not values.is_complex():
+            if self._snaps:
+                noisy = torch.where(((whole := values.round()) - values).abs() <= spread, whole, noisy)
+            noisy = torch.where(noisy == 0, 0 * draws, noisy)
+            if not values.isfinite().all():  # a target that keeps more bits need not overflow
+                fits = wide.isfinite() & ~values.isfinite() & (draws > 0)
+                noisy = torch.where(fits, wide.clamp(facts.min, facts.max).to(noisy.dtype), noisy)
+        return noisy
+
+    def _vary_signs_of_zeros(self, output: torch.Tensor) -> None:
+        """A difference in them is only a warning for one call, though a later division turns it into infinities."""
+        if output.is_floating_point() and output.numel() <= _MOST_NUDGES and 0 not in output.stride():
+            if (is_zero := output == 0).any():
+                output.copy_(torch.where(is_zero, (0 * self._draws(output.shape)).to(output.dtype), output))
+                self._has_rounded = True
+
+    def _let_near_values_be_equal(self, op: str, first: Any, second: Any, outputs: list[torch.Tensor]) -> None:
+        """Noise tells equal values apart, and hardly ever makes two values equal."""
+        floats = [x for x in (first, second) if isinstance(x, torch.Tensor) and _is_float(x)]
+        if self._has_rounded and floats and outputs:
+            is_near = abs(first - second) <= _NEARLY_EQUAL * min(max(map(_eps, floats)), 2**-9) * abs(floats[0])
+            outputs[0].masked_fill_(is_near & (self._draws(is_near.shape) > 0), operators.family_of(op) == "eq")
+
+
+def _terms(op: Operator, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+    """How many terms a result may be the sum of. A matrix product's long sums show in the CPU's own error instead."""
+    form = signature(str(op))
+    if form.pointwise or not inputs:
+        return 1
+    per_result = max(x.numel() for x in inputs) // min((y.numel() for y in outputs if y.numel()), default=1)
+    works_along_a_dim = not roles.DIMS.isdisjoint(form.position)
+    return max(per_result, *(inputs[0].shape if works_along_a_dim else ()), 1)
+
+
+def _in_float64(
+    op: Operator, arguments: Any, change: Callable[[torch.Tensor], torch.Tensor], like: list[torch.Tensor]
+) -> list[torch.Tensor] | None:
+    """The call's outputs on changed copies of its floats. None if there is no such kernel, or it gives other shapes."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [convert(item) for item in value]
+        if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+            return torch.complex128 if value.is_complex else torch.float64
+        if not isinstance(value, torch.Tensor):
+            return value
+        if not _is_float(value):
+            return value.clone()
+        wide = torch.complex128 if value.is_complex() else torch.float64
+        return change(value.to(wide, copy=True).resolve_conj().resolve_neg())
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        args, kwargs = tuple(convert(arguments[0])), {name: convert(value) for name, value in arguments[1].items()}
+        outputs = outputs_of(op, args, kwargs, op(*args, **kwargs))
+    except Exception:
+        return None
+    finally:
+        torch.set_default_dtype(torch.float32)
+    return outputs if [y.shape for y in outputs] == [y.shape for y in like] else None

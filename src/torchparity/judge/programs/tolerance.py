@@ -1,0 +1,131 @@
+"""Which differences in a program's outputs are legal: those that samples of the program on the CPU show too."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from torchparity.calls.dtypes import DTYPES
+from torchparity.judge.comparison import Comparison, finite_magnitude, same, snapshot_at
+from torchparity.judge.contents import chunks
+from torchparity.judge.observation import Conditions, Freedom, Observation, Snapshot
+from torchparity.judge.rounding import ULPS, within
+from torchparity.judge.verdict import Place
+
+# An element may be this many times as far from the CPU's as a sample is.
+_MARGIN = 2
+# Sampling ends after so many samples in a row that didn't halve the elements in doubt. A sample crosses a step, such
+# as that of `floor`, about two times in five if a right target can.
+_PATIENCE = {Freedom.ROUNDING: 20, Freedom.ROUNDING_AND_CASTS: 12, Freedom.OPEN_ELEMENTS: 12}
+# A tiny call may hide that it rounds, so one sample that varied nothing proves little.
+_SAMPLES_WITH_NOTHING_TO_VARY = {Freedom.ROUNDING: 3, Freedom.ROUNDING_AND_CASTS: 1, Freedom.OPEN_ELEMENTS: 4}
+
+
+@dataclass
+class Doubt:
+    """Elements in one chunk of an output that differ, and that nothing has explained yet. All are widened."""
+
+    place: Place
+    want: Snapshot
+    span: slice
+    # Within the chunk.
+    positions: torch.Tensor
+    expected: torch.Tensor
+    actual: torch.Tensor
+    tolerance: torch.Tensor
+
+    def without(self, explained: torch.Tensor) -> "Doubt":
+        left = ~explained
+        parts = (self.positions, self.expected, self.actual, self.tolerance)
+        return Doubt(self.place, self.want, self.span, *(part[left] for part in parts))
+
+    def in_sample(self, sample: Observation) -> torch.Tensor | None:
+        """None if the output has another shape there, so that its shape hangs on what was varied."""
+        found = snapshot_at(sample, self.place)
+        if found is None:  # an input that it left alone
+            return self.expected
+        return found.flat(self.span)[self.positions] if found.shape == self.want.shape else None
+
+    def after_rounding(self, sample: Observation) -> "Doubt":
+        if (values := self.in_sample(sample)) is None:
+            return self.without(torch.ones_like(self.positions, dtype=torch.bool))
+        moved = ~same(values, self.expected)
+        if not DTYPES[self.want.dtype].eps:  # the indices of two near ties may lie anywhere
+            return self.without(moved)
+        distance = (values - self.expected).abs()
+        self.tolerance = torch.maximum(self.tolerance, _MARGIN * finite_magnitude(distance))
+        is_near = within(self.actual, self.expected, self.tolerance, DTYPES[self.want.dtype])
+        return self.without(is_near | (moved & ~distance.isfinite()))
+
+    def after_opening(self, sample: Observation, unvaried: Observation) -> "Doubt":
+        values, usual = self.in_sample(sample), self.in_sample(unvaried)
+        is_open = torch.tensor(True) if values is None or usual is None else ~same(values, usual)
+        return self.without(is_open.expand(self.positions.shape))
+
+
+def _doubts(place: Place, want: Snapshot, got: Snapshot) -> Iterator[Doubt]:
+    facts = DTYPES[want.dtype]
+    for span in chunks(want.numel):
+        if want.raw(span) != got.raw(span):
+            expected, actual = want.flat(span), got.flat(span)
+            few_ulps = (
+                ULPS * facts.eps * (finite_magnitude(expected.double() if not facts.eps else expected) + facts.tiny)
+            )
+            doubt = Doubt(place, want, span, torch.arange(len(expected)), expected, actual, few_ulps)
+            if len((doubt := doubt.without(within(actual, expected, few_ulps, facts))).positions):
+                yield doubt
+
+
+class Samples:
+    """Runs of one program under a freedom. Each is made when it is first needed, and then dropped."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
+        #: Whether the CPU refused every sample so far, so that nothing is known of the tolerance.
+        self.have_all_failed = True
+
+    def under(self, freedom: Freedom) -> Iterator[Observation]:
+        """Endless, unless the program has nothing of that kind to vary."""
+        number, was_varied = 0, False
+        while was_varied or number < _SAMPLES_WITH_NOTHING_TO_VARY[freedom]:
+            sample = self._comparison.run(self._comparison.call, Conditions(random_seed=number, freedom=freedom))
+            self.have_all_failed &= not sample.returned
+            number, was_varied = number + 1, was_varied or sample.was_varied or not sample.returned
+            yield sample
+
+    @cached_property
+    def _unvaried(self) -> Observation:
+        return self._comparison.run(self._comparison.call, Conditions(freedom=Freedom.NOTHING))
+
+    def unexplained(self, doubts: list[Doubt], freedom: Freedom) -> list[Doubt]:
+        """The doubts that are left after sampling."""
+        samples, goal, idle = self.under(freedom), _count(doubts) // 2, 0
+        while doubts and idle < _PATIENCE[freedom] and (sample := next(samples, None)):
+            if sample.returned and freedom is not Freedom.OPEN_ELEMENTS:
+                doubts = [doubt.after_rounding(sample) for doubt in doubts]
+            elif sample.returned and sample.was_varied:
+                doubts = [doubt.after_opening(sample, self._unvaried) for doubt in doubts]
+            doubts = [doubt for doubt in doubts if len(doubt.positions)]
+            goal, idle = (_count(doubts) // 2, 0) if _count(doubts) <= goal else (goal, idle + 1)
+        return doubts
+
+    def any_outline_differs(self, place: Place | None = None) -> bool:
+        """Whether a legal change makes the CPU refuse the program, or give this output another shape."""
+        want = place and snapshot_at(self._comparison.expected, place)
+        for freedom in (Freedom.ROUNDING, Freedom.OPEN_ELEMENTS):
+            for _, sample in zip(range(_PATIENCE[freedom]), self.under(freedom)):
+                if place is None and freedom is Freedom.ROUNDING and not sample.returned:
+                    return True
+                if place and want and (got := snapshot_at(sample, place)) and got.shape != want.shape:
+                    return True
+        return False
+
+
+def _count(doubts: list[Doubt]) -> int:
+    return sum(len(doubt.positions) for doubt in doubts)
+
+
+def doubts_in(comparison: Comparison) -> list[Doubt]:
+    """The elements that are more than a few ULPs from the CPU's."""
+    return [doubt for pair in comparison.pairs() for doubt in _doubts(*pair)]

@@ -1,0 +1,1 @@
+"""Growing programs at random, for `fuzz`."""
