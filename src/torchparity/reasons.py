@@ -61,6 +61,8 @@ class Reason(enum.StrEnum):
     TARGET_NOT_LOADED = "the target did not load: {}"
     NOT_JUDGED = "it differs, and could not be judged: {}"
 
+    NO_PROGRAM = "no valid program could be grown"
+
     # Part of a user's model was left out.
     MODEL_UNSUPPORTED = "the target cannot take the model itself, so its operators ran as a program ({})"
     DROPOUT_OFF = "dropout, which was off on both sides since each target draws its own masks"

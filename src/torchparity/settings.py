@@ -24,3 +24,10 @@ class Settings:
     world_size: int = 2
     # The recording that the cases come from.
     calls: str | None = None
+    # For `fuzz`, which has at least one of them: how many programs, and for how long.
+    programs: int | None = None
+    minutes: float | None = None
+
+    @property
+    def is_fuzzing(self) -> bool:
+        return bool(self.programs or self.minutes)

@@ -51,7 +51,7 @@ class Comparison:
         for entry in baseline.entries:
             if isinstance(entry, Fault):
                 self._faults[folded(entry.op)].append(entry)
-            elif isinstance(entry, Support):
+            elif isinstance(entry, Support) and results.programs is None:  # a program says little of one operator
                 self._support[folded(entry.op)] = entry
         self._faulty_families = set(map(_family, self._faults))
         # The operators of this run, and those of its reruns, by scope.

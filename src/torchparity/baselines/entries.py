@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from torchparity.calls.dtypes import DTYPES
 from torchparity.settings import Effort, Settings
 
+# Those of a shard, or of a run that the clock ended. No other run is known to have them all.
+SOME_PROGRAMS = "some"
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -17,6 +20,8 @@ class Scope:
     large: bool = False
     world_size: int = 2
     recorded: bool = False
+    # For `fuzz`: what fixes its programs besides the seed, or `SOME_PROGRAMS`.
+    programs: str = ""
 
     @property
     def level(self) -> Effort:
@@ -27,6 +32,8 @@ class Scope:
 
     def can_repeat(self, other: "Scope") -> bool:
         """Whether a run with this scope has the recording, ranks and memory that the cases of `other` take."""
+        if self.programs != other.programs or self.programs == SOME_PROGRAMS:
+            return False
         return (self.recorded, self.world_size) == (other.recorded, other.world_size) and self.large >= other.large
 
     def has_dtypes(self, dtypes: tuple[str, ...]) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchparity.baselines.comparison import Comparison, Rerun
-from torchparity.baselines.entries import Baseline, Fault, Scope
+from torchparity.baselines.entries import SOME_PROGRAMS, Baseline, Fault, Scope
 from torchparity.baselines.syntax import HEADING, format_baseline, format_entry, parse_baseline
 from torchparity.baselines.updating import updated
 from torchparity.errors import TorchparityError
@@ -78,6 +78,7 @@ class Gate:
             return
         dtypes, large, world_size = (configuration[name] for name in ("dtypes", "large", "world_size"))
         scope = Scope(results.effort, results.seed, tuple(dtypes), large, world_size, bool(configuration.get("calls")))
+        scope = replace(scope, programs=_programs(configuration))
         comparison = Comparison(self._read(self.baseline), results, scope)
         if rerun and results.complete:
             comparison.settle_doubts(rerun, self.update)
@@ -117,6 +118,14 @@ class Gate:
         outcome.added = [format_entry(new) for new in faults if _without_figures(new) not in listed]
         outcome.updated = True
         return after
+
+
+def _programs(configuration: Mapping[str, Any]) -> str:
+    """Their number, and a checksum of the operators that they are grown from."""
+    count = configuration.get("programs")
+    if configuration.get("minutes") or (count and configuration["shard"] != [1, 1]):
+        return SOME_PROGRAMS
+    return f"{count}-{configuration['operators'][:6]}" if count else ""
 
 
 def _module_names(imports: Iterable[str]) -> tuple[str, ...]:

@@ -4,7 +4,10 @@ from collections.abc import Collection, Iterable
 
 from torchparity.baselines.entries import Fault, folded
 from torchparity.calls.dtypes import DTYPES, INTEGERS
-from torchparity.results import Finding
+from torchparity.results import ONE_OPERATOR, SEVERAL_OPERATORS, Finding
+
+# An entry for an operator's calls excuses no program, nor the other way round.
+_MARKS = (ONE_OPERATOR, SEVERAL_OPERATORS)
 
 
 def related(finding: Finding, faults: Iterable[Fault]) -> list[Fault]:
@@ -30,7 +33,8 @@ def closest(finding: Finding, faults: Iterable[Fault]) -> list[Fault]:
 def is_alike(finding: Finding, fault: Fault) -> bool:
     """Whatever their triggers are."""
     is_same_sort = (fault.kind, fault.severity) == (finding.kind, finding.severity)
-    return is_same_sort and bool(_widened(fault.dtypes) & _widened(finding.dtypes))
+    is_same_subject = all((mark in finding.traits) == (folded(mark) in map(folded, fault.traits)) for mark in _MARKS)
+    return is_same_sort and is_same_subject and bool(_widened(fault.dtypes) & _widened(finding.dtypes))
 
 
 def has_same_trigger(finding: Finding, fault: Fault) -> bool:

@@ -44,6 +44,7 @@ _WITH = {
     "world-size N": f"world-size {_COUNT}",
     "large": "(large)",
     "calls": "(calls)",
+    "programs P": r"programs ([\w-]+)",
 }
 
 
@@ -125,6 +126,7 @@ def scope_items(scope: Scope) -> list[str]:
         f"world-size {scope.world_size}" if scope.world_size != Scope.world_size else "",
         "large" if scope.large else "",
         "calls" if scope.recorded else "",
+        f"programs {scope.programs}" if scope.programs else "",
     ]
 
 
@@ -224,9 +226,11 @@ def _parse_dtypes(names: list[str]) -> tuple[str, ...]:
 
 
 def _parse_scope(items: list[str]) -> Scope:
-    efforts, seed, dtypes, ranks, large, calls = _by_form(items, _WITH)
+    efforts, seed, dtypes, ranks, large, calls, programs = _by_form(items, _WITH)
     effort, world_size = efforts[-1] if efforts else Scope.effort, _number(ranks, Scope.world_size)
-    return Scope(effort, _number(seed), _parse_dtypes(dtypes), bool(large), world_size, bool(calls))
+    return Scope(
+        effort, _number(seed), _parse_dtypes(dtypes), bool(large), world_size, bool(calls), "".join(programs[-1:])
+    )
 
 
 def _parse_extent(items: list[str]) -> Extent | None:

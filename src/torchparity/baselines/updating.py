@@ -5,7 +5,7 @@ from dataclasses import replace
 from torchparity.baselines import matching
 from torchparity.baselines.changes import Changes, extent_of
 from torchparity.baselines.comparison import Comparison
-from torchparity.baselines.entries import Baseline, Entry, Fault, Scope, Support, folded, in_order
+from torchparity.baselines.entries import SOME_PROGRAMS, Baseline, Entry, Fault, Scope, Support, folded, in_order
 from torchparity.calls.dtypes import DTYPES
 from torchparity.results import Finding
 
@@ -28,7 +28,7 @@ def updated(baseline: Baseline, comparison: Comparison, can_rerun: bool, may_rem
         faults = _with_unlisted(faults, run, may_remove)
         # A merge in git can leave a line twice, each with words of its own.
         lines = [entry for entry in old if isinstance(entry, Support)]
-        if run.counts.preflight:
+        if run.counts.preflight or run.scope.programs:
             entries[folded(op)] = [*lines, *faults]
         else:
             support = (_support(line, run, measured) for line in lines or [Support(op)])
@@ -88,6 +88,8 @@ def _measured(faults: list[Fault], run: Changes) -> list[Fault]:
             fault = replace(fault, dtypes=in_order({*fault.dtypes, *gained}) if fault.dtypes else (), not_run=False)
             if run.coverage:
                 fault = replace(fault, found_with=run.scope, extent=extent_of(findings))
+            elif run.scope.programs not in ("", SOME_PROGRAMS) and fault.found_with.programs == SOME_PROGRAMS:
+                fault = replace(fault, found_with=run.scope)  # which can later show that it is fixed
         measured.append(fault)
     return measured
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torchparity.calls import torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import is_inexact
 
@@ -33,7 +34,7 @@ def as_inputs(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]
 
 def by_backward(outputs: Any, inputs: Any, incoming: Any, materialize_grads: bool) -> tuple[torch.Tensor, ...]:
     """Like `torch.autograd.grad`, which checkpointing and sharded parameters don't work with."""
-    torch.autograd.backward(outputs, incoming)
+    torch_internals.backward(outputs, incoming)
     return tuple(torch.zeros_like(x) if x.grad is None else x.grad for x in inputs)
 
 

@@ -56,7 +56,7 @@ def with_steps(call: Call, changes: Mapping[int, Step]) -> Call:
 
 def bypassing(call: Call, number: int, stand_in: Value) -> Call:
     """Without a step. Whatever used its results gets `stand_in`."""
-    return _without(call, {number}, {value: stand_in for value in used_from(program_of(call), {number})})
+    return _without(call, {number}, dict.fromkeys(used_from(program_of(call), {number}), stand_in))
 
 
 def used_from(program: Program, removed: set[int]) -> list[Value]:

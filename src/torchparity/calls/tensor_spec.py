@@ -84,6 +84,16 @@ class TensorSpec(NamedTuple):
         return self.stored_shape != self.shape
 
     @property
+    def overlaps_itself(self) -> bool:
+        """Whether two elements may share memory, as in an expanded tensor or in windows that overlap."""
+        reach = 1
+        for stride, size in sorted(zip(self.stride, self.shape)) if self.strides and self.numel else ():
+            if size > 1 and stride < reach:
+                return True
+            reach += (size - 1) * stride
+        return False
+
+    @property
     def extent(self) -> int:
         """Elements from the view's first to its last."""
         if self.strides is None or 0 in self.shape:

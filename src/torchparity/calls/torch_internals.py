@@ -136,6 +136,12 @@ def grad(outputs: Any, inputs: Any, incoming: Any, materialize_grads: bool) -> t
     return tuple(torch.zeros_like(x) if g is None and materialize_grads else g for g, x in zip(found, inputs))
 
 
+def backward(outputs: Any, incoming: Any) -> None:
+    """`torch.autograd.backward`, likewise."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.run_backward(tuple(outputs), tuple(incoming), False, False, (), True, True)
+
+
 class Interceptor(TorchDispatchMode):
     """Has `run(op, args, kwargs)` make each operator call."""
 

@@ -8,12 +8,14 @@ from torchparity.calls.operators import family_of
 from torchparity.calls.program import Program, Step
 from torchparity.calls.source import describe_call
 from torchparity.findings import wording
-from torchparity.findings.grouping import Group
+from torchparity.findings.grouping import Group, telling_words
 from torchparity.findings.sides import describe_sides
 from torchparity.planning.program_traits import plainest_form
 from torchparity.results import Finding
 from torchparity.scripts.writer import write_script
 from torchparity.workers.backend import Backend
+
+_MOST_NAMED = 6
 
 
 def write_finding(group: Group, backend: Backend) -> Finding:
@@ -25,10 +27,8 @@ def write_finding(group: Group, backend: Backend) -> Finding:
     expected, actual = wording.describe_results(trial)
     results = f"cpu: {expected}; target: {actual}"
     stage = trigger.sort.stage or backend.last_stage
-    heading = [
-        f"{', '.join(step.name for step in steps[:8]) if steps[1:] else op} on {backend.facts.name}: {difference.kind}; {needs}",
-        results,
-    ]
+    subject = ", ".join(step.name for step in steps[:_MOST_NAMED]) if len(steps) > 1 else op
+    heading = [f"{subject} on {backend.facts.name}: {difference.kind}; {needs}", results]
     if stage:
         heading.append("; ".join(filter(None, [f"stage: {stage}", backend.harness.versions])))
     name = re.sub(r"\W", "", op.split(".")[1], flags=re.ASCII).strip("_")
@@ -70,10 +70,10 @@ def _principal(steps: Sequence[Step]) -> Step:
 
 def _cause(group: Group, steps: Sequence[Step]) -> str:
     """Forms of one operator share a cause, and so do programs of the same operators in whatever order."""
-    sort, difference = group.trigger.sort, group.example.trial.difference
+    sort = group.trigger.sort
     names = ", ".join(sorted({family_of(step.op) for step in steps}))
     if not group.example.trial.call.callee:
         return f"{sort.kind} {sort.severity} in {'; '.join([names, *sorted(group.trigger.traits)])}"
-    if sort.kind == "raises" or sort.severity == "warning":  # its words say more than the operators do
-        return f"{sort.kind} {sort.severity}: {difference.cause.strip() or names}"
+    if words := telling_words(group.example.trial):
+        return f"{sort.kind} {sort.severity}: {words}"
     return f"{sort.kind} {sort.severity} in {names}{' with a write' if any(step.written for step in steps) else ''}"

@@ -1,4 +1,4 @@
-"""What an operator's check must know of the whole run, such as what the preflight learnt. Imports no torch."""
+"""What a check must know of the whole run, such as what the preflight learnt. Imports no torch."""
 
 from typing import NamedTuple
 
@@ -11,3 +11,17 @@ class Limits(NamedTuple):
     broken_copies: tuple[Trigger, ...] = ()
     # How many operators the run checks.
     operators: int = 1
+
+
+class ProgramTask(NamedTuple):
+    """A part of a run of `fuzz`."""
+
+    number: int
+    # Which of the run's programs it has.
+    programs: range
+    # What each operator's steps start from, as JSON; and the operators of which each program has one, if any.
+    sources: dict[str, bytes]
+    required: tuple[str, ...]
+    limits: Limits
+    # As `time.time` gives it.
+    deadline: float

@@ -40,7 +40,7 @@ def describe_in_model(trial: Trial, output_names: Sequence[str]) -> str:
         how = f"differs: the target {actual}"
     elif difference.kind == "value":
         error, size = largest_error(trial.expected, trial.actual, place)
-        how = f"is off by up to {error:.3g}, where its values reach {size:.1g}"
+        how = f"is off by up to {error:.3g}, where its values reach {float(f'{size:.1g}'):g}"
         how = how if math.isfinite(error) else "differs in where it is NaN or infinite"
     others = len({other.place for other in trial.verdict.further} - {place})
     return f"in the model, {_name(trial, output_names, place)} {how}" + (f" ({others} more differ)" if others else "")

@@ -100,10 +100,10 @@ def _parameters(command: click.Command) -> dict[str, click.Parameter]:
 
 
 def _converted(key: str, value: Any, root: Path, ctx: click.Context) -> Any:
-    """What click makes of the value, given to `check` on its command line."""
-    from torchparity.cli.check import command as check  # which imports this module
+    """What click makes of the value, given on the command line. `fuzz` has the options of `check`, and more."""
+    from torchparity.cli.fuzz import command as fuzz  # which imports this module
 
-    parameters = _parameters(check)
+    parameters = _parameters(fuzz)
     if key in _NEVER_DEFAULTS:
         raise TorchparityError(f"{key} cannot be a default. Give --{key} on the command line.")
     if key not in parameters:

@@ -12,6 +12,8 @@ from torchparity.planning.traits import COMMONPLACE, LONG, located_traits, speci
 
 # After this many deaths from one fault, the cases that its trigger covers are no longer run.
 _MOST_DEATHS = 25
+# A bare `AssertionError` has fewer.
+_FEWEST_WORDS = 4
 
 
 def profile_of(call: Call, expected: Observation) -> Profile:
@@ -21,6 +23,12 @@ def profile_of(call: Call, expected: Observation) -> Profile:
 
 def sort_of(trial: Trial) -> Sort:
     return Sort(trial.difference.kind, trial.difference.severity, trial.actual.stage)
+
+
+def telling_words(trial: Trial) -> str:
+    """Of a program's failure: the words of its error or warning, if they say more than its operators do."""
+    words = trial.difference.cause.strip() if trial.call.callee and trial.difference.kind != "mutation" else ""
+    return words if len(words.split()) >= _FEWEST_WORDS else ""
 
 
 def trigger_of(example: Example) -> Trigger:
@@ -42,6 +50,8 @@ class Group:
     example: Example
     trigger: Trigger
     cases: int = 0
+    # How many failures were shrunk to it.
+    examples: int = 0
     # The lines of the recorded calls among its failures. None if there is no such call.
     sites: list[str] | None = None
     profile: Profile = field(init=False)
@@ -85,6 +95,11 @@ class Groups:
         matches = (group for group in self.all if group.covers(sort, profile))
         return max(matches, key=lambda group: len(group.trigger.traits), default=None)
 
+    def with_words_of(self, trial: Trial) -> Group | None:
+        words, sort = telling_words(trial), sort_of(trial)
+        alike = (group for group in self.all if group.trigger.sort == sort and not group.example.is_stateful)
+        return next((group for group in alike if telling_words(group.example.trial) == words), None) if words else None
+
     def stateful(self, kind: str) -> Group | None:
         return next((g for g in self.all if g.example.is_stateful and g.trigger.sort.kind == kind), None)
 
@@ -118,7 +133,7 @@ class Groups:
                 group.count(old.cases, old.sites)
                 group.trigger = _widened(group.trigger, old.trigger)
             self.all.append(group)
-        group.trigger = _widened(group.trigger, trigger)
+        group.trigger, group.examples = _widened(group.trigger, trigger), group.examples + 1
         if len(failure.dtypes) == 1 and group.trigger.passing and not group.trigger.covers_dtype(*failure.dtypes):
             group.trigger = _widened(group.trigger, group.trigger._replace(failing=failure.dtypes))
         return group

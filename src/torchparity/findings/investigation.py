@@ -114,9 +114,9 @@ class Investigation:
             self._report_unshrunk([failure for failure in self._open if failure.sort == self._open[0].sort])
 
     def _group_of(self, failure: _Failure) -> Group | None:
-        return (failure.example and self.groups.explaining(failure.example)) or self.groups.covering(
-            failure.sort, failure.profile
-        )
+        groups = self.groups
+        shrunk_to = failure.example and groups.explaining(failure.example)
+        return shrunk_to or groups.covering(failure.sort, failure.profile) or groups.with_words_of(failure.trial)
 
     def _settle(self) -> None:
         for failure in list(self._open):

@@ -28,8 +28,7 @@ def fold(findings: list[Finding]) -> list[list[Finding]]:
     for finding in findings:
         name = finding.op.split(".")[1].strip("_")
         key = finding.severity, finding.kind, finding.traits or name, finding.dtypes
-        key = key[:2] + (finding.cause, ()) if finding.is_of_a_program else key
-        folds.setdefault(key, []).append(finding)
+        folds.setdefault(finding.cause if finding.is_of_a_program else key, []).append(finding)
     return list(folds.values())
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 
 from torchparity.reports.folder import OutputFolder
-from torchparity.results import OperatorResult, Results
+from torchparity.results import Counts, OperatorResult, Results
 from torchparity.runs.configuration import Configuration
 from torchparity.runs.journal import Entry, Journal
 
@@ -17,8 +17,15 @@ class Collector:
     def __init__(self, configuration: Configuration, folder: OutputFolder | None, seconds_so_far: float = 0) -> None:
         target, torch, seed, effort = (configuration[name] for name in ("target", "torch", "seed", "effort"))
         self.results = Results(target, torch, seed, effort, set_apart=configuration["set apart"])
+        if configuration.get("programs") or configuration.get("minutes"):
+            self.results.programs = Counts()
         self._folder = folder
         self._started, self._last_write = time.monotonic() - seconds_so_far, time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """Since the run began, over all its resumptions."""
+        return time.monotonic() - self._started
 
     def replay(self, entries: Collection[Entry]) -> list[OperatorResult]:
         """Add the tasks that a journal holds, with the time that they took, and return their results."""
@@ -49,10 +56,10 @@ class Collector:
 
     def checkpoint(self, task: int, results: list[OperatorResult]) -> None:
         if self._folder:
-            Journal(self._folder.path).append(Entry(task, results, time.monotonic() - self._started))
+            Journal(self._folder.path).append(Entry(task, results, self.seconds))
 
     def sorted_results(self) -> Results:
-        self.results.seconds = time.monotonic() - self._started
+        self.results.seconds = self.seconds
         self.results.sort()
         return self.results
 

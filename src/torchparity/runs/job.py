@@ -1,4 +1,4 @@
-"""One job of `check`: a process that plans and judges, with workers for both sides.
+"""One job of `check` or `fuzz`: a process that plans and judges, with workers for both sides.
 
 It never runs an operator under test itself, so nothing that a kernel does can take it down.
 """
@@ -9,10 +9,13 @@ from collections.abc import Iterator
 
 import torch
 
+from torchparity.checks.fuzzing import Fuzzer
+from torchparity.checks.limits import ProgramTask
 from torchparity.checks.operators import check_operator, preflight
 from torchparity.errors import TorchparityError
 from torchparity.results import OperatorResult
-from torchparity.runs.executor import Ready, Task
+from torchparity.runs.executor import Ready
+from torchparity.runs.tasks import OperatorTask
 from torchparity.settings import Settings
 from torchparity.workers.sides import Sides
 
@@ -29,11 +32,14 @@ class Job:
         faults = result if result and (result.findings or result.internal_error) else None
         return Ready(str(torch.__version__), limits, faults, given, code)
 
-    def check(self, task: Task) -> Iterator[OperatorResult]:
+    def check(self, task: OperatorTask | ProgramTask) -> Iterator[OperatorResult | tuple[int, list[OperatorResult]]]:
         """Each task starts in new workers, so that its results don't depend on which job ran what before it."""
         if self._is_used:
             self._sides.refresh()
         self._is_used = True
+        if isinstance(task, ProgramTask):
+            yield task.number, Fuzzer(task, self._sides, self._settings).run()
+            return
         for op, source in task.sources.items():
             try:
                 yield check_operator(op, json.loads(source), self._sides, task.limits, self._settings)

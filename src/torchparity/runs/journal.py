@@ -98,6 +98,10 @@ class Journal:
 
 
 def has_every_task(configuration: Configuration, entries: dict[int, Entry]) -> bool:
+    if minutes := configuration.get("minutes"):  # a task of `fuzz` stops a little early, to confirm its findings
+        is_time_up = any(entry.seconds >= 0.9 * 60 * minutes for entry in entries.values())
+        if is_time_up or not configuration["programs"]:
+            return is_time_up
     shard = Shard.parse("/".join(map(str, configuration["shard"])))
     return all(task in entries for task in range(configuration["tasks"]) if shard.has(task))
 

@@ -5,8 +5,8 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from torchparity.baselines.entries import Scope, in_order
 from torchparity.baselines.gate import Gate
@@ -16,19 +16,17 @@ from torchparity.reports.folder import OutputFolder
 from torchparity.results import OperatorResult, Results
 from torchparity.runs.collector import Collector
 from torchparity.runs.configuration import Shard, describe
-from torchparity.runs.executor import LocalExecutor, make_task, split_into_tasks
+from torchparity.runs.executor import LocalExecutor
 from torchparity.runs.journal import PREFLIGHT
 from torchparity.runs.ray_executor import RayExecutor
 from torchparity.runs.resuming import finished_tasks
+from torchparity.runs.tasks import tasks_for
 from torchparity.settings import Effort, Settings
-from torchparity.sources.catalogue import Catalogue, load_catalogue
-from torchparity.sources.patterns import select_ops
-from torchparity.sources.recorded_catalogue import RecordedCatalogue
-from torchparity.sources.recording import read_recording
-from torchparity.targets.interpreter import TargetsTorch
 from torchparity.targets.names import takes_a_world_size
 
 _MOST_RANKS = 8
+_PROGRAMS = {Effort.QUICK: 200, Effort.NORMAL: 1000, Effort.DEEP: 10_000}
+_MOST_PROGRAMS = 10**8
 
 
 class Listener:
@@ -36,7 +34,7 @@ class Listener:
 
     def note(self, message: str) -> None: ...
 
-    def start(self, operators: int) -> None: ...
+    def start(self, total: int | None, unit: str) -> None: ...
 
     def advance(self, result: OperatorResult) -> None: ...
 
@@ -83,22 +81,26 @@ def make_settings(
     return Settings(target, chosen, Effort[effort.upper()], seed, timeout, modules, large, ranks, recording)
 
 
+def for_fuzzing(settings: Settings, programs: int | None, minutes: float | None) -> Settings:
+    if programs is not None and not 0 < programs <= _MOST_PROGRAMS:
+        raise TorchparityError(f"The number of programs must be from 1 to {_MOST_PROGRAMS:,}, not {programs}.")
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise TorchparityError(f"The minutes must be a positive number, not {minutes}.")
+    return replace(settings, programs=programs or (None if minutes else _PROGRAMS[settings.effort]), minutes=minutes)
+
+
 def _default_jobs(settings: Settings) -> int:
     """Each job takes about half a gigabyte, and with `large` about ten."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return 1 if settings.large else min(cores, 16)
 
 
-def _executor(settings: Settings, jobs: int | None, operators: int, ray: str | None) -> LocalExecutor | RayExecutor:
+def _executor(settings: Settings, jobs: int | None, tasks: int, ray: str | None) -> LocalExecutor | RayExecutor:
     if jobs is not None and jobs < 1:
         raise TorchparityError(f"The number of jobs must be at least 1, not {jobs}.")
     if ray is None:
-        return LocalExecutor(settings, min(jobs or _default_jobs(settings), operators))
+        return LocalExecutor(settings, min(jobs or _default_jobs(settings), tasks))
     return RayExecutor(ray, settings, jobs or (_default_jobs(settings) if ray == "local" else None))
-
-
-def _select(catalogue: Catalogue, patterns: list[str]) -> list[str]:
-    return catalogue.select(patterns) if isinstance(catalogue, RecordedCatalogue) else select_ops(catalogue, patterns)
 
 
 def run_check(
@@ -112,42 +114,35 @@ def run_check(
     ray: str | None = None,
     gate: Gate | None = None,
 ) -> Results:
-    """Check the operators that `patterns` select. `folder` comes from `folder_for_check`."""
+    """Check the operators that `patterns` select, or programs of them. `folder` comes from `folder_for_check`."""
     started, part, gate = time.monotonic(), Shard.parse(shard), gate or Gate()
     gate.validate(settings.target, settings.imports)
-    recording = None if settings.calls is None else read_recording(Path(settings.calls))
-    targets_torch = TargetsTorch(settings.target)
-    catalogue = load_catalogue(listener.note)
-    catalogue = RecordedCatalogue(recording, catalogue) if recording else catalogue
-    # The user's imports may give samples of operators that the catalogue lacks.
-    ops = [] if settings.imports else _select(catalogue, patterns)
+    work = tasks_for(settings, patterns, listener.note)
     collector = None
     try:
-        with _executor(settings, jobs, len(ops) or 1, ray) as executor:
+        with _executor(settings, jobs, work.most_at_first, ray) as executor:
             ready = executor.prepare()
-            for given in ready.given:
-                catalogue.add(given)
-            ops = ops or _select(catalogue, patterns)
-            apart = targets_torch.set_apart(ops, everything=not (patterns or recording))
-            every_task = split_into_tasks([op for op in ops if op not in apart], catalogue)
-            configuration = describe(settings, ready.torch, ready.code, every_task, part) | {"set apart": apart}
-            tasks = part.share_of(every_task)
+            work.split(ready.given)
+            configuration = describe(settings, ready.torch, ready.code, work.tasks, part) | {
+                "set apart": work.set_apart
+            }
+            size = work.size(part)
             finished = finished_tasks(folder.path, configuration) if folder else {}
             collector = Collector(configuration, folder, time.monotonic() - started)
             if ready.preflight:
                 collector.add(ready.preflight)
                 collector.checkpoint(PREFLIGHT, [ready.preflight])
-            listener.start(sum(map(len, tasks.values())))
+            listener.start(size, work.unit)
             for result in collector.replay(finished.values()):
                 listener.advance(result)
-            left = {number: ops for number, ops in tasks.items() if number not in finished}
-            executor.grow(min(jobs or _default_jobs(settings), len(left)))
-            limits = ready.limits._replace(operators=len(ops))
-            answers = executor.run(make_task(ops, catalogue, limits) for ops in left.values())
-            for result in collector.gather(answers, left):
+            count, tasks = work.left(part, finished, ready.limits, collector.seconds)
+            executor.grow(min(jobs or _default_jobs(settings), count))
+            for result in work.gather(executor.run(tasks), collector):
                 listener.advance(result)
             collector.results.complete = True
-        gate.apply(collector.sorted_results(), configuration, partial(rerun, settings, jobs, ray, listener))
+        # Programs can't be run again for one operator, as its calls can.
+        again = None if settings.is_fuzzing else partial(rerun, settings, jobs, ray, listener)
+        gate.apply(collector.sorted_results(), configuration, again)
     except BaseException as error:
         if collector is None:
             raise

@@ -13,7 +13,8 @@ from torchparity.baselines.gate import Gate
 from torchparity.errors import TorchparityError
 from torchparity.reports.wording import describe_failure, describe_our_bug, excuses, printable, why_unchecked
 from torchparity.results import Results
-from torchparity.runs.executor import LocalExecutor, Ready, make_task
+from torchparity.runs.executor import LocalExecutor, Ready
+from torchparity.runs.tasks import OperatorTask
 from torchparity.runs.run import Listener, as_list, make_settings, rerun
 from torchparity.settings import Settings
 from torchparity.sources.catalogue import load_catalogue
@@ -75,7 +76,7 @@ class Session:
         if ready.preflight and (not self._can_check or op == ready.preflight.op):
             results.add(ready.preflight)
         try:
-            for result in executor.run(iter([make_task([op], self._catalogue, ready.limits)])):
+            for result in executor.run(iter([OperatorTask({op: self._catalogue.source(op)}, ready.limits)])):
                 results.add(result)
         except BaseException:
             self.close()  # after a timeout or Ctrl-C, the next test would get this one's answer

@@ -43,7 +43,7 @@ def _overwritten(call: Call) -> Masks:
 
 def overlaps(call: Call) -> bool:
     may_grow = any(not written.numel for written, _, _ in _neighbours(call))
-    return may_grow or any(tensor.is_expanded for _, tensor in _written(call)) or bool(_overwritten(call))
+    return may_grow or any(tensor.overlaps_itself for _, tensor in _written(call)) or bool(_overwritten(call))
 
 
 def overwritten_inputs_may_change(comparison: Comparison) -> None:
@@ -51,7 +51,7 @@ def overwritten_inputs_may_change(comparison: Comparison) -> None:
     call, masks = comparison.call, _overwritten(comparison.call)
     inputs = list(comparison.expected.inputs)
     is_resized = any(after and after.shape != spec.shape for after, (_, spec) in zip(inputs, call.tensors()))
-    writes_meet = any(slot in masks or tensor.is_expanded for slot, tensor in _written(call))
+    writes_meet = any(slot in masks or tensor.overlaps_itself for slot, tensor in _written(call))
     if is_resized or writes_meet or "dynamic_output_shape" in call.signature.tags:
         comparison.unchecked = Reason.OUTPUT_OVERLAPS
         return

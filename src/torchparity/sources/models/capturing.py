@@ -51,31 +51,38 @@ class _Recorder:
         self.more_inputs: list[TensorSpec] = []
         self._stacks, self._inputs, self._count = Stacks(folder), len(tensors), 0
         # By id, each with its tensor, which must stay alive for the id to stay its own.
-        self._values: dict[int, tuple[torch.Tensor, Any]] = {id(x): (x, Value(INPUT, n)) for n, x in enumerate(tensors)}
+        self._values: dict[int, tuple[torch.Tensor, Value | TensorSpec]] = {
+            id(x): (x, Value(INPUT, n)) for n, x in enumerate(tensors)
+        }
         self._has_read_a_float = False
 
-    def value_of(self, tensor: torch.Tensor) -> Any:
+    def _operand(self, tensor: torch.Tensor) -> Value | TensorSpec:
         if id(tensor) not in self._values:
             value = Value(INPUT, self._inputs + len(self.more_inputs))
             self.more_inputs += capture_layouts([tensor])
             self._values[id(tensor)] = tensor, value
         return self._values[id(tensor)][1]
 
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        """A constant gets memory of its own, which can be viewed, written and returned."""
+        if isinstance(operand := self._operand(tensor), Value):
+            return operand
+        self._add(Step.of("aten.clone.default", operand), tensor)
+        return self.value_of(tensor)
+
     def __call__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._count += 1
         if self._count > MOST_OPERATORS:
             raise _TooManyOperators
         name, step = str(op), None
-        if (
-            op is torch.ops.aten.lift_fresh.default
-            and args[0].numel() <= _MOST_IN_A_CONSTANT
-            and not self._has_read_a_float
-        ):
-            self._add(Step.of("aten.alias.default", capture_tensor(args[0])), args[0])
+        is_literal = op is torch.ops.aten.lift_fresh.default and not self._has_read_a_float
+        if is_literal and args[0].numel() <= _MOST_IN_A_CONSTANT:
+            self._values[id(args[0])] = args[0], capture_tensor(args[0])
             return args[0]
         if name.startswith("aten.") and not operators.why_never_run(name):
             with suppress(NotPlainData):
-                step = Step(name, capture(name, args, kwargs, self.value_of).args)
+                shares_memory = signature(name).is_view or any(p.written for p in signature(name).parameters)
+                step = Step(name, capture(name, args, kwargs, self.value_of if shares_memory else self._operand).args)
         state = torch.get_rng_state() if step and "nondeterministic_seeded" in signature(name).tags else None
         result = op(*args, **kwargs)
         self._has_read_a_float |= isinstance(result, float)

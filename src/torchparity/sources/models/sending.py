@@ -1,4 +1,4 @@
-"""A user's model and its arguments as a call that can be sent to a worker. Runs in the user's process, and only reads."""
+"""A user's model and its arguments as a call for the workers. This runs in the user's process, and only reads."""
 
 import io
 import os

@@ -1,4 +1,4 @@
-"""The frame of a script for a compiler: a module of one operator or program, taken through the compiler's public route."""
+"""The frame of a script for a compiler: a module of one operator or program, taken through the public route."""
 
 from torchparity.calls.source import gradients_expression
 from torchparity.targets.compilers.facts import CompilerFacts
