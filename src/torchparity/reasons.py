@@ -9,6 +9,7 @@ import enum
 class Reason(enum.StrEnum):
     # The CPU gives no sound answer to compare with.
     CPU_AT_FAULT = "the CPU is at fault"
+    TRACING_AT_FAULT = "torch's tracing is at fault, before the compiler gets the graph"
     RESULT_TOO_LARGE = "the result is too large"
     ONLY_TARGET_RUNS_IT = "only the target can run it"
     ONLY_TARGET_TAKES_LAYOUT = "only the target takes this layout"

@@ -67,6 +67,12 @@ class Step(NamedTuple):
         ]
 
     @property
+    def writes_its_own_operand(self) -> bool:
+        """Whether an operator that isn't pointwise writes to a tensor that it also takes in another place."""
+        is_repeated = any(self.operands.count(value) > 1 for value in self.written)
+        return is_repeated and not signature(self.op).pointwise
+
+    @property
     def base(self) -> Value | None:
         """The operand whose memory the results may share."""
         may_share = signature(self.op).is_view or operators.is_in(self.op, operators.UNDECLARED_VIEWS)

@@ -29,8 +29,9 @@ def pruned(call: Call) -> Call:
 def _keeping(call: Call, numbers: list[int]) -> Call:
     """Only these steps, which must need no other."""
     program = program_of(call)
-    used = [*program.outputs, *(operand for number in numbers for operand in program.steps[number].operands)]
-    inputs = sorted({value.item for value in used if value.step == INPUT}) or [0]
+    used = [*(operand for number in numbers for operand in program.steps[number].operands), *program.outputs]
+    # In the order of their first use. That is the order that Dynamo gives them, and some faults depend on it.
+    inputs = list(dict.fromkeys(value.item for value in used if value.step == INPUT)) or [0]
     new_input, new_step = ({old: new for new, old in enumerate(kept)} for kept in (inputs, numbers))
 
     def renumber(value: Value) -> Value:

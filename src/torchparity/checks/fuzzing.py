@@ -23,7 +23,7 @@ from torchparity.settings import Effort, Settings
 from torchparity.workers.sides import Sides
 
 _BATCH = 25
-_GRAPHS_A_FAILURE = {Effort.QUICK: 16, Effort.NORMAL: 28, Effort.DEEP: 64}
+_GRAPHS_A_FAILURE = {Effort.QUICK: 40, Effort.NORMAL: 70, Effort.DEEP: 140}
 _MOST_SHRUNK = 40
 _LARGEST_SEED = 10_000
 # An operator is left out once it has failed by itself so often, or has only ever been in so many unsupported programs.
@@ -82,7 +82,12 @@ class Fuzzer:
                 return
             left_out = self._left_out() - set(self._required)
             seeds = {op: calls for op, calls in self._seeds.items() if op not in left_out}
-            abilities = self._task.limits.missing_dtypes | facts.missing_dtypes, facts.trains, self._has_dynamic_shapes
+            abilities = (
+                self._task.limits.missing_dtypes | facts.missing_dtypes,
+                facts.has_layouts,
+                facts.trains,
+                self._has_dynamic_shapes,
+            )
             grow = partial(grow_program, Recipe(seeds, self._required, self._settings, *abilities))
             grown = self._reference.run(list(numbers[start : start + _BATCH]), grow)
             calls = [call for call in grown if isinstance(call, Call)]

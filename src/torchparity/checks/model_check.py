@@ -71,8 +71,7 @@ class ModelCheck:
     def _fitted(self, call: Call) -> Call:
         """With the same values, for a target that takes no layouts."""
         is_plain = all(tensor.plain() == tensor for tensor in call.args)
-        has_layouts = not self._backend.facts.has_placements and self._backend.fit(call) == call
-        return call if is_plain or has_layouts else with_plain_layouts(call)
+        return call if is_plain or self._backend.facts.has_layouts else with_plain_layouts(call)
 
     def _on_cpu(self, call: Call) -> tuple[Call, Observation, Captured | None]:
         """The call as both sides can run it alike, the CPU's answer, and the model's operators."""

@@ -118,7 +118,17 @@ class Oracle:
         verdict = skipped(Reason.OUR_BUG)
         with self.surviving_our_bugs():
             verdict = self._judge(call, expected, actual)
+            if call.callee and verdict.difference and self._is_tracing_at_fault(call, expected, verdict.difference):
+                fault = Difference(verdict.difference.kind, "", "torch's tracing changes what it does")
+                verdict = skipped(Reason.TRACING_AT_FAULT, fault)
         return Trial(call, expected, actual, verdict)
+
+    def _is_tracing_at_fault(self, call: Call, expected: Observation, difference: Difference) -> bool:
+        """Whether the graph that the compiler was given is wrong already, as after a write through `unfold`."""
+        if (traced := self.backend.observe_uncompiled(call)) is None:
+            return False
+        own = self._judge(call, expected, self.backend.as_the_cpu_would_show_it(expected, traced)).difference
+        return own is not None and own.severity in (difference.severity, "error")
 
     @contextmanager
     def surviving_our_bugs(self) -> Iterator[None]:

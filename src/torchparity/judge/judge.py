@@ -64,6 +64,8 @@ class Judge:
             return Verdict(Status.UNSUPPORTED, Reason.NO_GRADIENTS)
         if expected.outcome is Outcome.UNSUPPORTED or expected.error_kind is ErrorKind.CUT_OFF:
             return skipped(Reason.ONLY_TARGET_RUNS_IT)
+        if call.callee and not expected.returned:
+            return skipped(Reason.ONLY_TARGET_RUNS_IT)
         if call.callee:
             return judge_program(Comparison(call, expected, actual, self._reference, bool), self._target)
         comparison, entries = self._prepared(call, expected, actual)

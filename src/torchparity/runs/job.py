@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from torchparity.checks.fuzzing import Fuzzer
-from torchparity.checks.limits import ProgramTask
+from torchparity.checks.limits import Limits, ProgramTask
 from torchparity.checks.operators import check_operator, preflight
 from torchparity.errors import TorchparityError
 from torchparity.results import OperatorResult
@@ -27,7 +27,9 @@ class Job:
 
     def prepare(self) -> Ready:
         given, code = self._sides.given_seeds(), self._sides.loaded_code()
-        limits, result = preflight(self._sides)
+        # Of a compiler's preflight, programs need nothing: they have no lazy bits.
+        is_needed = self._sides.backend.facts.has_own_memory or not self._settings.is_fuzzing
+        limits, result = preflight(self._sides) if is_needed else (Limits(), None)
         self._is_used = result is not None
         faults = result if result and (result.findings or result.internal_error) else None
         return Ready(str(torch.__version__), limits, faults, given, code)

@@ -57,7 +57,8 @@ def check_model(
         if parallelize is not None and not takes_a_world_size(target):
             raise TorchparityError(f'`parallelize` needs target="dtensor", and the target is {target}.')
         TargetsTorch(target)  # says what is wrong with another interpreter
-        with LocalExecutor((settings, own_folders()), 1, "torchparity.runs.model_job:ModelJob") as executor:
+        threads = max(torch.get_num_threads(), 2)  # some faults are only in code that is generated for several
+        with LocalExecutor((settings, own_folders(), threads), 1, "torchparity.runs.model_job:ModelJob") as executor:
             task = ModelTask(call_of_model(model, args, kwargs, parallelize, dynamic), torch.is_grad_enabled())
             results = Results(target, executor.prepare(), settings.seed, "normal", complete=True, programs=Counts())
             ((by_operator, private_files),) = executor.run(iter([task]))

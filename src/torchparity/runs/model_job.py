@@ -18,10 +18,10 @@ class ModelTask(NamedTuple):
 
 
 class ModelJob:
-    def __init__(self, arguments: tuple[Settings, list[str]]) -> None:
-        self._settings, search_path = arguments
+    def __init__(self, arguments: tuple[Settings, list[str], int]) -> None:
+        self._settings, search_path, threads = arguments
         sys.path += [folder for folder in search_path if folder not in sys.path]  # the target may be in one
-        self._sides = Sides(self._settings, real_sizes=True, as_users_do=True)
+        self._sides = Sides(self._settings, real_sizes=True, users_threads=threads)
 
     def prepare(self) -> str:
         return str(torch.__version__)

@@ -22,7 +22,7 @@ from torchparity.targets.interpreter import TargetsTorch
 # A task costs two new workers, so a sweep puts several operators in each.
 _FEWEST_TASKS, _MOST_OPERATORS = 32, 16
 # A task shrinks each fault that it meets, whether or not another has. So those of `fuzz` are few and long.
-_FEWEST_PROGRAM_TASKS, _FEWEST_PROGRAMS, _MOST_PROGRAMS = 4, 25, 250
+_FEWEST_PROGRAM_TASKS, _FEWEST_PROGRAMS, _MOST_PROGRAMS = 4, 50, 400
 
 
 class OperatorTask(NamedTuple):

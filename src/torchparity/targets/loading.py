@@ -51,6 +51,11 @@ class TargetFacts:
         return self.device.partition(":")[0] not in ("cpu", "meta")
 
     @property
+    def has_layouts(self) -> bool:
+        """Whether its inputs keep their strides, offsets and shared storages."""
+        return not self.has_placements and (self.compiler is None or self.compiler.has_layouts)
+
+    @property
     def may_skip_roundings(self) -> bool:
         """A compiler keeps a value in a wider register although the program casts it."""
         return self.compiler is not None
@@ -64,7 +69,7 @@ class TargetFacts:
         return self.has_data and not (self.has_placements or self.compiler or self.name.startswith(PREFIX))
 
 
-def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, TargetFacts]:
+def load_target(name: str, imports: tuple[str, ...] = (), threads: int = 1) -> tuple[Target, TargetFacts]:
     if provider := OWN_DEVICES.get(device_of(name).partition(":")[0]):
         imports = (provider, *imports)
     setup = tuple(line for module in imports for line in import_source(module, import_user_code(module)))
@@ -82,6 +87,7 @@ def load_target(name: str, imports: tuple[str, ...] = ()) -> tuple[Target, Targe
     facts = replace(facts, trains=target.has_gradients or target._trains)
     if target._compiles:
         compiler = cast("Compiler", target)
+        compiler._threads = threads
         about = compiler._facts(requirements.versions(name.partition(":")[0]), tuple(dict.fromkeys(setup + made)))
         facts = replace(facts, missing_dtypes=frozenset(compiler.missing_dtypes), compiler=about)
     return target, facts

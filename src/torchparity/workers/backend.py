@@ -151,6 +151,10 @@ class Backend:
                 break
         return answers
 
+    def observe_uncompiled(self, call: Call) -> Observation | None:
+        """What the graph that a compiler is handed gives by itself. None unless torchparity traces for the target."""
+        return None
+
     def as_the_cpu_would_show_it(self, expected: Observation, actual: Observation) -> Observation:
         """The target's answer without the differences that it has declared it cannot avoid."""
         return actual

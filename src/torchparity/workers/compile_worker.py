@@ -14,14 +14,15 @@ import torch
 
 from torchparity.calls.call import Call
 from torchparity.calls.torch_internals import Operator
+from torchparity.calls.user_model import UserModel
 from torchparity.errors import TorchparityError
 from torchparity.files import temporary_folder_error, writing_temporary_files
-from torchparity.judge.observation import Conditions, Observation, Outcome
+from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
 from torchparity.judge.observe import observe
 from torchparity.reasons import Reason
 from torchparity.targets.base import Target
 from torchparity.targets.compilers import diagnostics, internals, merging
-from torchparity.targets.compilers.base import Compiler, Listing
+from torchparity.targets.compilers.base import Compiler, Listing, TracingOnly
 from torchparity.targets.compilers.facts import Stage
 from torchparity.targets.compilers.merging import Function
 from torchparity.targets.compilers.model import Model, mode_of, model_for
@@ -206,6 +207,15 @@ class CompileWorker:
         target = _WholeModel(self.compiler, call.dynamic)
         observation = observe(target, call, conditions)
         return self._ran_here(target.failure or observation)
+
+    def run_uncompiled(self, call: Call) -> Reply:
+        self.compiler._stop_tracing()
+        worker = CompileWorker(TracingOnly(), self.scratch)
+        if isinstance(call.callee, UserModel):
+            return worker.run_model(call, USUAL)
+        worker.export_publicly(0, call)
+        worker.compile_publicly(0)
+        return Reply(worker._observe(0, call, USUAL))
 
     def listing(self, example: Call, lowered: bool) -> Listing:
         self.export(-1, example)

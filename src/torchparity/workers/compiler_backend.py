@@ -146,6 +146,11 @@ class CompilerBackend(Backend):
                 break
         return answers
 
+    def observe_uncompiled(self, call: Call) -> Observation | None:
+        if not self._compiler.is_given_graphs:
+            return None
+        return self._as_answer(*self._send([Step("run_uncompiled", (call,))], self.timeout))
+
     def as_the_cpu_would_show_it(self, expected: Observation, actual: Observation) -> Observation:
         if actual is _LOWERS:
             return expected

@@ -25,8 +25,8 @@ def _memory_for_variations(settings: Settings) -> int:
 class Sides:
     """Make it before this process runs any operator or declares a custom one, since the workers are forked from it."""
 
-    def __init__(self, settings: Settings, real_sizes: bool = False, as_users_do: bool = False) -> None:
-        """With `as_users_do`, a compiler is reached only by its public route, and its memory has no limit."""
+    def __init__(self, settings: Settings, real_sizes: bool = False, users_threads: int | None = None) -> None:
+        """With `users_threads`, a compiler works as in a user's program: by its public route, with no memory limit."""
         warnings.simplefilter("ignore")
         torch.set_num_threads(1)
         self._imports = settings.imports
@@ -37,8 +37,10 @@ class Sides:
             limits[True] = _MEMORY_FOR_LARGE_REAL_SIZES if settings.large else _MEMORY_FOR_REAL_SIZES, 10 * timeout
         # By whether they take real sizes. They go without the user's imports, which may replace CPU kernels.
         self._references = {key: Sandbox(Recipe("cpu", (), memory), wait) for key, (memory, wait) in limits.items()}
-        self._target = Sandbox(Recipe(settings.target, settings.imports), timeout, remember=True)
-        self.backend = _backend_for(self._target, settings, as_users_do)
+        self._target = Sandbox(
+            Recipe(settings.target, settings.imports, None, users_threads or 1), timeout, remember=True
+        )
+        self.backend = _backend_for(self._target, settings, as_users_do=users_threads is not None)
         self._limits, self._timeout = limits, timeout
         self._references_with_imports: dict[bool, Sandbox] = {}
 

@@ -34,13 +34,15 @@ class Recipe:
     imports: tuple[str, ...] = ()
     # Bytes that the worker may grow by.
     memory: int | None = None
+    # For a compiler's generated code. All else runs on one.
+    threads: int = 1
 
 
 def load(recipe: Recipe) -> Loaded:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     try:
-        target, facts = load_target(recipe.target, recipe.imports)
+        target, facts = load_target(recipe.target, recipe.imports, recipe.threads)
         if facts.compiler:
             from torchparity.workers import compile_worker  # other targets needn't import it
 

@@ -18,13 +18,14 @@ from torchparity.workers.sandbox import Sandbox
 SHORT = 16
 # The ranges that are kept of a long program, in eighths of it. The later ones hold what a cut would split.
 _WINDOWS = ((0, 4), (4, 8), (2, 6), (0, 6), (2, 8), (0, 7), (1, 8))
-_SMALLEST_CONES = 4
+_LENGTHS = (1, 2, 3, 4, 6, 9)
+_FEW_OUTPUTS = 4
 
 
 def with_all_values_returned(call: Call) -> Iterator[Call]:
     """Not simpler. But if it still fails, the first output that differs is where the fault begins."""
     program = program_of(call)
-    if 2 < len(program.steps) <= SHORT and not any(step.written for step in program.steps):
+    if 2 < len(program.steps) <= SHORT and not call.grad and not any(step.written for step in program.steps):
         used = {operand for step in program.steps for operand in step.operands if operand.step != INPUT}
         yield edits.with_outputs(call, sorted(used.union(program.outputs)))
 
@@ -45,12 +46,18 @@ def only_what_differs(call: Call, place: Place | None) -> Iterator[Call]:
         yield call_of(replace(program, differentiable=differentiable), call.args, call)
 
 
-def fewer_outputs(call: Call) -> Iterator[Call]:
+def fewer_outputs(call: Call, place: Place | None) -> Iterator[Call]:
+    """The one that differs stays. A fault in sharing work between two outputs needs one more."""
     program = program_of(call)
-    outputs, half = program.outputs, len(program.outputs) // 2
-    choices = [outputs[half:], outputs[:half]] if half else []
-    choices += [outputs[:n] + outputs[n + 1 :] for n in range(len(outputs))] if len(outputs) <= _SMALLEST_CONES else []
-    yield from (edits.with_outputs(call, kept) for kept in choices if kept or program.written)
+    wrong = program.outputs[place.number :][:1] if place and not place.is_input else ()
+    others = [output for output in program.outputs if output not in wrong]
+    half = len(others) // 2
+    choices = [[output] for output in others] if len(others) <= _FEW_OUTPUTS else []
+    choices += [others[half:], others[:half]]
+    choices += [others[:n] + others[n + 1 :] for n in range(len(others))] if len(others) <= _FEW_OUTPUTS else []
+    for kept in choices:
+        if outputs := [output for output in program.outputs if output in (*wrong, *kept)]:
+            yield edits.with_outputs(call, outputs)
 
 
 def plainer_operators(call: Call) -> Iterator[Call]:
@@ -76,13 +83,19 @@ class Cuts:
         for start, end in _WINDOWS if count > SHORT else ():
             yield from self._keeping(call, set(range(count * start // 8, count * end // 8)))
 
-    def near_the_end(self, call: Call) -> Iterator[Call]:
-        """The last step alone, and then with more and more of those that it follows from."""
+    def beginnings(self, call: Call) -> Iterator[Call]:
+        """Ever longer ones. The shortest that fails ends with a step that matters."""
+        count = len(program_of(call).steps)
+        for size in (size for size in _LENGTHS[1:] if size < count <= SHORT):
+            yield from self._keeping(call, set(range(size)))
+
+    def endings(self, call: Call) -> Iterator[Call]:
+        """The last step alone, and then with more and more of those that it follows from, or that write before it."""
         program = program_of(call)
-        if len(program.steps) <= SHORT:
-            order = _nearest_first(program)
-            for size in range(1, min(_SMALLEST_CONES + 1, len(order))):
-                yield from self._keeping(call, set(order[:size]))
+        has_writes = any(step.written for step in program.steps)
+        order = list(range(len(program.steps)))[::-1] if has_writes else _nearest_first(program)
+        for size in (size for size in _LENGTHS if size < len(order) and len(program.steps) <= SHORT):
+            yield from self._keeping(call, set(order[:size]))
 
     def single_steps(self, call: Call) -> Iterator[Call]:
         """Each step cut off from its operands, or removed with all that follows from it, or bypassed."""

@@ -16,7 +16,7 @@ from torchparity.calls.tensor_spec import Shape, TensorSpec
 from torchparity.planning.traits import SMALL
 from torchparity.variations.arguments import CHOICES
 
-_MOST_SIZES_TRIED = 6
+_MOST_SIZES_TRIED, _SHORT_ENOUGH = 6, 64
 # No two are alike, and their count is a prime, so that no two rows are either.
 _ARBITRARY = [value / 8 for value in Random(0).sample(range(-15, 16), 29)]
 
@@ -67,7 +67,7 @@ def _sizes(call: Call) -> list[int]:
 
 def smallest_shapes(call: Call) -> Iterator[Call]:
     """All sizes small at once. Those that differ still differ."""
-    sizes = _sizes(call)
+    sizes = _sizes(call) if call.numel > 2 * SMALL else []
     for smallest in (2, 17):  # the second is longer than a vector
         ladder = {size: min(size, smallest + rung) for rung, size in enumerate(reversed(sizes))}
         yield from _resized(call, lambda size: ladder.get(size, size))  # noqa: B023
@@ -79,7 +79,7 @@ def smaller_shapes(call: Call) -> Iterator[Call]:
     def scaled(old: int, new: int, size: int) -> int:
         return size // old * new if size % old == 0 else size
 
-    sizes = _sizes(call)[:_MOST_SIZES_TRIED]
+    sizes = _sizes(call)[:_MOST_SIZES_TRIED] if call.numel > _SHORT_ENOUGH else []
     for target in (lambda size: 2, lambda size: size // 2):
         for old in (size for size in sizes if size > SMALL // 2):
             new = target(old)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from torchparity.calls.call import Call
 from torchparity.calls.program import program_of
@@ -18,22 +19,28 @@ from torchparity.planning.program_traits import graph_traits
 from torchparity.planning.traits import COMMONPLACE
 from torchparity.variations.preconditions import has_preconditions
 
+# Once the operators are known, what is left to learn is worth only so many compilations.
+_GRAPHS_FOR_INPUTS = 14
+
 
 class ProgramShrinker(Shrinker):
     def run(self) -> Example:
-        cuts, made_up = graph_steps.Cuts(self._oracle.reference), input_steps.MadeUpValues()
-        graph: list[Pass] = [self._what_differs, cuts.windows, cuts.near_the_end, cuts.single_steps]
-        graph.append(graph_steps.fewer_outputs)
+        made_up = input_steps.MadeUpValues()
+        graph: list[Pass] = [self._endings, self._cuts.windows, self._fewer_outputs, self._cuts.single_steps]
         with self._backend.reproducing(self._best.call, self._best.actual):
-            self._minimize(self._what_differs, cuts.windows)
-            if self._best.difference.place and not self._best.call.grad:
-                self._minimize(graph_steps.with_all_values_returned, once=True)
+            if len(program_of(self._best.call).steps) > graph_steps.SHORT:
+                self._minimize(self._what_differs, self._cuts.windows)
+            self._minimize(self._first_that_differs, once=True)
             self._minimize(*graph)
-            is_cut_short = self._ran_out
-            self._minimize(_everything_plain, graph_steps.plainer_operators, input_steps.smallest_shapes, once=True)
+            is_cut_short, costs = self._ran_out, self._backend.costs
+            if self._backend.is_metered:
+                limit = self._backend.spent + _GRAPHS_FOR_INPUTS * costs.graph_and_share
+                self._oracle.limit = min(self._oracle.limit, limit)
+            self._minimize(_plain_versions, once=True)
+            self._minimize(input_steps.smallest_shapes, once=True)
             self._minimize(made_up)  # it needs no new graph, and must not be left without tries
-            passes = simplifications.placements, simplifications.layouts, input_steps.plainer_dtypes
-            self._minimize(graph_steps.plainer_operators, *passes, *graph, input_steps.smaller_shapes, made_up)
+            plainer = simplifications.placements, simplifications.layouts, input_steps.plainer_dtypes
+            self._minimize(graph_steps.plainer_operators, *plainer, *graph, input_steps.smaller_shapes, made_up)
         best = self._best._replace(call=made_up.disclosed(self._best.call))
         own = set(graph_traits(program_of(best.call), with_plainest=False))
         implied = set(graph_traits(program_of(best.call), with_plainest=True)) - own
@@ -48,6 +55,26 @@ class ProgramShrinker(Shrinker):
 
     def _what_differs(self, call: Call) -> Iterator[Call]:
         return graph_steps.only_what_differs(call, self._best.difference.place)
+
+    def _fewer_outputs(self, call: Call) -> Iterator[Call]:
+        return graph_steps.fewer_outputs(call, self._best.difference.place)
+
+    @cached_property
+    def _cuts(self) -> graph_steps.Cuts:
+        return graph_steps.Cuts(self._oracle.reference)
+
+    def _first_that_differs(self, call: Call) -> Iterator[Call]:
+        """Programs that end where the fault begins."""
+        (narrowed,) = self._what_differs(call)
+        exposed = list(graph_steps.with_all_values_returned(narrowed)) if self._best.actual.returned else []
+        yield from exposed or self._cuts.beginnings(narrowed)
+        yield narrowed
+
+    def _endings(self, call: Call) -> Iterator[Call]:
+        """Of what differs, which is offered last. Most faults need few steps, and so one batch finds them."""
+        (narrowed,) = self._what_differs(call)
+        yield from self._cuts.endings(narrowed) if program_of(narrowed).steps else ()
+        yield narrowed
 
     def _accept(self, candidate: Call, upcoming: Iterable[Call] = (), despite_traits: bool = False) -> bool:
         """A fault may show as a wrong value in the whole program, and as a wrong shape or alias in a part of it."""
@@ -64,7 +91,8 @@ class ProgramShrinker(Shrinker):
         return super()._expected(call, despite_traits=True)
 
     def _is_sound(self, call: Call) -> bool:
-        if not super()._is_sound(call):
+        steps = program_of(call).steps
+        if not steps or any(step.writes_its_own_operand for step in steps) or not super()._is_sound(call):
             return False
         is_trusting = any(map(has_preconditions, program_of(call).ops))
         return not is_trusting or self._oracle.reference.run([call], steps_meet_preconditions) == [True]
@@ -77,11 +105,13 @@ def _is_same_fault(trial: Trial, best: Trial) -> bool:
     return is_wrong and len(program_of(trial.call).steps) < len(program_of(best.call).steps) > graph_steps.SHORT
 
 
-def _everything_plain(call: Call) -> Iterator[Call]:
-    """A guess at where shrinking will end, which is cheaper than getting there step by step."""
+def _plain_versions(call: Call) -> Iterator[Call]:
+    """Guesses at where shrinking will end, which are cheaper than getting there step by step."""
     plain = call._replace(dynamic=False).map_tensors(lambda x: x.plain()._replace(placements=x.placements))
-    yield from itertools.islice(input_steps.plainer_dtypes(plain), 1)
-    yield plain
+    in_float32 = next(input_steps.plainer_dtypes(plain), plain)
+    for version in (in_float32, plain, call):
+        yield from itertools.islice(graph_steps.plainer_operators(version), 1)
+    yield from (in_float32, plain)
 
 
 def shrinker_for(

@@ -109,7 +109,19 @@ def _aliasing(comparison: Comparison) -> Iterator[Difference]:
     if not isinstance(callee, Program) or any(operators.is_in(op, may_copy) for op in callee.ops):
         comparison.allowed |= Allowed.COPY_FOR_A_VIEW
     for place, want, got in comparison.pairs():
-        yield from (found for found in outline.layout(comparison, place, want, got, False) if found.kind == "alias")
+        for found in outline.layout(comparison, place, want, got, exact=False):
+            if found.kind == "alias" and found.other:
+                yield found._replace(cause=_kind_of_alias(comparison, found.other, got))
+
+
+def _kind_of_alias(comparison: Comparison, owner: Place, got: Snapshot) -> str:
+    """Any operator that a compiler finds needless can show one of these, so its name would say little."""
+    if not got.alias or got.alias[0] != owner.number + (0 if owner.is_input else len(comparison.call.args)):
+        return "a view of an input is returned as a copy"
+    if not owner.is_input:
+        return "two results share their memory"
+    is_written = comparison.call.parameter((owner.number, -1)).written
+    return f"a new result shares the memory of an input{' that is written' if is_written else ''}"
 
 
 def _was_compared(want: Snapshot, got: Snapshot) -> bool:

@@ -29,10 +29,16 @@ _CPU = torch.device("cpu")
 
 class Draft:
     def __init__(
-        self, seeds: Mapping[str, Sequence[Call]], sizes: Sequence[int], dtypes: Sequence[str], rng: Random
+        self,
+        seeds: Mapping[str, Sequence[Call]],
+        sizes: Sequence[int],
+        dtypes: Sequence[str],
+        has_layouts: bool,
+        rng: Random,
     ) -> None:
         """`dtypes` are those that a cast may give, and `sizes` those that new dimensions take."""
         self.seeds, self.sizes, self.dtypes, self.rng = seeds, sizes, dtypes, rng
+        self._has_layouts = has_layouts
         self.inputs: list[TensorSpec] = []
         self.steps: list[Step] = []
         self.values: dict[Value, torch.Tensor] = {}
@@ -62,7 +68,7 @@ class Draft:
             values = [round(rng.gauss(0, 1.5), 3) for _ in range(count)]
             values = [abs(value) + 0.1 for value in values] if is_positive else values
         tensor = TensorSpec.of(values or [1], dtype, shape)
-        if rng.random() < 0.2:
+        if self._has_layouts and rng.random() < 0.2:
             (tensor,) = next(rng.choice(_LAYOUTS)(call := Call.of("aten.alias.default", tensor), rng), call).args
         return self._as_input(tensor)
 
@@ -140,6 +146,8 @@ class Draft:
         )
 
     def _append(self, step: Step, is_picky: bool, is_required: bool = False) -> Value | None:
+        if step.writes_its_own_operand:
+            return None
         written = (self.values[value] for value in step.written)
         if any(TensorSpec(tuple(x.shape), "", b"", x.stride()).overlaps_itself for x in written):
             return None

@@ -109,7 +109,9 @@ def _with_other_arguments(call: Call, shape: Shape, rng: Random) -> Call:
             changes[slot] = _factors(math.prod(shape), rng)
         elif operators.is_in(call.op, operators.PERMUTES) and parameter.type == "List[int]":
             changes[slot] = tuple(rng.sample(range(len(shape)), len(shape)))
-        elif parameter.name == "alpha" and parameter.keyword_only and rng.random() < 0.8:
+        elif parameter.name == "implicit":  # only autograd ever gives it
+            changes[slot] = False
+        elif parameter.keyword_only and parameter.has_default and not parameter.optional and rng.random() < 0.85:
             changes[slot] = parameter.default
         elif parameter.name == "other" and operators.is_in(call.op, operators.TAKING_NUMBERS) and rng.random() < 0.35:
             changes[slot] = rng.choice([number for number in _NUMBERS if type(number) is int or not is_whole])

@@ -34,7 +34,7 @@ _CASTS = {"float32": 5, "int32": 3, "int64": 3, "float64": 2, "float16": 1, "bfl
 _RANKS = (1, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 4)
 _SIZES, _PAST_A_VECTOR, _LARGE = (2, 3, 3, 4, 4, 4, 5, 6, 8), (17, 33, 70), (257, 1000, 4099)
 _SPECIAL_VALUES = ("nan", "infinity", "minus_infinity", "zeros", "ties", "halves_and_edges")
-_MOST_TRIES = 40
+_MOST_TRIES, _MOST_DYNAMIC_STEPS = 40, 6
 
 
 class Recipe(NamedTuple):
@@ -46,6 +46,7 @@ class Recipe(NamedTuple):
     settings: Settings
     # What the target has, beyond operators.
     missing_dtypes: frozenset[str]
+    has_layouts: bool
     has_gradients: bool
     has_dynamic_shapes: bool
 
@@ -70,7 +71,7 @@ def _grown(recipe: Recipe, rng: Random) -> Call | None:
     sizes = [rng.choice(_SIZES)] * 3 + rng.choices(_SIZES, k=2)
     if recipe.settings.large or rng.random() < 0.12:
         sizes[-1] = rng.choice(_LARGE if recipe.settings.large else _PAST_A_VECTOR)
-    draft = Draft(recipe.seeds, sizes, _weighted(_CASTS, recipe) or starts, rng)
+    draft = Draft(recipe.seeds, sizes, _weighted(_CASTS, recipe) or starts, recipe.has_layouts, rng)
     draft.new_input(tuple(rng.sample(sizes, rng.choice(_RANKS))), rng.choice(starts))
     (theme,) = rng.choices(*zip(*moves.THEMES))
     length = rng.randint(*_STEPS[recipe.settings.effort])
@@ -106,7 +107,7 @@ def _with_extras(call: Call, recipe: Recipe, rng: Random) -> Call | None:
     if not _runs(call):
         return None
     program, changes = program_of(call), []
-    if rng.random() < 0.08:
+    if recipe.has_layouts and rng.random() < 0.08:
         changes.append(lambda call: next(layout.shared_storage(call, rng), call))
     if rng.random() < 0.12:
         variation = rng.choice([each for each in VARIATIONS if each.name in _SPECIAL_VALUES])
@@ -118,7 +119,9 @@ def _with_extras(call: Call, recipe: Recipe, rng: Random) -> Call | None:
         )
     for change in changes:
         call = changed if _runs(changed := change(call)) else call
-    return call._replace(dynamic=recipe.has_dynamic_shapes and rng.random() < 0.08)
+    # Symbolic sizes make compiling several times as slow, the more so in a long program.
+    is_dynamic = recipe.has_dynamic_shapes and len(program.steps) <= _MOST_DYNAMIC_STEPS and not call.grad
+    return call._replace(dynamic=is_dynamic and rng.random() < 0.15)
 
 
 def _in_floats(call: Call, varied: Call) -> Call:

@@ -33,6 +33,8 @@ def layer(draft: Draft) -> None:
     rng, op = draft.rng, draft.rng.choice(words.LAYERS)
     if not draft.apply(op, _some_value(draft)) and is_inexact(dtype := draft.dtype_of(draft.latest)):
         draft.apply(op, draft.new_input((rng.choice((1, 2)), *rng.choices(draft.sizes, k=3)), dtype))
+    if rng.random() < 0.5:  # compilers fold what follows into the layer
+        draft.apply(rng.choice(words.ARITHMETIC), draft.latest)
 
 
 def reduction(draft: Draft) -> None:

@@ -77,6 +77,8 @@ class Compiler(Target):
     _has_numbers = False
     _refuses_by_aborting = False
     _has_packs = True
+    # How many threads the code that its public route generates is for.
+    _threads = 1
     _costs = Costs(lowering=15, pack=300, member=50, most_graphs=16)
 
     def compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Function:
@@ -198,8 +200,15 @@ class Compiler(Target):
             mode: r._replace(definitions="\n".join([*setup, r.definitions]).strip()) for mode, r in routes.items()
         }
         merges = type(self)._link is Compiler._link
-        abilities = self._has_layouts, self._has_numbers, self._has_packs
+        abilities = self._has_layouts, self._has_numbers, self._has_packs, type(self)._route is Compiler._route
         return CompilerFacts(*abilities, self._costs, merges, self._refuses_by_aborting, routes, versions)
+
+
+class TracingOnly(Compiler):
+    """Runs the graph that a subclass of `Compiler` would be given."""
+
+    def compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Function:
+        return graph
 
 
 def _lift_constants(module: torch.fx.GraphModule) -> list[Any]:

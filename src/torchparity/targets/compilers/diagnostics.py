@@ -5,7 +5,7 @@ import re
 # What torch says when a graph cannot hold a call, whichever compiler comes next.
 _CANNOT_TRACE = re.compile(
     r"GuardOnDataDependent|DataDependentOutput|DynamicOutputShape|UnsupportedOperator|UnsupportedFakeTensor"
-    r"|ConstraintViolation|Guard failed|not implemented for '"
+    r"|ConstraintViolation|Guard failed|this is banned|not implemented for '"
 )
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|out of memory|MemoryError|can't allocate|Failed to allocate|RESOURCE_EXHAUSTED")
 # The instruction that an MLIR error quotes, which changes from case to case.

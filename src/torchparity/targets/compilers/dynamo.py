@@ -13,8 +13,6 @@ from torchparity.targets.compilers.facts import Costs, Mode, Route
 from torchparity.targets.compilers.merging import Graph
 from torchparity.targets.script import source_of
 
-_ONE_THREAD = "torch.set_num_threads(1)  # the generated code depends on it"
-
 
 def compile_for_any_size(model: Any, example: Any, **options: Any) -> Any:
     compiled = torch.compile(model, fullgraph=True, dynamic=True, **options)
@@ -43,7 +41,9 @@ class Dynamo(Compiler):
         return Graph(internals.trace_as_written(model, inputs, symbolic), inputs), []
 
     def _route(self, mode: Mode) -> Route:
-        definitions = "\n".join([*self._setup, _ONE_THREAD])
+        definitions = "\n".join(
+            [*self._setup, f"torch.set_num_threads({self._threads})  # the generated code depends on it"]
+        )
         if mode is Mode.SYMBOLIC:
             definitions += f"\n\n{source_of(compile_for_any_size)}"
             return Route(definitions, "model", f"compile_for_any_size(program, example{self._option})")
@@ -53,6 +53,7 @@ class Dynamo(Compiler):
         """Graph breaks are allowed, as they are by default."""
         internals.forget_compiled()
         internals.compile_on_every_core()
+        torch.set_num_threads(self._threads)
         before = internals.graphs_compiled()
         compiled = torch.compile(model.load(model.model, tensors), backend=self._backend, dynamic=dynamic)
         outputs = model.run(compiled, tensors)

@@ -54,6 +54,8 @@ class CompilerFacts(NamedTuple):
     has_numbers: bool
     # Whether it has a quicker way in than its public route, which compiles many graphs together.
     has_packs: bool
+    # Whether we trace for it, so that tracing is no part of what is checked.
+    is_given_graphs: bool
     costs: Costs
     # Whether a pack is one graph, so that running one member runs them all.
     merges: bool
