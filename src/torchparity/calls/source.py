@@ -9,7 +9,7 @@ from typing import Any
 from torchparity.calls import build, literals, program_source
 from torchparity.calls.call import Call
 from torchparity.calls.gradients import differentiable
-from torchparity.calls.program import Program
+from torchparity.calls.program import INPUT, Program
 from torchparity.calls.tensor_spec import TensorSpec
 
 # The names that scripts use for themselves.
@@ -118,8 +118,11 @@ def describe_call(call: Call) -> str:
     tensor = partial(_describe_tensor, with_values=not call.private)
     if isinstance(program := call.callee, Program):
         inputs = ", ".join(f"{name} = {tensor(spec)}" for name, spec in zip(program.input_names, call.args))
+        is_used = any(value.step == INPUT for step in program.steps for value in step.operands)
         steps = program_source.step_statements(program, "'cpu'", lambda op: op.split(".")[1])
         ending = ", ".join(program_source.output_names(program)) + (" and their gradients" if call.grad else "")
-        return "\n".join([inputs, *steps, *([f"return {ending}"] if ending else [])]).replace("torch.", "")
+        return "\n".join([*([inputs] if is_used else []), *steps, *([f"return {ending}"] if ending else [])]).replace(
+            "torch.", ""
+        )
     listed = arguments_source(call, tensor, "device", _MOST_ITEMS_SHOWN).replace("torch.", "")
     return f"{call.op.split('.')[1]}({listed}){' and its gradients' if call.grad else ''}"

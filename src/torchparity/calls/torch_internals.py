@@ -161,6 +161,14 @@ class Interceptor(TorchDispatchMode):
         return self._run(func, args, kwargs or {})
 
 
+def run_and_watch_rng(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    """The result, and whether the call drew random numbers. Attention, for one, does so only with dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return op(*args, **kwargs), False
+    state = torch.get_rng_state()
+    return op(*args, **kwargs), not torch.equal(state, torch.get_rng_state())
+
+
 def below_autograd() -> AbstractContextManager[Any]:
     """Within this an `Interceptor` sees composite operators, such as `linear`, whole."""
     guard: AbstractContextManager[Any] = torch._C._AutoDispatchBelowAutograd()

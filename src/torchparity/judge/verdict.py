@@ -1,6 +1,7 @@
 """What the judge says about one case."""
 
 import enum
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ class Difference(NamedTuple):
     # The first element that differs, counted in row-major order, and how far it may be from the CPU's.
     position: int | None = None
     tolerance: float = 0.0
+    # In a program, how many times its tolerance that element is off by.
+    times_tolerance: float = math.inf
     # For a script, where comparing with the CPU's result would be wrong or not enough: what to look at, with `{}` for
     # the place, and a condition on that, as `actual` and `expected`, which holds once the fault is gone.
     probe: str | None = None

@@ -21,6 +21,8 @@ from torchparity.variations.preconditions import has_preconditions
 
 # Once the operators are known, what is left to learn is worth only so many compilations.
 _GRAPHS_FOR_INPUTS = 14
+# An element that is off by this many times its tolerance is plainly wrong.
+_PLAINLY = 50
 
 
 class ProgramShrinker(Shrinker):
@@ -99,8 +101,10 @@ class ProgramShrinker(Shrinker):
 
 
 def _is_same_fault(trial: Trial, best: Trial) -> bool:
-    if trial.fails_like(best):
-        return True
+    if trial.fails_like(best):  # but a plain fault must not give way to a slight one
+        return trial.with_fault_of(best).difference.times_tolerance >= min(
+            best.difference.times_tolerance / 2, _PLAINLY
+        )
     is_wrong = all(side.actual.returned and side.difference.severity == "error" for side in (trial, best))
     return is_wrong and len(program_of(trial.call).steps) < len(program_of(best.call).steps) > graph_steps.SHORT
 

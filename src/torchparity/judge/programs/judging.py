@@ -96,7 +96,8 @@ def _worst(comparison: Comparison, doubts: list[Doubt]) -> Difference:
     sides = describe_element(doubt.want, position), describe_element(got, position) if got else "what it held before"
     difference = Difference("value", *sides, place=doubt.place, position=position)
     if DTYPES[doubt.want.dtype].eps:
-        return difference._replace(tolerance=float(doubt.tolerance[index]))
+        tolerance = float(doubt.tolerance[index])
+        return difference._replace(tolerance=tolerance, times_tolerance=1 + float(excess(doubt)[index]) / tolerance)
     return difference._replace(probe=element_probe(position))
 
 

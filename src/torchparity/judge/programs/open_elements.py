@@ -4,6 +4,7 @@ Which those are comes from the table that serves single calls. An output that th
 """
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torchparity.calls.call import Call
 from torchparity.calls.capture import NotPlainData, capture_with_layouts
 from torchparity.calls.dtypes import is_inexact
 from torchparity.calls.signature import signature
-from torchparity.calls.torch_internals import Operator, tensors_in
+from torchparity.calls.torch_internals import Operator, run_and_watch_rng, tensors_in
 from torchparity.judge.comparison import Chunk, Comparison
 from torchparity.judge.observation import EVERYTHING, USUAL, Conditions, Observation
 from torchparity.judge.observe import observe
@@ -85,20 +86,15 @@ class OpenElements:
         name = str(op)
         if operators.why_never_run(name) or signature(name).is_view or "inplace_view" in signature(name).tags:
             return op(*args, **kwargs)
-        masks: list[torch.Tensor] | None = []
-        if "nondeterministic_seeded" in signature(name).tags:
-            state = torch.get_rng_state()
-            result = op(*args, **kwargs)
-            masks = [] if torch.equal(state, torch.get_rng_state()) else None
-        elif self._chooses_among_ties(op, args, kwargs):
+        if self._chooses_among_ties(op, args, kwargs):
             return self._with_other_choices(op, args, kwargs)
-        else:
-            try:
-                if _may_be_open(name, tensors_in((args, kwargs))):
-                    masks = _open_masks(capture_with_layouts(name, args, kwargs))
-            except NotPlainData:
-                pass  # the table knows nothing of sparse tensors
-            result = op(*args, **kwargs)
+        masks: list[torch.Tensor] | None = []
+        may_draw = "nondeterministic_seeded" in signature(name).tags  # observing it again would reset the generator
+        if not may_draw and _may_be_open(name, tensors_in((args, kwargs))):
+            with suppress(NotPlainData):  # the table knows nothing of sparse tensors
+                masks = _open_masks(capture_with_layouts(name, args, kwargs))
+        result, is_random = run_and_watch_rng(op, args, kwargs)
+        masks = None if is_random else masks
         outputs = outputs_of(op, args, kwargs, result)
         for output, mask in zip(outputs, [torch.tensor(True)] * len(outputs) if masks is None else masks):
             if output.numel() and mask.any() and 0 not in output.stride():

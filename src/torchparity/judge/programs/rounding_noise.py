@@ -15,7 +15,7 @@ import torch
 
 from torchparity.calls import operators, roles
 from torchparity.calls.signature import signature
-from torchparity.calls.torch_internals import Operator, map_tensors, tensors_in
+from torchparity.calls.torch_internals import Operator, map_tensors, run_and_watch_rng, tensors_in
 from torchparity.judge.observation import widen
 from torchparity.judge.rounding import ULPS
 
@@ -66,14 +66,14 @@ class RoundingNoise:
         if operators.why_never_run(name) or operators.is_in(name, operators.UNINITIALISED | operators.UNDECLARED_VIEWS):
             return op(*args, **kwargs)
         form = signature(name)
-        if form.is_view or not form.tags.isdisjoint(("inplace_view", "nondeterministic_seeded")):
+        if form.is_view or "inplace_view" in form.tags:
             return op(*args, **kwargs)
         written = {id(tensor) for tensor in outputs_of(op, args, kwargs, None)}
         before = (
             map_tensors(lambda x: x.clone() if id(x) in written else x, (args, kwargs)) if written else (args, kwargs)
         )
-        result = op(*args, **kwargs)
-        outputs = outputs_of(op, args, kwargs, result)
+        result, is_random = run_and_watch_rng(op, args, kwargs)
+        outputs = [] if is_random else outputs_of(op, args, kwargs, result)
         if operators.is_in(name, operators.EQUALITY):
             self._let_near_values_be_equal(name, *before[0][:2], outputs)
         elif any(_is_float(y) and y.numel() and 0 not in y.stride() for y in outputs):

@@ -98,7 +98,7 @@ class Draft:
                 key=lambda seed: abs(dict(seed.tensors())[fitting.data_slots(seed)[0]].rank - tensor.dim()),
             )
             slots = fitting.data_slots(seed)
-            slot = slots[0] if seed.parameter(slots[0]).written or rng.random() < 0.6 else rng.choice(slots)
+            slot = slots[0] if seed.parameter(slots[0]).written or rng.random() < 0.3 else rng.choice(slots)
             try:
                 call = fitting.fitted(seed, slot, tuple(tensor.shape), self.dtype_of(operand), self.sizes, rng)
             except (ValueError, IndexError, TypeError, ZeroDivisionError):

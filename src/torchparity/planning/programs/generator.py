@@ -13,6 +13,7 @@ from torchparity.judge.observation import USUAL
 from torchparity.judge.observe import observe
 from torchparity.planning.programs import moves
 from torchparity.planning.programs.draft import Draft
+from torchparity.planning.programs.vocabulary import PAIRED
 from torchparity.settings import Effort, Settings
 from torchparity.targets.cpu import Cpu
 from torchparity.variations import VARIATIONS, layout
@@ -31,7 +32,11 @@ _STARTS = {
     "int8": 2,
 }
 _CASTS = {"float32": 5, "int32": 3, "int64": 3, "float64": 2, "float16": 1, "bfloat16": 1, "bool": 2, "uint8": 1}
-_RANKS = (1, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 4)
+# Programs take these in turn. None, for every other, is a chain of paired operators and then general moves.
+_THEMES = [
+    theme for other in (*[moves.WRITING] * 5, *[moves.GENERAL] * 3, *[moves.LAYERED] * 2) for theme in (None, other)
+]
+_RANKS = (1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 4)
 _SIZES, _PAST_A_VECTOR, _LARGE = (2, 3, 3, 4, 4, 4, 5, 6, 8), (17, 33, 70), (257, 1000, 4099)
 _SPECIAL_VALUES = ("nan", "infinity", "minus_infinity", "zeros", "ties", "halves_and_edges")
 _MOST_TRIES, _MOST_DYNAMIC_STEPS = 40, 6
@@ -55,7 +60,7 @@ def grow_program(recipe: Recipe, number: int) -> Call | None:
     """The program with that number in the run. None if no valid one came of it."""
     for attempt in range(_MOST_TRIES):
         rng = Random(f"{recipe.settings.seed} {number} {attempt}")
-        if (call := _grown(recipe, rng)) and (call := _with_extras(call, recipe, rng)):
+        if (call := _grown(recipe, number, rng)) and (call := _with_extras(call, recipe, rng)):
             return call
     return None
 
@@ -65,7 +70,7 @@ def _weighted(weights: Mapping[str, int], recipe: Recipe) -> list[str]:
     return [name for name in chosen if name not in recipe.missing_dtypes for _ in range(weights.get(name, 1))]
 
 
-def _grown(recipe: Recipe, rng: Random) -> Call | None:
+def _grown(recipe: Recipe, number: int, rng: Random) -> Call | None:
     if not (starts := _weighted(_STARTS, recipe)):
         return None
     sizes = [rng.choice(_SIZES)] * 3 + rng.choices(_SIZES, k=2)
@@ -73,8 +78,11 @@ def _grown(recipe: Recipe, rng: Random) -> Call | None:
         sizes[-1] = rng.choice(_LARGE if recipe.settings.large else _PAST_A_VECTOR)
     draft = Draft(recipe.seeds, sizes, _weighted(_CASTS, recipe) or starts, recipe.has_layouts, rng)
     draft.new_input(tuple(rng.sample(sizes, rng.choice(_RANKS))), rng.choice(starts))
-    (theme,) = rng.choices(*zip(*moves.THEMES))
-    length = rng.randint(*_STEPS[recipe.settings.effort])
+    theme, length = _THEMES[number % len(_THEMES)], rng.randint(*_STEPS[recipe.settings.effort])
+    if theme is None:
+        order = Random(recipe.settings.seed).sample(PAIRED, len(PAIRED))
+        moves.chain(draft, number // 2, order)
+        theme, length = moves.GENERAL, max(length, len(draft.steps) + 1)
     required = rng.choice(recipe.required) if recipe.required else None
     for stop in (rng.randrange(length - 1), length):
         for _ in range(_MOST_TRIES):

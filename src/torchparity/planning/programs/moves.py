@@ -10,6 +10,8 @@ from torchparity.planning.programs.draft import Draft
 
 Move = Callable[[Draft], object]
 
+_PAIRS_IN_A_CHAIN = 4
+
 
 def _some_value(draft: Draft) -> Value:
     """Mostly the latest, which makes chains. Any other makes a shared subexpression."""
@@ -28,11 +30,16 @@ def any_operator(draft: Draft) -> None:
     draft.apply(draft.rng.choice(list(draft.seeds)), _some_value(draft))
 
 
+def _new_images(draft: Draft) -> Value | None:
+    shape, dtype = (draft.rng.choice((1, 2)), *draft.rng.choices(draft.sizes, k=3)), draft.dtype_of(draft.latest)
+    return draft.new_input(shape, dtype) if is_inexact(dtype) else None
+
+
 def layer(draft: Draft) -> None:
     """On a batch of images of its own, if it takes none of the program's tensors."""
     rng, op = draft.rng, draft.rng.choice(words.LAYERS)
-    if not draft.apply(op, _some_value(draft)) and is_inexact(dtype := draft.dtype_of(draft.latest)):
-        draft.apply(op, draft.new_input((rng.choice((1, 2)), *rng.choices(draft.sizes, k=3)), dtype))
+    if not draft.apply(op, _some_value(draft)) and (images := _new_images(draft)):
+        draft.apply(op, images)
     if rng.random() < 0.5:  # compilers fold what follows into the layer
         draft.apply(rng.choice(words.ARITHMETIC), draft.latest)
 
@@ -42,6 +49,19 @@ def reduction(draft: Draft) -> None:
     if draft.rng.random() < 0.3:
         pointwise(draft)
     draft.apply(draft.rng.choice(words.REDUCTIONS), _some_value(draft))
+
+
+def chain(draft: Draft, number: int, order: Sequence[str]) -> None:
+    """Operators that feed each other. As `number` counts up, each of `order` comes to follow each other one."""
+    stride, start = divmod(number * _PAIRS_IN_A_CHAIN, len(order))
+    stride = 1 + stride % (len(order) - 1)
+    for position in range(start, start + _PAIRS_IN_A_CHAIN + 1):
+        op, operand = order[position * stride % len(order)], draft.latest
+        if not (draft.apply(op, operand) or draft.apply(op, operand, is_picky=False)):
+            # It doesn't take this rank or dtype, so the chain goes on from a matrix of its own.
+            draft.apply(op, draft.new_input(tuple(draft.rng.choices(draft.sizes, k=2)), draft.dtype_of(Value(INPUT))))
+        if position == start + _PAIRS_IN_A_CHAIN and draft.rng.random() < 0.6:
+            twin(draft)
 
 
 def twin(draft: Draft) -> None:
@@ -67,11 +87,14 @@ def inverses(draft: Draft) -> None:
     """An operator, and then one that undoes it or folds into it, perhaps with the same second operand."""
     rng, operand = draft.rng, _some_value(draft)
     op = rng.choice(list(words.INVERSES))
+    second = rng.choice(words.INVERSES[op])
+    if any("2d" in name for name in (op, second)) and draft.values[operand].dim() < 3:
+        operand = _new_images(draft) or operand
     if first := draft.apply(op, operand, also=operand if rng.random() < 0.15 else None, is_picky=False):
         others = [value for value in draft.values if value.step == first.step != INPUT and value != first]
         others = others or draft.steps[first.step].operands
         also = rng.choice(others) if others and rng.random() < 0.6 else None
-        draft.apply(rng.choice(words.INVERSES[op]), first, also, is_picky=False)
+        draft.apply(second, first, also, is_picky=False)
 
 
 def constant(draft: Draft) -> None:
@@ -207,14 +230,34 @@ def attention(draft: Draft) -> None:
 
 
 # A program has one theme, which says how often it makes each move.
-_GENERAL: dict[Move, float] = {
-    pointwise: 20, view: 13, copy: 10, reduction: 11, layer: 7, cast: 3, twin: 5, twins: 8, inverses: 11, constant: 5,
-    write_through_views: 2, any_operator: 3, normalisation: 1, scatter_back: 1,
-}  # fmt: skip
-_WRITING: dict[Move, float] = {
-    write_through_views: 8, write_back: 8, scatter_back: 3, write: 2, view: 3, copy: 3, pointwise: 3, reduction: 1, twin: 1, constant: 1,
-}  # fmt: skip
-_LAYERS: dict[Move, float] = {
+GENERAL: dict[Move, float] = {
+    pointwise: 10,
+    view: 7,
+    copy: 6,
+    reduction: 8,
+    layer: 6,
+    cast: 2,
+    twin: 7,
+    twins: 14,
+    inverses: 18,
+    constant: 7,
+    write_through_views: 2,
+    scatter_back: 1,
+    any_operator: 4,
+}
+WRITING: dict[Move, float] = {
+    write_through_views: 8,
+    write_back: 8,
+    scatter_back: 3,
+    write: 2,
+    view: 3,
+    copy: 3,
+    pointwise: 3,
+    reduction: 1,
+    twin: 1,
+    constant: 1,
+}
+LAYERED: dict[Move, float] = {
     attention: 3,
     normalisation: 4,
     layer: 8,
@@ -224,4 +267,3 @@ _LAYERS: dict[Move, float] = {
     copy: 2,
     cast: 1,
 }
-THEMES = ((_GENERAL, 62), (_WRITING, 27), (_LAYERS, 11))

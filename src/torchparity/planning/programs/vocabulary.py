@@ -52,6 +52,14 @@ CASTS = _overloads("to.dtype")
 LIKES = _overloads("zeros_like ones_like full_like*2")
 FACTORIES = _overloads("full arange.start_step")
 
+# A run goes through every ordered pair of these. Their number is a prime, which `moves.chain` relies on.
+PAIRED = _overloads("""
+    add.Tensor sub.Tensor mul.Tensor div.Tensor neg abs exp log sqrt reciprocal relu sigmoid pow.Tensor_Scalar clamp
+    maximum where.self masked_fill.Scalar gt.Tensor floor to.dtype slice.Tensor select.int transpose.int permute reshape
+    expand unsqueeze split.Tensor cat stack flip roll repeat constant_pad_nd index_select tril sum.dim_IntList mean.dim
+    amax argmax cumsum softmax.int var.correction mm matmul linear layer_norm
+""")
+
 # After the first of these, a compiler may cancel one of the second.
 INVERSES = {
     _overloads(first)[0]: _overloads(second)
@@ -83,7 +91,12 @@ INVERSES = {
         "t": "reshape mm",
         "cumsum": "flip select.int",
         "tril": "triu",
-        "mm": "add.Tensor sub.Tensor mul.Tensor t",
+        "mm": "add.Tensor sub.Tensor mul.Tensor t relu",
+        "addmm": "relu gelu add.Tensor",
+        "conv2d": "batch_norm relu add.Tensor mul.Tensor",
+        "gt.Tensor": "where.self logical_not",
+        "floor_divide": "mul.Tensor floor_divide remainder.Scalar",
+        "clone": "add_.Tensor mul_.Tensor",
         "matmul": "add.Tensor sub.Tensor mul.Tensor",
         "clamp": "relu",
         "relu": "clamp",

@@ -55,6 +55,7 @@ class _Recorder:
             id(x): (x, Value(INPUT, n)) for n, x in enumerate(tensors)
         }
         self._has_read_a_float = False
+        self._frames_outside = set(self._stacks.current())
 
     def _operand(self, tensor: torch.Tensor) -> Value | TensorSpec:
         if id(tensor) not in self._values:
@@ -79,14 +80,15 @@ class _Recorder:
         if is_literal and args[0].numel() <= _MOST_IN_A_CONSTANT:
             self._values[id(args[0])] = args[0], capture_tensor(args[0])
             return args[0]
+        if op is torch.ops.aten.detach_.default and not isinstance(self._operand(args[0]), Value):
+            return args[0]  # as `torch.tensor` does next
         if name.startswith("aten.") and not operators.why_never_run(name):
             with suppress(NotPlainData):
                 shares_memory = signature(name).is_view or any(p.written for p in signature(name).parameters)
                 step = Step(name, capture(name, args, kwargs, self.value_of if shares_memory else self._operand).args)
-        state = torch.get_rng_state() if step and "nondeterministic_seeded" in signature(name).tags else None
-        result = op(*args, **kwargs)
+        result, is_random = torch_internals.run_and_watch_rng(op, args, kwargs)
         self._has_read_a_float |= isinstance(result, float)
-        if step is None or (state is not None and not torch.equal(state, torch.get_rng_state())):
+        if step is None or is_random:
             for tensor in torch_internals.tensors_in(result):
                 self._values.pop(id(tensor), None)
         elif step.written or step.base or not all(id(y) in self._values for y in result_tensors(result).values()):
@@ -94,7 +96,8 @@ class _Recorder:
         return result
 
     def _add(self, step: Step, result: Any) -> None:
-        step = step._replace(sites=self._stacks.sites(self._stacks.current()))
+        stack = tuple(frame for frame in self._stacks.current() if frame not in self._frames_outside)
+        step = step._replace(sites=self._stacks.sites(stack))
         number = len(self.steps)
         self.steps.append(step)
         for item, tensor in result_tensors(result).items():
