@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, wraps
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -43,6 +44,21 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, number: int) -> torch.Tensor:
         return self._tensors[number]
 
+    def load(self) -> Any:
+        loaded = super().load()
+        for function in self.memo.copy().values():  # type: ignore[attr-defined]
+            if isinstance(function, FunctionType):
+                _give_a_module(function.__globals__)
+        return loaded
+
+
+def _give_a_module(names: dict[str, Any]) -> None:
+    """Dynamo looks a function's globals up in its module, and one that was pickled by value has only a dict."""
+    name = names.get("__name__", "")
+    if names is not getattr(sys.modules.get(name), "__dict__", None):
+        names["__name__"] = name = name.replace(".", "_").removesuffix("_as_sent") + "_as_sent"
+        vars(sys.modules.setdefault(name, ModuleType(name))).update(names)
+
 
 @dataclasses.dataclass(frozen=True)
 class UserModel(Callee):
@@ -54,6 +70,8 @@ class UserModel(Callee):
     # Where the user's modules are, and the folder that source lines are named from.
     search_path: tuple[str, ...]
     folder: str
+    # Code that is pickled by value runs only in this version.
+    python: tuple[int, int]
     writes: frozenset[int] = frozenset()
     has_dropout_off: bool = False
 
@@ -62,6 +80,8 @@ class UserModel(Callee):
 
     def load(self, pickled: bytes, tensors: Sequence[torch.Tensor]) -> Any:
         """One of its pickles, holding these tensors."""
+        if self.python != sys.version_info[:2]:
+            raise CannotLoad("it was pickled in another version of Python")
         sys.path += [folder for folder in self.search_path if folder not in sys.path]
         try:
             return _Unpickler(pickled, tensors).load()
@@ -111,7 +131,7 @@ def leaves(value: Any, name: str, with_numbers: bool = True, above: tuple[int, .
         yield name, value
     elif isinstance(value, int | float | torch.SymInt | torch.SymFloat):
         yield from [(name, value)] if with_numbers else []
-    elif id(value) not in above and not (callable(value) or isinstance(value, type(sys))):
+    elif id(value) not in above and not (callable(value) or isinstance(value, ModuleType)):
         if dataclasses.is_dataclass(value):
             items = [(f"{name}.{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
         elif isinstance(value, Mapping):

@@ -65,7 +65,7 @@ def _principal(steps: Sequence[Step]) -> Step:
     """The step that a program's finding is listed under: the last that is more than a view or pointwise work."""
     if len(steps) == 1:
         return steps[0]
-    return max(reversed(steps), key=lambda step: (not plainest_form(step), not step.base))
+    return max(list(steps)[::-1], key=lambda step: (not plainest_form(step), not step.base))
 
 
 def _cause(group: Group, steps: Sequence[Step]) -> str:

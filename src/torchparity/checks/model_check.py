@@ -54,12 +54,14 @@ class ModelCheck:
             call = call._replace(grad=False)
         call, expected, captured = self._on_cpu(self._fitted(call))
         calls = placed_models(call, self._settings.world_size) if facts.has_placements else [call]
-        trials = [self._oracle.attempt(each, expected) for each in calls]
+        with self._oracle.in_haste():
+            trials = [self._oracle.attempt(each, expected) for each in calls]
         if all(trial.verdict.status is Status.UNSUPPORTED for trial in trials):
             self._check_program_instead(trials, captured)
         else:
             for trial in trials:
-                self._count(trial)
+                if trial.verdict.status is not Status.FAILED:
+                    self._count(trial)
             self._explain([trial for trial in trials if trial.verdict.status is Status.FAILED], captured)
         self._total.internal_error = self._total.internal_error or self._oracle.internal_error
         return ModelResults([self._total, *self._by_operator(trials, captured)], self._private_files)
@@ -125,11 +127,15 @@ class ModelCheck:
             first, in_model = alike[0], model_findings.describe_in_model(alike[0], names)
             why = self._why_not_to_locate(first, captured)
             found = [] if why else self._check_programs(alike, captured, in_model).findings
-            # A failure that is seen only once, or only as a warning, in the program doesn't explain an error.
-            if not any(finding.severity in (sort.severity, "error") for finding in found):
-                why = why or "its operators do not differ when they run as a program, without its Python code"
-                found = [self._unlocated(first, names, why, len(alike))]
+            if not any(_may_explain(finding, first) for finding in found):
+                alike = [self._oracle.judged(*trial[:3]) for trial in alike]  # with care, this time
+                why = why or "its operators don't differ in this way when they run without its Python code"
+                wrong = [trial for trial in alike if trial.verdict.difference]
+                found = [finding for finding in found if finding.severity == "error"]
+                found += [self._unlocated(wrong[0], names, why, len(wrong))] if wrong else []
             self._total.findings += found
+            for trial in alike:
+                self._count(trial)
 
     def _why_not_to_locate(self, failure: Trial, captured: Captured | None) -> str:
         assert isinstance(failure.call.callee, UserModel)
@@ -145,7 +151,8 @@ class ModelCheck:
         calls = [self._backend.fit(captured.call(trial.call)) for trial in trials] if captured else []
         cases = ([Case(call, answer)] for call in calls if (answer := self._reference.observe([call])[0]).returned)
         check = OperatorCheck(PROGRAM, [], self._backend, self._reference, Limits(), self._settings, _BUDGET)
-        result = check.run((), cases)
+        with check.oracle.in_haste():
+            result = check.run((), cases)
         for finding, group in zip(result.findings, check.groups.reported()):
             if group.example.trial.call.private:
                 self._private_files[finding.repro.removesuffix(".py") + PRIVATE_SUFFIX] = private_values(group.example)
@@ -173,6 +180,12 @@ class ModelCheck:
         if counts.passed and not counts.failed:
             for op in sorted(set(captured.program.ops if captured else ()) - left_to_cpu or {MODEL}):
                 yield OperatorResult(op, Counts(cases=counts.passed, passed=counts.passed, compared=counts.passed))
+
+
+def _may_explain(finding: Finding, failure: Trial) -> bool:
+    """A wrong result in a part may become any wrong result of the whole. A warning explains no error."""
+    is_as_grave = finding.severity in (failure.difference.severity, "error")
+    return is_as_grave and (finding.kind in ("raises", "crash", "hang")) != failure.actual.returned
 
 
 def _require_a_result(expected: Observation) -> None:

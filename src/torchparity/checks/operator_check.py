@@ -47,15 +47,15 @@ class OperatorCheck:
         backend.start_operator()
         self._op, self._backend, self._limits, self._effort = op, backend, limits, settings.effort
         self._missing_dtypes = limits.missing_dtypes | backend.facts.missing_dtypes
-        self._oracle, self._plan = Oracle(backend, reference, seeds), Plan(op, backend, reference, settings, budget)
+        self.oracle, self._plan = Oracle(backend, reference, seeds), Plan(op, backend, reference, settings, budget)
         self._counter = counter or CaseCounter(op)
-        self._investigation = Investigation(op, self._oracle, self._plan.budget, self._counter.add_trial)
+        self._investigation = Investigation(op, self.oracle, self._plan.budget, self._counter.add_trial)
         self.groups = self._investigation.groups
         self._to_repeat: Trial | None = None
 
     def run(self, offered: Batches, required: Batches = ()) -> OperatorResult:
         """A budget may choose among the `offered` cases. The `required` ones all run, and last."""
-        oracle, counter, findings = self._oracle, self._counter, []
+        oracle, counter, findings = self.oracle, self._counter, []
         with oracle.surviving_our_bugs():
             for _ in self.trials(offered, required):
                 self._investigation.advance()
@@ -82,7 +82,7 @@ class OperatorCheck:
         while plan_ahead():
             if cases := self._to_run(waiting.popleft()):
                 history, start = self._backend.history, len(self._backend.history)
-                trials = self._oracle.run(cases, meanwhile=plan_ahead)
+                trials = self.oracle.run(cases, meanwhile=plan_ahead)
                 if left := cases[len(trials) :]:  # the worker was lost
                     waiting.appendleft(left)
                 for position, (case, trial) in enumerate(zip(cases, trials), start):
@@ -132,7 +132,7 @@ class OperatorCheck:
         if trial and backend.facts.has_data and backend.is_prepared(trial.call):
             history, (runs, seconds) = backend.history, _REPEATS[self._effort]
             share = 1 if self._effort is Effort.DEEP else min(_OPERATORS_REPEATED / self._limits.operators, 1)
-            failures, _ = self._oracle.repeat(trial, round(runs * share), seconds * share)
+            failures, _ = self.oracle.repeat(trial, round(runs * share), seconds * share)
             if failures:
                 self._investigation.add(failures[0], None, history, len(history))
                 self._investigation.advance()

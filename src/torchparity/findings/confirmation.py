@@ -42,6 +42,12 @@ class Confirmer:
 
         `history` is what the failure's worker had run before it.
         """
+        with self._oracle.in_haste(False):
+            if example.trial.call.callee and not (again := self._oracle.judged(*example.trial[:3])).verdict.difference:
+                return again.verdict
+            return self._confirm(example, failure, history)
+
+    def _confirm(self, example: Example, failure: Trial, history: list[Call]) -> Example | Verdict:
         if verdict := self._blame_on_cpu(example.trial):
             return verdict
         *fresh, last = self._afresh(example.trial, _REPEATS, then=_OTHER_GARBAGE)

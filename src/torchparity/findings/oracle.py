@@ -131,6 +131,15 @@ class Oracle:
         return own is not None and own.severity in (difference.severity, "error")
 
     @contextmanager
+    def in_haste(self, is_hasty: bool = True) -> Iterator[None]:
+        """Within this, a large program may fail for a legal difference. Confirming a failure judges it with care."""
+        before, self._judge.is_hasty = self._judge.is_hasty, is_hasty
+        try:
+            yield
+        finally:
+            self._judge.is_hasty = before
+
+    @contextmanager
     def surviving_our_bugs(self) -> Iterator[None]:
         """A bug of ours on one case is reported, and must not cost the rest of a long run."""
         try:

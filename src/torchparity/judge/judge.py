@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from torchparity.calls.call import Call
+from torchparity.calls.program import Program
 from torchparity.judge import outline, refusals, values
 from torchparity.judge.comparison import Allowed, Comparison, snapshot_at
 from torchparity.judge.moved_data import moves_data
@@ -16,6 +17,9 @@ from torchparity.judge.wording import describe_outcome
 from torchparity.reasons import Reason
 from torchparity.sources.siblings import adapt, functional_form
 from torchparity.targets.loading import TargetFacts
+
+# In steps times elements.
+_COSTLY = 2**14
 
 
 def judge_reference(expected: Observation) -> Verdict | None:
@@ -37,6 +41,10 @@ def _functional(call: Call) -> Call:
     return (op and adapt(call, op)) or call
 
 
+def _is_costly(call: Call) -> bool:
+    return not isinstance(call.callee, Program) or len(call.callee.steps) * max(call.numel, 512) > _COSTLY
+
+
 def _gravity(verdict: Verdict) -> tuple[bool, bool, bool]:
     difference = verdict.difference
     return bool(difference and difference.severity == "error"), bool(difference), verdict.status is not Status.PASSED
@@ -47,6 +55,8 @@ class Judge:
 
     def __init__(self, target: TargetFacts, reference: Runner, seeds: list[Call]) -> None:
         self._target, self._reference = target, reference
+        #: Whether a program that is costly to run is judged in haste.
+        self.is_hasty = False
         self._moves_data = cache(lambda: moves_data([_functional(seed) for seed in seeds], reference))
 
     def __call__(self, call: Call, expected: Observation, actual: Observation) -> Verdict:
@@ -67,7 +77,8 @@ class Judge:
         if call.callee and not expected.returned:
             return skipped(Reason.ONLY_TARGET_RUNS_IT)
         if call.callee:
-            return judge_program(Comparison(call, expected, actual, self._reference, bool), self._target)
+            comparison = Comparison(call, expected, actual, self._reference, bool)
+            return judge_program(comparison, self._target, self.is_hasty and _is_costly(call))
         comparison, entries = self._prepared(call, expected, actual)
         if comparison.unchecked:
             return skipped(comparison.unchecked)

@@ -131,9 +131,9 @@ class _Case:
     def _run_intercepted(self, mode: AbstractContextManager[Any]) -> Any:
         """The mode sees the program's own calls, backward ones included, and none of ours."""
 
-        def backward(*arguments: Any, materialize_grads: bool) -> Any:
+        def backward(outputs: Any, inputs: Any, incoming: Any, materialize_grads: bool) -> Any:
             with mode:
-                return by_backward(*arguments, materialize_grads=materialize_grads)
+                return by_backward(outputs, inputs, incoming, materialize_grads)
 
         with mode:
             result = self.call.signature.operator(*self.tensors)

@@ -68,7 +68,12 @@ def check_model(
         results.sort()
         results.seconds = time.monotonic() - started
         if folder:
-            options = {"dynamic": dynamic, "parallelize": parallelize, "world_size": world_size, "timeout": timeout}
+            options: dict[str, Any] = {
+                "dynamic": dynamic,
+                "parallelize": parallelize,
+                "world_size": world_size,
+                "timeout": timeout,
+            }
             options |= {"target": anchored_target(target), "imports": settings.imports}
             for finding in (finding for finding in results.findings if finding.op == MODEL):
                 private_files[_private_file(finding)] = _saved((model, args, kwargs, options, task.has_grad_mode))

@@ -14,8 +14,8 @@ from torchparity.errors import TorchparityError
 from torchparity.reports.wording import describe_failure, describe_our_bug, excuses, printable, why_unchecked
 from torchparity.results import Results
 from torchparity.runs.executor import LocalExecutor, Ready
-from torchparity.runs.tasks import OperatorTask
 from torchparity.runs.run import Listener, as_list, make_settings, rerun
+from torchparity.runs.tasks import OperatorTask
 from torchparity.settings import Settings
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.sources.patterns import select_ops

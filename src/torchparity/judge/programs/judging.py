@@ -1,6 +1,6 @@
 """From two observations of a program, or of a user's model, to a verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -22,9 +22,12 @@ from torchparity.targets.loading import TargetFacts
 SKIPPED_ROUNDING = "skips the rounding of a cast"
 
 
-def judge_program(comparison: Comparison, target: TargetFacts) -> Verdict:
-    """The CPU has returned. A verdict that passes has as its `detail` how many outputs had nothing to compare."""
-    samples, expected, actual = Samples(comparison), comparison.expected, comparison.actual
+def judge_program(comparison: Comparison, target: TargetFacts, is_hasty: bool = False) -> Verdict:
+    """The CPU has returned. A verdict that passes has as its `detail` how many outputs had nothing to compare.
+
+    In haste, few samples are taken. A pass is as sure as ever, and a failure must be judged again before it is reported.
+    """
+    samples, expected, actual = Samples(comparison, is_hasty), comparison.expected, comparison.actual
     if not actual.returned:
         if actual.stage is None and samples.any_outline_differs() and not samples.have_all_failed:
             return skipped(Reason.ROUNDING_DECIDES)
@@ -37,8 +40,8 @@ def judge_program(comparison: Comparison, target: TargetFacts) -> Verdict:
     comparison.ignored |= lacking
     differences = list(_outline(comparison, samples))
     if len(expected.results) == len(actual.results):
-        doubts = _without_infinite_parts(comparison, doubts_in(comparison))
-        if doubts := samples.unexplained(doubts, Freedom.ROUNDING):
+        differing = _without_infinite_parts(comparison, doubts_in(comparison))
+        if doubts := samples.unexplained(differing, Freedom.ROUNDING):
             if samples.have_all_failed:
                 return Verdict(Status.SKIPPED, Reason.NOT_JUDGED, detail="the CPU cannot run it call by call")
             differences += _values(comparison, samples, samples.unexplained(doubts, Freedom.OPEN_ELEMENTS), target)
@@ -65,12 +68,14 @@ def _outline(comparison: Comparison, samples: Samples) -> Iterator[Difference]:
     yield from outline.mutations(comparison)
 
 
-def _without_infinite_parts(comparison: Comparison, doubts: list[Doubt]) -> list[Doubt]:
-    if not comparison.call.mesh:
-        return doubts
-    parts = (Chunk(d.place, d.want, d.span, d.expected, d.actual, d.expected, d.tolerance) for d in doubts)
-    left = (doubt.without(distributed.infinite_parts(comparison, part)) for doubt, part in zip(doubts, parts))
-    return [doubt for doubt in left if len(doubt.positions)]
+def _without_infinite_parts(comparison: Comparison, doubts: Iterable[Doubt]) -> Iterator[Doubt]:
+    for doubt in doubts:
+        if comparison.call.mesh:
+            part = Chunk(
+                doubt.place, doubt.want, doubt.span, doubt.expected, doubt.actual, doubt.expected, doubt.tolerance
+            )
+            doubt = doubt.without(distributed.infinite_parts(comparison, part))
+        yield from [doubt] if len(doubt.positions) else []
 
 
 def _values(comparison: Comparison, samples: Samples, doubts: list[Doubt], target: TargetFacts) -> Iterator[Difference]:

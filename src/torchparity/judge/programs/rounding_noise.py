@@ -7,8 +7,9 @@ call's conditioning and the CPU's own error. Later calls carry the error on, or 
 Nothing here lists the operators that round. One that only moves, selects or casts is told by its behaviour.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ import torch
 from torchparity.calls import operators, roles
 from torchparity.calls.signature import signature
 from torchparity.calls.torch_internals import Operator, map_tensors, run_and_watch_rng, tensors_in
-from torchparity.judge.observation import widen
 from torchparity.judge.rounding import ULPS
 
 _FLOAT32_EPS, _FLOAT64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
@@ -29,6 +29,10 @@ _NEARLY_EQUAL = 32
 _MOST_NUDGES = 2**18
 # A call with this many results has shown beyond chance whether it rounds, and is too costly to ask twice.
 _SURE = 4096
+# Beyond so many elements a call is not repeated in float64, and a pointwise call not at all.
+_LARGE, _HUGE = 2**16, 2**21
+# A pointwise operator shows on so many elements whether it rounds.
+_FEW = 32
 _known_to_round: dict[str, bool] = {}
 
 
@@ -75,7 +79,7 @@ class RoundingNoise:
         result, is_random = run_and_watch_rng(op, args, kwargs)
         outputs = [] if is_random else outputs_of(op, args, kwargs, result)
         if operators.is_in(name, operators.EQUALITY):
-            self._let_near_values_be_equal(name, *before[0][:2], outputs)
+            self._let_near_values_be_equal(name, before[0][0], before[0][1], outputs)
         elif any(_is_float(y) and y.numel() and 0 not in y.stride() for y in outputs):
             self._vary(op, before, outputs)
         return result
@@ -91,19 +95,43 @@ class RoundingNoise:
         eps = max(_eps(tensor) for tensor in (*floats, *filter(_is_float, inputs)))
         accumulator = min(eps, _FLOAT32_EPS)  # half-precision kernels accumulate in float32
         summing = accumulator * math.sqrt(_terms(op, inputs, outputs)) / 4
-        exact = _in_float64(op, arguments, lambda x: self._nudged(x, eps / 2 + accumulator / 2 + summing), outputs)
-        for output, wide in zip(outputs, exact or [None] * len(outputs)):
+        nudge, is_pointwise = eps / 2 + accumulator / 2 + summing, signature(str(op)).pointwise
+        size = max(tensor.numel() for tensor in (*inputs, *outputs))
+        if size <= _LARGE:
+            others = _again(op, arguments, lambda x: self._nudged(_in_float64(x), nudge), outputs, is_wide=True)
+        elif is_pointwise and size > _HUGE:
+            others = None
+        else:
+            others = self._nudged_as_it_is(op, arguments, outputs, max(nudge, eps))
+        relative = eps + (ULPS - 1) * accumulator + summing
+        for output, other in itertools.zip_longest(outputs, others or ()):
             if _is_float(output) and output.numel() and 0 not in output.stride():
-                relative = eps + (ULPS - 1) * accumulator + summing
-                is_local = signature(str(op)).pointwise and wide is not None
-                output.copy_(self._noisy(output, wide, relative, 0 if is_local else ULPS * accumulator / 2))
+                shared = 0 if is_pointwise and other is not None and size <= _LARGE else ULPS * accumulator / 2
+                coherent = self._draws(torch.Size()) if self._is_coherent else None
+                for part, other_part in _parts(output, output if other is None else other):
+                    part.copy_(self._noisy(part, other_part, relative, shared, coherent))
+
+    def _nudged_as_it_is(
+        self, op: Operator, arguments: Any, outputs: list[torch.Tensor], size: float
+    ) -> list[torch.Tensor] | None:
+        """For a large call, in its own dtype: the CPU then errs differently. The largest of several is spared."""
+        floats = [x for x in tensors_in(arguments) if _is_float(x)]
+        spared = max(floats, key=torch.numel) if len(floats) > 1 and not outputs_of(op, *arguments, None) else None
+        return _again(op, arguments, lambda x: x if x is spared else self._nudged(x.clone(), size), outputs, False)
 
     def _rounds(self, op: Operator, arguments: Any, outputs: list[torch.Tensor]) -> bool:
         """Arithmetic on arbitrary float32 numbers gives, in float64, numbers that float32 can't hold."""
-        key = f"{op}{map_tensors(lambda x: (x.shape, x.dtype), arguments)}" if outputs[0].numel() >= _SURE else ""
+        inputs, key = tensors_in(arguments), ""
+        if signature(str(op)).pointwise and not operators.is_foreach(str(op)):
+            arguments = map_tensors(_few_elements, arguments)
+            outputs = [output.new_empty(_FEW) for output in outputs]
+        elif sum(map(_is_float, inputs)) > 1 and max(x.numel() for x in (*inputs, *outputs)) > _HUGE:
+            return True  # nearly always a matrix product
+        elif outputs[0].numel() >= _SURE:
+            key = f"{op}{map_tensors(lambda x: (x.shape, x.dtype), arguments)}"
         if key in _known_to_round:
             return _known_to_round[key]
-        probes = _in_float64(op, arguments, self._arbitrary, outputs)
+        probes = _again(op, arguments, self._arbitrary, outputs, is_wide=True)
         narrow = {torch.float64: torch.float32, torch.complex128: torch.complex64}
         rounds = probes is None or any(
             bool((probe.to(narrow[probe.dtype]) != probe).any()) for probe in probes if probe.dtype in narrow
@@ -118,40 +146,44 @@ class RoundingNoise:
     def _few_draws(self, like: torch.Tensor) -> torch.Tensor:
         return self._draws(like.shape if like.numel() <= _MOST_NUDGES else like.shape[-1:])
 
-    def _arbitrary(self, wide: torch.Tensor) -> torch.Tensor:
-        """Finite float32 numbers of the same signs, that use every bit."""
-        factors = self._few_draws(wide).abs_().pow_(6)
-        narrow = wide.to(torch.complex64 if wide.is_complex() else torch.float32).nan_to_num_(1, 1, -1)
-        return widen(narrow.masked_fill_(narrow == 0, 1).mul_(factors))
+    def _arbitrary(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In float64, finite float32 numbers of the same signs that use every bit."""
+        factors = self._few_draws(tensor).abs_().pow_(6)
+        narrow = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32, copy=True).nan_to_num_(1, 1, -1)
+        return _in_float64(narrow.masked_fill_(narrow == 0, 1).mul_(factors))
 
-    def _nudged(self, wide: torch.Tensor, size: float) -> torch.Tensor:
-        return wide.addcmul_(wide, self._few_draws(wide).to(wide.dtype), value=max(size, _FLOAT64_EPS))
+    def _nudged(self, copy: torch.Tensor, size: float) -> torch.Tensor:
+        return copy.addcmul_(copy, self._few_draws(copy).to(copy.dtype), value=max(size, _FLOAT64_EPS))
 
-    def _noisy(self, output: torch.Tensor, wide: torch.Tensor | None, relative: float, shared: float) -> torch.Tensor:
-        """`relative` is the error in proportion to each element, and `shared` that in proportion to a typical one."""
+    def _noisy(
+        self, output: torch.Tensor, other: torch.Tensor, relative: float, shared: float, draw: torch.Tensor | None
+    ) -> torch.Tensor:
+        """`other` is the result on nudged inputs.
+
+        `relative` is the error in proportion to each element, and `shared` that in proportion to a typical one.
+        """
         facts = torch.finfo(output.dtype)
         values = output.to(torch.promote_types(output.dtype, torch.float32))
-        wide = values if wide is None else wide
         size = values.abs().nan_to_num_(0, 0)
         # A mask's huge values absorb whatever is added to them, on any target.
         size.masked_fill_(is_mask := size > facts.max / 4, 0)
-        spread = (wide - values).abs().to(size.dtype).nan_to_num_(0, 0).mul_(_TIMES_THE_CPUS_ERROR)
+        spread = (other - values).abs().to(size.dtype).nan_to_num_(0, 0).mul_(_TIMES_THE_CPUS_ERROR)
         spread.add_(size, alpha=relative).add_(facts.tiny * facts.eps)
         if shared:
             spread.add_(size.clamp(min=1).mul_(_NEIGHBOURS).clamp_(max=size.mean()), alpha=shared)
         if facts.eps <= _FLOAT64_EPS:  # no wider dtype shows what the CPU loses to cancellation
             spread.add_(facts.eps)
-        is_zero = wide == 0
+        is_zero = other == 0
         spread.masked_fill_(is_mask | (is_zero & (values == 0)), 0)
-        draws = self._draws(torch.Size() if self._is_coherent else values.shape)
+        draws = self._draws(values.shape) if draw is None else draw
         noisy = values + spread * (draws * (1 + 1j) if values.is_complex() else draws)
         if not values.is_complex():
             if self._snaps:
                 noisy = torch.where(((whole := values.round()) - values).abs() <= spread, whole, noisy)
             noisy = torch.where(noisy == 0, 0 * draws, noisy)
             if not values.isfinite().all():  # a target that keeps more bits need not overflow
-                fits = wide.isfinite() & ~values.isfinite() & (draws > 0)
-                noisy = torch.where(fits, wide.clamp(facts.min, facts.max).to(noisy.dtype), noisy)
+                fits = other.isfinite() & ~values.isfinite() & (draws > 0)
+                noisy = torch.where(fits, other.clamp(facts.min, facts.max).to(noisy.dtype), noisy)
         return noisy
 
     def _vary_signs_of_zeros(self, output: torch.Tensor) -> None:
@@ -179,24 +211,46 @@ def _terms(op: Operator, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
     return max(per_result, *(inputs[0].shape if works_along_a_dim else ()), 1)
 
 
-def _in_float64(
-    op: Operator, arguments: Any, change: Callable[[torch.Tensor], torch.Tensor], like: list[torch.Tensor]
+def _few_elements(tensor: torch.Tensor) -> torch.Tensor:
+    """Of an argument of a pointwise operator, all in one shape."""
+    return tensor[(0,) * tensor.dim()].expand(_FEW).clone()
+
+
+def _parts(output: torch.Tensor, other: torch.Tensor) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+    """Matching views of both, small enough to stay in the processor's cache while they are worked on."""
+    if output.numel() <= _LARGE:
+        return [(output, other)]
+    order = sorted(range(output.dim()), key=output.stride, reverse=True)
+    output, other = output.permute(order), other.permute(order)
+    if not output.is_contiguous():
+        return [(output, other)]
+    return zip(output.view(-1).split(_LARGE), other.reshape(-1).split(_LARGE))
+
+
+def _in_float64(tensor: torch.Tensor) -> torch.Tensor:
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return tensor.to(wide, copy=True).resolve_conj().resolve_neg()
+
+
+def _again(
+    op: Operator,
+    arguments: Any,
+    change: Callable[[torch.Tensor], torch.Tensor],
+    like: list[torch.Tensor],
+    is_wide: bool,
 ) -> list[torch.Tensor] | None:
     """The call's outputs on changed copies of its floats. None if there is no such kernel, or it gives other shapes."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return [convert(item) for item in value]
-        if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+        if is_wide and isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
             return torch.complex128 if value.is_complex else torch.float64
         if not isinstance(value, torch.Tensor):
             return value
-        if not _is_float(value):
-            return value.clone()
-        wide = torch.complex128 if value.is_complex() else torch.float64
-        return change(value.to(wide, copy=True).resolve_conj().resolve_neg())
+        return change(value) if _is_float(value) else value.clone()
 
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(torch.float64 if is_wide else torch.float32)
     try:
         args, kwargs = tuple(convert(arguments[0])), {name: convert(value) for name, value in arguments[1].items()}
         outputs = outputs_of(op, args, kwargs, op(*args, **kwargs))

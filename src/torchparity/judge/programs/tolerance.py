@@ -1,6 +1,8 @@
 """Which differences in a program's outputs are legal: those that samples of the program on the CPU show too."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +20,7 @@ _MARGIN = 2
 # Sampling ends after so many samples in a row that didn't halve the elements in doubt. A sample crosses a step, such
 # as that of `floor`, about two times in five if a right target can.
 _PATIENCE = {Freedom.ROUNDING: 20, Freedom.ROUNDING_AND_CASTS: 12, Freedom.OPEN_ELEMENTS: 12}
+_PATIENCE_IN_HASTE = 3
 # A tiny call may hide that it rounds, so one sample that varied nothing proves little.
 _SAMPLES_WITH_NOTHING_TO_VARY = {Freedom.ROUNDING: 3, Freedom.ROUNDING_AND_CASTS: 1, Freedom.OPEN_ELEMENTS: 4}
 
@@ -80,8 +83,9 @@ def _doubts(place: Place, want: Snapshot, got: Snapshot) -> Iterator[Doubt]:
 class Samples:
     """Runs of one program under a freedom. Each is made when it is first needed, and then dropped."""
 
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: Comparison, is_hasty: bool) -> None:
         self._comparison = comparison
+        self._patience = dict.fromkeys(_PATIENCE, _PATIENCE_IN_HASTE) if is_hasty else _PATIENCE
         #: Whether the CPU refused every sample so far, so that nothing is known of the tolerance.
         self.have_all_failed = True
 
@@ -89,32 +93,45 @@ class Samples:
         """Endless, unless the program has nothing of that kind to vary."""
         number, was_varied = 0, False
         while was_varied or number < _SAMPLES_WITH_NOTHING_TO_VARY[freedom]:
-            sample = self._comparison.run(self._comparison.call, Conditions(random_seed=number, freedom=freedom))
+            sample = self._comparison.run(
+                self._comparison.call, Conditions(garbage=0, random_seed=number, freedom=freedom)
+            )
             self.have_all_failed &= not sample.returned
             number, was_varied = number + 1, was_varied or sample.was_varied or not sample.returned
             yield sample
 
     @cached_property
     def _unvaried(self) -> Observation:
-        return self._comparison.run(self._comparison.call, Conditions(freedom=Freedom.NOTHING))
+        return self._comparison.run(self._comparison.call, Conditions(garbage=0, freedom=Freedom.NOTHING))
 
-    def unexplained(self, doubts: list[Doubt], freedom: Freedom) -> list[Doubt]:
-        """The doubts that are left after sampling."""
-        samples, goal, idle = self.under(freedom), _count(doubts) // 2, 0
-        while doubts and idle < _PATIENCE[freedom] and (sample := next(samples, None)):
-            if sample.returned and freedom is not Freedom.OPEN_ELEMENTS:
-                doubts = [doubt.after_rounding(sample) for doubt in doubts]
-            elif sample.returned and sample.was_varied:
-                doubts = [doubt.after_opening(sample, self._unvaried) for doubt in doubts]
-            doubts = [doubt for doubt in doubts if len(doubt.positions)]
-            goal, idle = (_count(doubts) // 2, 0) if _count(doubts) <= goal else (goal, idle + 1)
-        return doubts
+    def unexplained(self, doubts: Iterable[Doubt], freedom: Freedom) -> list[Doubt]:
+        """The doubts that are left after sampling. They are taken one by one, since most last for one sample only."""
+        waiting = iter(doubts)
+        if (first := next(waiting, None)) is None:
+            return []
+        left: Iterable[Doubt] = itertools.chain([first], waiting)
+        goal, idle = math.inf, 0
+        for sample in self.under(freedom):
+            explained = (self._after(doubt, sample, freedom) for doubt in left)
+            left = [doubt for doubt in explained if len(doubt.positions)]
+            count = sum(len(doubt.positions) for doubt in left)
+            goal, idle = (count / 2, 0) if count <= goal else (goal, idle + 1)
+            if not count or idle == self._patience[freedom]:
+                break
+        return list(left)
+
+    def _after(self, doubt: Doubt, sample: Observation, freedom: Freedom) -> Doubt:
+        if not sample.returned:
+            return doubt
+        if freedom is not Freedom.OPEN_ELEMENTS:
+            return doubt.after_rounding(sample)
+        return doubt.after_opening(sample, self._unvaried) if sample.was_varied else doubt
 
     def any_outline_differs(self, place: Place | None = None) -> bool:
         """Whether a legal change makes the CPU refuse the program, or give this output another shape."""
         want = place and snapshot_at(self._comparison.expected, place)
         for freedom in (Freedom.ROUNDING, Freedom.OPEN_ELEMENTS):
-            for _, sample in zip(range(_PATIENCE[freedom]), self.under(freedom)):
+            for _, sample in zip(range(self._patience[freedom]), self.under(freedom)):
                 if place is None and freedom is Freedom.ROUNDING and not sample.returned:
                     return True
                 if place and want and (got := snapshot_at(sample, place)) and got.shape != want.shape:
@@ -122,10 +139,6 @@ class Samples:
         return False
 
 
-def _count(doubts: list[Doubt]) -> int:
-    return sum(len(doubt.positions) for doubt in doubts)
-
-
-def doubts_in(comparison: Comparison) -> list[Doubt]:
+def doubts_in(comparison: Comparison) -> Iterator[Doubt]:
     """The elements that are more than a few ULPs from the CPU's."""
-    return [doubt for pair in comparison.pairs() for doubt in _doubts(*pair)]
+    return (doubt for pair in comparison.pairs() for doubt in _doubts(*pair))

@@ -1,10 +1,12 @@
 """A user's model and its arguments as a call for the workers. This runs in the user's process, and only reads."""
 
 import io
+import marshal
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -29,6 +31,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, tensors: dict[int, tuple[int, torch.Tensor]]) -> None:
         super().__init__(file)
         self._tensors = tensors
+
+    def reducer_override(self, value: object) -> Any:
+        """cloudpickle would drop the file names from code, and a finding names its lines."""
+        return (marshal.loads, (marshal.dumps(value),)) if type(value) is CodeType else super().reducer_override(value)
 
     def persistent_id(self, value: object) -> int | None:
         if not _is_dense(value):
@@ -103,7 +109,7 @@ def call_of_model(
     _require_data(tensors, described)
     differentiable = tuple(tensor.requires_grad for tensor in tensors)
     search_path = tuple(own_folders(*filter(None, modules.values())))
-    callee = UserModel(differentiable, described, *pickles, search_path, os.getcwd())
+    callee = UserModel(differentiable, described, *pickles, search_path, os.getcwd(), sys.version_info[:2])
     with torch.no_grad():
         specs = tuple(capture_layouts(tensors))
     return Call(MODEL, specs, grad=any(differentiable), dynamic=dynamic, private=True, callee=callee)

@@ -20,7 +20,7 @@ class ExportableModel:
         names = "".join(f"x{number}, " for number in self._inputs)
         forward = eval(f"lambda self, {names}: run(self.model, [{names}])", {"run": self._forward})
         self.module: torch.nn.Module = type("Exported", (torch.nn.Module,), {"forward": forward})()
-        self.module.model = model.load(model.model, tensors) if keeps_weights else None  # type: ignore[assignment]
+        self.module.model = model.load(model.model, tensors) if keeps_weights else None
 
     def _forward(self, loaded: Any, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         model, tensors = self._model, list(self._tensors)
