@@ -67,6 +67,6 @@ class Reason(enum.StrEnum):
     # Part of a user's model was left out.
     MODEL_UNSUPPORTED = "the target cannot take the model itself, so its operators ran as a program ({})"
     DROPOUT_OFF = "dropout, which was off on both sides since each target draws its own masks"
-    DEPENDS_ON_RANDOM = "whatever depends on the model's random numbers"
+    DEPENDS_ON_RANDOM = "whatever depends on the model's random numbers, and dropout, which was off"
     GRAD_MODE_OFF = "gradients, since grad mode is off"
     OUTPUTS_OPEN = "{} of its outputs and gradients, which rounding, an open element or the plan alone decides"

@@ -1,7 +1,7 @@
 """Compilers whose every operator is right alone, and which rewrite several operators wrongly.
 
-`REWRITES` in the environment lists the rewrites that are on; without it, all are. Each compilation appends a line to the
-file that `COMPILATIONS` names.
+`REWRITES` in the environment lists the rewrites that are on; without it, all are. Each compilation adds a line to
+the file that `COMPILATIONS` names.
 """
 
 import contextlib

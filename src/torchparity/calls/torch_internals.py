@@ -120,7 +120,8 @@ def wait_for_collective(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor behind the result of a collective that may still be running."""
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    # Any operator waits for it, and unlike `wait` this one stays in autograd's graph.
+    return tensor.clone() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
 def load_lazy_modules() -> None:

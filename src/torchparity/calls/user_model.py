@@ -74,6 +74,8 @@ class UserModel(Callee):
     python: tuple[int, int]
     writes: frozenset[int] = frozenset()
     has_dropout_off: bool = False
+    # Under a plan, return the first call that goes astray in the place of the outputs.
+    locates: bool = False
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         return list(self.run(self.load(self.model, tensors), tensors).values())
@@ -98,7 +100,7 @@ class UserModel(Callee):
 
     @cached_property
     def key(self) -> object:
-        return self.model, self.arguments, self.plan, self.writes, self.has_dropout_off
+        return self.model, self.arguments, self.plan, self.writes, self.has_dropout_off, self.locates
 
     @property
     def input_names(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Checking a user's model: compare it end to end, and then locate what differs in the program of its operators."""
 
+import ast
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -85,10 +86,9 @@ class ModelCheck:
             return self._on_cpu(call._replace(grad=False))
         _require_a_result(expected)
         if expected.drew_random and not model.has_dropout_off:
-            self._note(Reason.DROPOUT_OFF)
             return self._on_cpu(call._replace(callee=replace(model, has_dropout_off=True)))
-        if expected.drew_random:
-            self._note(Reason.DEPENDS_ON_RANDOM)
+        if model.has_dropout_off:
+            self._note(Reason.DEPENDS_ON_RANDOM if expected.drew_random else Reason.DROPOUT_OFF)
         writes = frozenset(number for number, after in enumerate(expected.inputs) if after is not None)
         writes |= {number for number in captured.program.written if number < len(call.args)} if captured else set()
         if writes:  # the target is then asked for them too
@@ -113,6 +113,11 @@ class ModelCheck:
         """An exporter can't follow control flow, and another interpreter may lack the model's classes."""
         why = model_findings.why_unsupported(trials[0])
         result = self._check_programs(trials, captured, "")
+        if captured and result.findings:  # the program's outputs are the model's
+            call = self._backend.fit(captured.call(trials[0].call))
+            if (whole := self._oracle.attempt(call, self._reference.observe([call])[0])).verdict.difference:
+                in_model = model_findings.describe_in_model(whole, captured.output_names)
+                result.findings = [model_findings.in_a_model(finding, in_model) for finding in result.findings]
         if not result.counts.checked:
             raise TorchparityError(f"{self._backend.facts.name} cannot run the model: {why}")
         self._total.counts.merge(result.counts)
@@ -132,7 +137,9 @@ class ModelCheck:
                 why = why or "its operators don't differ in this way when they run without its Python code"
                 wrong = [trial for trial in alike if trial.verdict.difference]
                 found = [finding for finding in found if finding.severity == "error"]
-                found += [self._unlocated(wrong[0], names, why, len(wrong))] if wrong else []
+                found += (
+                    [self._in_plan(self._unlocated(wrong[0], names, why, len(wrong)), first, captured)] if wrong else []
+                )
             self._total.findings += found
             for trial in alike:
                 self._count(trial)
@@ -140,7 +147,7 @@ class ModelCheck:
     def _why_not_to_locate(self, failure: Trial, captured: Captured | None) -> str:
         assert isinstance(failure.call.callee, UserModel)
         if failure.call.callee.plan:
-            return "it may lie in the plan, which no program holds"
+            return "under the plan, no call of the forward pass goes astray"
         if captured is None or not program_of(captured.call(failure.call)).steps:
             return "its operators cannot be captured"
         if failure.difference.severity != "error" and len(captured.program.steps) > _MOST_STEPS_FOR_A_WARNING:
@@ -170,6 +177,18 @@ class ModelCheck:
             )
         finding = model_findings.unlocated(failure, names, why)
         return replace(finding, cases=cases, frequency=None if comes_back else "1 of 2 runs")
+
+    def _in_plan(self, finding: Finding, failure: Trial, captured: Captured | None) -> Finding:
+        """With the first call that goes astray under the user's plan, if there is a plan and such a call."""
+        model = failure.call.callee
+        if not (isinstance(model, UserModel) and model.plan and captured and failure.actual.returned):
+            return finding
+        (answer,) = self._backend.observe([failure.call._replace(callee=replace(model, locates=True), grad=False)])
+        found = next((rank.results for rank in (answer, *answer.others) if rank.results), None)
+        if found is None:
+            return finding
+        name, *sites = map(ast.literal_eval, found)
+        return model_findings.astray_at(finding, name, tuple(sites), captured.program)
 
     def _by_operator(self, trials: list[Trial], captured: Captured | None) -> Iterator[OperatorResult]:
         """The operators of a model that agrees have passed. Of one that doesn't, only the faulty ones are known."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchparity.calls.gradients import differentiable
+from torchparity.calls.program import Program
 from torchparity.files import without_folders
 from torchparity.findings import wording
 from torchparity.findings.grouping import sort_of
@@ -80,3 +81,12 @@ def unlocated(failure: Trial, output_names: Sequence[str], why: str) -> Finding:
         stderr=wording.without_numbers(without_folders(failure.actual.log)),
         stage=failure.actual.stage and str(failure.actual.stage),
     )
+
+
+def astray_at(finding: Finding, function: str, sites: tuple[str, ...], program: Program) -> Finding:
+    """For a plan, of which no program can be cut out."""
+    on_the_line = [step for step in program.steps if step.sites == sites]
+    named = [step for step in on_the_line if step.name.strip("_") == function] or on_the_line
+    trigger = f"under the plan, `{function}` is the first call whose result is neither the CPU's nor a shard of it"
+    ops = tuple(dict.fromkeys(step.op for step in named))
+    return replace(finding, ops=ops, sites=sites, trigger=trigger, summary=f"{finding.in_model}; {trigger}", traits=())

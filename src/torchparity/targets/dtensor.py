@@ -88,7 +88,7 @@ def _in_torch(placement: Placement) -> Any:
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    return torch_internals.wait_for_collective(tensor.full_tensor()) if isinstance(tensor, DTensor) else tensor
+    return torch_internals.wait_for_collective(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
 
 
 class _Distribute(torch.autograd.Function):

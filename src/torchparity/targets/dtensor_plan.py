@@ -10,6 +10,7 @@ from torchparity.calls.torch_internals import Operator
 from torchparity.calls.user_model import UserModel
 from torchparity.targets.base import Target
 from torchparity.targets.dtensor import whole
+from torchparity.targets.dtensor_steps import CallLog, Comparer
 
 
 def _state(model: Any) -> dict[str, torch.Tensor]:
@@ -44,12 +45,26 @@ class PlannedRank(Target):
         state = _state(model)
         self._names = {id(x): [name for name in state if state[name] is copy] for x, copy in zip(args, tensors)}
         returned = user_model.load(user_model.plan, tensors)(model, self._mesh)
-        outputs = user_model.run(returned if callable(returned) else model, tensors)
+        parallel = returned if callable(returned) else model
+        if user_model.locates:
+            return self._first_astray(parallel, tensors, [x.clone() for x in args])
+        outputs = user_model.run(parallel, tensors)
         self._await_others()
         for number in sorted(user_model.written):
             after = whole(self._successors(args[number])[0]).detach()
             args[number].detach().copy_(after)
         return [whole(output) for output in outputs.values()]
+
+    def _first_astray(self, parallel: Any, tensors: list[torch.Tensor], copies: list[torch.Tensor]) -> list[str]:
+        """The function's name and its source lines, or nothing."""
+        user_model, comparer = self._user_model, Comparer(self._mesh.get_rank(), self._mesh.size())
+        plain = user_model.load(user_model.model, copies)
+        for model, inputs, listener in ((plain, copies, comparer.remember), (parallel, tensors, comparer.compare)):
+            with CallLog(user_model.folder, listener):
+                user_model.run(model, inputs)
+        self._await_others()
+        name, sites, _ = comparer.first_astray or ("", (), 0)
+        return [name, *sites] if name else []
 
     def _successors(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """What stands in the parallel model for one of the call's tensors. A plan may untie a tied weight."""

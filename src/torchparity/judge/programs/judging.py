@@ -11,7 +11,7 @@ from torchparity.judge import outline
 from torchparity.judge.comparison import Allowed, Chunk, Comparison, same, snapshot_at
 from torchparity.judge.contents import chunks
 from torchparity.judge.observation import Freedom, Observation, Snapshot
-from torchparity.judge.programs.tolerance import Doubt, Samples, doubts_in
+from torchparity.judge.programs.tolerance import Doubt, Samples
 from torchparity.judge.promises import distributed
 from torchparity.judge.refusals import error_pattern
 from torchparity.judge.verdict import PASSED, Difference, Place, Status, Verdict, failed, skipped
@@ -25,7 +25,7 @@ SKIPPED_ROUNDING = "skips the rounding of a cast"
 def judge_program(comparison: Comparison, target: TargetFacts, is_hasty: bool = False) -> Verdict:
     """The CPU has returned. A verdict that passes has as its `detail` how many outputs had nothing to compare.
 
-    In haste, few samples are taken. A pass is as sure as ever, and a failure must be judged again before it is reported.
+    In haste, few samples are taken. A pass is as sure as ever, but a failure must be judged again.
     """
     samples, expected, actual = Samples(comparison, is_hasty), comparison.expected, comparison.actual
     if not actual.returned:
@@ -40,7 +40,7 @@ def judge_program(comparison: Comparison, target: TargetFacts, is_hasty: bool = 
     comparison.ignored |= lacking
     differences = list(_outline(comparison, samples))
     if len(expected.results) == len(actual.results):
-        differing = _without_infinite_parts(comparison, doubts_in(comparison))
+        differing = _without_infinite_parts(comparison, samples.doubts())
         if doubts := samples.unexplained(differing, Freedom.ROUNDING):
             if samples.have_all_failed:
                 return Verdict(Status.SKIPPED, Reason.NOT_JUDGED, detail="the CPU cannot run it call by call")

@@ -10,6 +10,7 @@ Nothing here lists the operators that round. One that only moves, selects or cas
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,11 +26,9 @@ _TIMES_THE_CPUS_ERROR = 3
 _NEIGHBOURS = 1024
 # Two floats this many roundings apart may be equal on a target.
 _NEARLY_EQUAL = 32
-# Beyond this many elements, an input's nudges repeat from row to row.
-_MOST_NUDGES = 2**18
 # A call with this many results has shown beyond chance whether it rounds, and is too costly to ask twice.
 _SURE = 4096
-# Beyond so many elements a call is not repeated in float64, and a pointwise call not at all.
+# A large call is not repeated in float64, and its nudges repeat from row to row. A huge pointwise one is not repeated.
 _LARGE, _HUGE = 2**16, 2**21
 # A pointwise operator shows on so many elements whether it rounds.
 _FEW = 32
@@ -109,7 +108,9 @@ class RoundingNoise:
                 shared = 0 if is_pointwise and other is not None and size <= _LARGE else ULPS * accumulator / 2
                 coherent = self._draws(torch.Size()) if self._is_coherent else None
                 for part, other_part in _parts(output, output if other is None else other):
-                    part.copy_(self._noisy(part, other_part, relative, shared, coherent))
+                    is_plain = output.numel() > _LARGE and part.numel() <= _LARGE and _is_moderate(part, other_part)
+                    noisy = self._noisy_in_few_passes if is_plain else self._noisy
+                    part.copy_(noisy(part, other_part, relative, shared, coherent))
 
     def _nudged_as_it_is(
         self, op: Operator, arguments: Any, outputs: list[torch.Tensor], size: float
@@ -144,7 +145,7 @@ class RoundingNoise:
         return draws.add_(draws.sign(), alpha=0.5)
 
     def _few_draws(self, like: torch.Tensor) -> torch.Tensor:
-        return self._draws(like.shape if like.numel() <= _MOST_NUDGES else like.shape[-1:])
+        return self._draws(like.shape if like.numel() <= _LARGE else like.shape[-1:])
 
     def _arbitrary(self, tensor: torch.Tensor) -> torch.Tensor:
         """In float64, finite float32 numbers of the same signs that use every bit."""
@@ -186,9 +187,25 @@ class RoundingNoise:
                 noisy = torch.where(fits, other.clamp(facts.min, facts.max).to(noisy.dtype), noisy)
         return noisy
 
+    def _noisy_in_few_passes(
+        self, output: torch.Tensor, other: torch.Tensor, relative: float, shared: float, draw: torch.Tensor | None
+    ) -> torch.Tensor:
+        """The same for part of a large tensor, without the costly care for special values."""
+        values, start = output.float(), int(torch.randint(_LARGE, (), generator=self._generator))
+        size = values.abs()
+        spread = (other - values).abs_().mul_(_TIMES_THE_CPUS_ERROR).add_(size, alpha=relative)
+        floor = shared * min(float(size.mean()), _NEIGHBOURS) + torch.finfo(output.dtype).tiny * _eps(output)
+        spread.add_(size.sign_(), alpha=floor)
+        draws = self._many_draws[start : start + values.numel()].view(values.shape) if draw is None else draw
+        return spread.mul_(draws).add_(values)
+
+    @cached_property
+    def _many_draws(self) -> torch.Tensor:
+        return self._draws(torch.Size([2 * _LARGE]))
+
     def _vary_signs_of_zeros(self, output: torch.Tensor) -> None:
         """A difference in them is only a warning for one call, though a later division turns it into infinities."""
-        if output.is_floating_point() and output.numel() <= _MOST_NUDGES and 0 not in output.stride():
+        if output.is_floating_point() and output.numel() <= _LARGE and 0 not in output.stride():
             if (is_zero := output == 0).any():
                 output.copy_(torch.where(is_zero, (0 * self._draws(output.shape)).to(output.dtype), output))
                 self._has_rounded = True
@@ -209,6 +226,13 @@ def _terms(op: Operator, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
     per_result = max(x.numel() for x in inputs) // min((y.numel() for y in outputs if y.numel()), default=1)
     works_along_a_dim = not roles.DIMS.isdisjoint(form.position)
     return max(per_result, *(inputs[0].shape if works_along_a_dim else ()), 1)
+
+
+def _is_moderate(*tensors: torch.Tensor) -> bool:
+    """Real, no wider than float32, and far from overflow."""
+    if any(x.is_complex() or x.dtype == torch.float64 for x in tensors):
+        return False
+    return all(abs(float(end)) < torch.finfo(x.dtype).max / 4 for x in tensors for end in x.aminmax())
 
 
 def _few_elements(tensor: torch.Tensor) -> torch.Tensor:

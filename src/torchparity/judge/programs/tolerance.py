@@ -9,14 +9,16 @@ from functools import cached_property
 import torch
 
 from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.elements import from_bytes
 from torchparity.judge.comparison import Comparison, finite_magnitude, same, snapshot_at
 from torchparity.judge.contents import chunks
-from torchparity.judge.observation import Conditions, Freedom, Observation, Snapshot
+from torchparity.judge.observation import Conditions, Freedom, Observation, Snapshot, widen
 from torchparity.judge.rounding import ULPS, within
 from torchparity.judge.verdict import Place
 
 # An element may be this many times as far from the CPU's as a sample is.
 _MARGIN = 2
+_LARGE = 2**12
 # Sampling ends after so many samples in a row that didn't halve the elements in doubt. A sample crosses a step, such
 # as that of `floor`, about two times in five if a right target can.
 _PATIENCE = {Freedom.ROUNDING: 20, Freedom.ROUNDING_AND_CASTS: 12, Freedom.OPEN_ELEMENTS: 12}
@@ -48,7 +50,7 @@ class Doubt:
         found = snapshot_at(sample, self.place)
         if found is None:  # an input that it left alone
             return self.expected
-        return found.flat(self.span)[self.positions] if found.shape == self.want.shape else None
+        return widen(_stored(found, self.span)[self.positions]) if found.shape == self.want.shape else None
 
     def after_rounding(self, sample: Observation) -> "Doubt":
         if (values := self.in_sample(sample)) is None:
@@ -67,21 +69,14 @@ class Doubt:
         return self.without(is_open.expand(self.positions.shape))
 
 
-def _doubts(place: Place, want: Snapshot, got: Snapshot) -> Iterator[Doubt]:
-    facts = DTYPES[want.dtype]
-    for span in chunks(want.numel):
-        if want.raw(span) != got.raw(span):
-            expected, actual = want.flat(span), got.flat(span)
-            few_ulps = (
-                ULPS * facts.eps * (finite_magnitude(expected.double() if not facts.eps else expected) + facts.tiny)
-            )
-            doubt = Doubt(place, want, span, torch.arange(len(expected)), expected, actual, few_ulps)
-            if len((doubt := doubt.without(within(actual, expected, few_ulps, facts))).positions):
-                yield doubt
+def _stored(snapshot: Snapshot, span: slice) -> torch.Tensor:
+    """Floats as they are stored, since widening all of a large gradient would take longer than comparing it."""
+    is_narrow = snapshot.dtype in ("float32", "float16", "bfloat16")
+    return from_bytes(snapshot.raw(span), snapshot.dtype).float() if is_narrow else snapshot.flat(span)
 
 
 class Samples:
-    """Runs of one program under a freedom. Each is made when it is first needed, and then dropped."""
+    """Runs of one program under a freedom. Each is made when it is first needed."""
 
     def __init__(self, comparison: Comparison, is_hasty: bool) -> None:
         self._comparison = comparison
@@ -89,20 +84,44 @@ class Samples:
         #: Whether the CPU refused every sample so far, so that nothing is known of the tolerance.
         self.have_all_failed = True
 
-    def under(self, freedom: Freedom) -> Iterator[Observation]:
+    def _run(self, freedom: Freedom, number: int = 0) -> Observation:
+        sample = self._comparison.run(self._comparison.call, Conditions(garbage=0, random_seed=number, freedom=freedom))
+        self.have_all_failed &= not sample.returned
+        return sample
+
+    def _under(self, freedom: Freedom) -> Iterator[Observation]:
         """Endless, unless the program has nothing of that kind to vary."""
         number, was_varied = 0, False
         while was_varied or number < _SAMPLES_WITH_NOTHING_TO_VARY[freedom]:
-            sample = self._comparison.run(
-                self._comparison.call, Conditions(garbage=0, random_seed=number, freedom=freedom)
-            )
-            self.have_all_failed &= not sample.returned
+            sample = self._first if (freedom, number) == (Freedom.ROUNDING, 0) else self._run(freedom, number)
             number, was_varied = number + 1, was_varied or sample.was_varied or not sample.returned
             yield sample
 
     @cached_property
+    def _first(self) -> Observation:
+        return self._run(Freedom.ROUNDING)
+
+    @cached_property
     def _unvaried(self) -> Observation:
-        return self._comparison.run(self._comparison.call, Conditions(garbage=0, freedom=Freedom.NOTHING))
+        return self._run(Freedom.NOTHING)
+
+    def doubts(self) -> Iterator[Doubt]:
+        """The elements that are more than a few ULPs from the CPU's. Of a large output, the first sample thins them."""
+        for place, want, got in self._comparison.pairs():
+            facts = DTYPES[want.dtype]
+            for span in (span for span in chunks(want.numel) if want.raw(span) != got.raw(span)):
+                expected, actual = _stored(want, span), _stored(got, span)
+                moved = snapshot_at(self._first, place) if facts.eps and want.numel > _LARGE else None
+                if moved and moved.shape == want.shape:
+                    spread = (_stored(moved, span) - expected).abs() * _MARGIN
+                    (positions,) = (~((actual - expected).abs() <= spread)).nonzero(as_tuple=True)
+                else:
+                    positions = torch.arange(len(expected))
+                expected, actual = widen(expected[positions]), widen(actual[positions])
+                size = finite_magnitude(expected if facts.eps else expected.double())
+                doubt = Doubt(place, want, span, positions, expected, actual, ULPS * facts.eps * (size + facts.tiny))
+                if len((doubt := doubt.without(within(actual, expected, doubt.tolerance, facts))).positions):
+                    yield doubt
 
     def unexplained(self, doubts: Iterable[Doubt], freedom: Freedom) -> list[Doubt]:
         """The doubts that are left after sampling. They are taken one by one, since most last for one sample only."""
@@ -111,7 +130,7 @@ class Samples:
             return []
         left: Iterable[Doubt] = itertools.chain([first], waiting)
         goal, idle = math.inf, 0
-        for sample in self.under(freedom):
+        for sample in self._under(freedom):
             explained = (self._after(doubt, sample, freedom) for doubt in left)
             left = [doubt for doubt in explained if len(doubt.positions)]
             count = sum(len(doubt.positions) for doubt in left)
@@ -131,14 +150,9 @@ class Samples:
         """Whether a legal change makes the CPU refuse the program, or give this output another shape."""
         want = place and snapshot_at(self._comparison.expected, place)
         for freedom in (Freedom.ROUNDING, Freedom.OPEN_ELEMENTS):
-            for _, sample in zip(range(self._patience[freedom]), self.under(freedom)):
+            for _, sample in zip(range(self._patience[freedom]), self._under(freedom)):
                 if place is None and freedom is Freedom.ROUNDING and not sample.returned:
                     return True
                 if place and want and (got := snapshot_at(sample, place)) and got.shape != want.shape:
                     return True
         return False
-
-
-def doubts_in(comparison: Comparison) -> Iterator[Doubt]:
-    """The elements that are more than a few ULPs from the CPU's."""
-    return (doubt for pair in comparison.pairs() for doubt in _doubts(*pair))
