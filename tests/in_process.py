@@ -8,6 +8,7 @@ from torchparity.calls.codec import from_json
 from torchparity.judge.judge import Judge
 from torchparity.judge.observation import USUAL
 from torchparity.judge.observe import observe
+from torchparity.judge.programs.sampling import observe_varied
 from torchparity.sources.catalogue import load_catalogue
 from torchparity.targets.base import Script
 from torchparity.targets.cpu import Cpu
@@ -26,6 +27,8 @@ class InProcess:
         torch.set_default_dtype(torch.float64 if conditions.wide else torch.float32)
         try:
             with torch.random.fork_rng():
+                if conditions.freedom:
+                    return [observe_varied(call, conditions) for call in calls]
                 return [observe(self.target, call, conditions) for call in calls]
         finally:
             torch.set_default_dtype(torch.float32)

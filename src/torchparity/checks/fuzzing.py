@@ -54,7 +54,7 @@ class Fuzzer:
         self._task, self._settings, self._facts = task, settings, sides.backend.facts
         if not self._facts.has_data:
             raise TorchparityError(f"{self._facts.name} computes no values, so it cannot run programs. Use `check`.")
-        seeds = {op: _seeds(source) for op, source in task.sources.items() if sides.declare(op)}
+        seeds = {op: usable_seeds(source) for op, source in task.sources.items() if sides.declare(op)}
         self._seeds = {op: calls for op, calls in seeds.items() if calls}
         self._required = [op for op in task.required if op in self._seeds]
         if task.required and not self._required:
@@ -109,7 +109,7 @@ class Fuzzer:
         return lacking | {op for op, failures in alone.items() if failures >= _FAILURES_ALONE}
 
 
-def _seeds(source: bytes) -> list[Call]:
+def usable_seeds(source: bytes) -> list[Call]:
     """Those of ordinary size. Real ones are preferred, since programs are mostly of real numbers."""
     calls = [call for call in map(from_json, json.loads(source)["samples"]) if call.numel <= _LARGEST_SEED]
     calls = [call for call in calls if not call.signature.is_scalar]

@@ -150,7 +150,8 @@ class Confirmer:
         example = self._shrink(failure, attempt, most_tries=400) if seen.failures > 4 else Example(failure)
         if not (is_steady_on_cpu(failure) and is_steady_on_cpu(example.trial)):
             return _cpu_at_fault("value", "it gives different answers to the same call")
-        if self._backend.is_prepared(example.trial.call):
+        call = example.trial.call
+        if self._backend.is_prepared(call) and not self._backend.failure_to_prepare(call):
             self._backend.restart()
             repeats = _REPEATS_FOR_A_RARE_RACE if failure.call.numel < _MOST_ELEMENTS_REPEATED else _REPEATS
             again, runs = self._oracle.repeat(

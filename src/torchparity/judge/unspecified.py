@@ -414,9 +414,9 @@ def _for_operator(op: str) -> tuple[Unspecified, ...]:
     return tuple(entry for entry in TABLE if entry.families is None or ops.is_in(op, entry.families))
 
 
-def has_own_entry(op: str) -> bool:
-    """Whether an entry names the operator's family."""
-    return any(entry.families is not None for entry in _for_operator(op))
+def own_entries(op: str) -> list[Unspecified]:
+    """Those that name the operator's family."""
+    return [entry for entry in _for_operator(op) if entry.families is not None]
 
 
 def entries_for(call: Call) -> list[Unspecified]:

@@ -5,6 +5,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+
 
 def import_root(module: str) -> str | None:
     """The folder from which `import module` finds its file. pytest's importlib mode puts none on the path."""
@@ -16,8 +18,8 @@ def import_root(module: str) -> str | None:
     return str(stem.parents[len(parts) - 1]) if list(stem.parts[-len(parts) :]) == parts else None
 
 
-def is_installed(folder: str) -> bool:
-    return any(Path(folder).is_relative_to(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib", "purelib"))
+def is_installed(path: str) -> bool:
+    return (path + os.sep).startswith(_INSTALLED)
 
 
 def own_folders(*first: str) -> list[str]:

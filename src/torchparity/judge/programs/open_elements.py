@@ -14,17 +14,19 @@ from torchparity.calls.call import Call
 from torchparity.calls.capture import NotPlainData, capture_with_layouts
 from torchparity.calls.dtypes import is_inexact
 from torchparity.calls.signature import signature
-from torchparity.calls.torch_internals import Operator, run_and_watch_rng, tensors_in
+from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.calls.torch_internals import Operator, run_and_watch_rng, storage_identity, tensors_in
 from torchparity.judge.comparison import Chunk, Comparison
 from torchparity.judge.observation import EVERYTHING, USUAL, Conditions, Observation
 from torchparity.judge.observe import observe
 from torchparity.judge.programs.rounding_noise import outputs_of
-from torchparity.judge.unspecified import entries_for, has_own_entry
+from torchparity.judge.unspecified import entries_for, own_entries
 from torchparity.targets.cpu import Cpu
 
 # Below this no sum or square of a real call leaves its dtype's range.
 _MODERATE = {torch.float16: 16.0}
 _MODERATE_IF_WIDE = 1e12
+_SMALL = 2**12
 
 
 class _ThisProcess:
@@ -69,12 +71,23 @@ def _is_moderate(tensor: torch.Tensor) -> bool:
     return bool(tensor.abs().max() < _MODERATE.get(tensor.dtype, _MODERATE_IF_WIDE))
 
 
-def _may_be_open(op: str, tensors: list[torch.Tensor]) -> bool:
-    """A quick look. Entries for every operator are about writes, casts and extreme values."""
-    form = signature(op)
+def _may_be_open(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A quick look, since asking the table takes many runs of the call."""
+    form, tensors = signature(op), tensors_in((args, kwargs))
+    if not all(map(_is_moderate, tensors)):
+        return True
+    if any(parameter.written for parameter in form.parameters):
+        specs = [TensorSpec(tuple(x.shape), "", b"", x.stride()) for x in tensors]
+        if len(set(map(storage_identity, tensors))) < len(tensors) or any(spec.overlaps_itself for spec in specs):
+            return True
+    dtypes = [x.dtype for x in tensors] + [x for x in (*args, *kwargs.values()) if isinstance(x, torch.dtype)]
     may_cast = operators.is_in(op, operators.CONVERTING) or "dtype" in form.position
-    is_special = may_cast or has_own_entry(op) or any(parameter.written for parameter in form.parameters)
-    return is_special or not all(map(_is_moderate, tensors))
+    if may_cast and any(not dtype.is_floating_point or dtype.itemsize == 1 for dtype in dtypes):
+        return True
+    # For a large call of moderate values, the other entries leave only its last digits open.
+    is_small = all(tensor.numel() <= _SMALL for tensor in tensors)
+    is_wholly_open = operators.is_in(op, operators.UNINITIALISED | operators.SEARCHES)
+    return is_wholly_open or any(is_small or entry.promise for entry in own_entries(op))
 
 
 class OpenElements:
@@ -90,7 +103,7 @@ class OpenElements:
             return self._with_other_choices(op, args, kwargs)
         masks: list[torch.Tensor] | None = []
         may_draw = "nondeterministic_seeded" in signature(name).tags  # observing it again would reset the generator
-        if not may_draw and _may_be_open(name, tensors_in((args, kwargs))):
+        if not may_draw and _may_be_open(name, args, kwargs):
             with suppress(NotPlainData):  # the table knows nothing of sparse tensors
                 masks = _open_masks(capture_with_layouts(name, args, kwargs))
         result, is_random = run_and_watch_rng(op, args, kwargs)

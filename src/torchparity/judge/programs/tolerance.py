@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +23,8 @@ _LARGE = 2**12
 # Sampling ends after so many samples in a row that didn't halve the elements in doubt. A sample crosses a step, such
 # as that of `floor`, about two times in five if a right target can.
 _PATIENCE = {Freedom.ROUNDING: 20, Freedom.ROUNDING_AND_CASTS: 12, Freedom.OPEN_ELEMENTS: 12}
-_PATIENCE_IN_HASTE = 3
+# In haste it ends sooner, if a good share of some output is wrong. One step that was crossed seldom does that.
+_PATIENCE_IN_HASTE, _WIDESPREAD = 3, 0.05
 # A tiny call may hide that it rounds, so one sample that varied nothing proves little.
 _SAMPLES_WITH_NOTHING_TO_VARY = {Freedom.ROUNDING: 3, Freedom.ROUNDING_AND_CASTS: 1, Freedom.OPEN_ELEMENTS: 4}
 
@@ -80,7 +82,7 @@ class Samples:
 
     def __init__(self, comparison: Comparison, is_hasty: bool) -> None:
         self._comparison = comparison
-        self._patience = dict.fromkeys(_PATIENCE, _PATIENCE_IN_HASTE) if is_hasty else _PATIENCE
+        self._is_hasty = is_hasty
         #: Whether the CPU refused every sample so far, so that nothing is known of the tolerance.
         self.have_all_failed = True
 
@@ -135,7 +137,8 @@ class Samples:
             left = [doubt for doubt in explained if len(doubt.positions)]
             count = sum(len(doubt.positions) for doubt in left)
             goal, idle = (count / 2, 0) if count <= goal else (goal, idle + 1)
-            if not count or idle == self._patience[freedom]:
+            is_plain = self._is_hasty and idle >= _PATIENCE_IN_HASTE and _is_widespread(left)
+            if not count or is_plain or idle == _PATIENCE[freedom]:
                 break
         return list(left)
 
@@ -150,9 +153,16 @@ class Samples:
         """Whether a legal change makes the CPU refuse the program, or give this output another shape."""
         want = place and snapshot_at(self._comparison.expected, place)
         for freedom in (Freedom.ROUNDING, Freedom.OPEN_ELEMENTS):
-            for _, sample in zip(range(self._patience[freedom]), self._under(freedom)):
+            for _, sample in zip(range(_PATIENCE[freedom]), self._under(freedom)):
                 if place is None and freedom is Freedom.ROUNDING and not sample.returned:
                     return True
                 if place and want and (got := snapshot_at(sample, place)) and got.shape != want.shape:
                     return True
         return False
+
+
+def _is_widespread(doubts: list[Doubt]) -> bool:
+    shares: defaultdict[Place, float] = defaultdict(float)
+    for doubt in doubts:
+        shares[doubt.place] += len(doubt.positions) / doubt.want.numel
+    return any(share >= _WIDESPREAD for share in shares.values())

@@ -25,16 +25,19 @@ from torchparity.sources.user_modules import import_root, is_installed, own_fold
 MOST_BYTES = 2 << 30
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _KeepingFileNames(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle drops the file names from code, and a finding names its lines."""
+
+    def reducer_override(self, value: object) -> Any:
+        return (marshal.loads, (marshal.dumps(value),)) if type(value) is CodeType else super().reducer_override(value)
+
+
+class _Pickler(_KeepingFileNames):
     """Leaves dense tensors out, and numbers them in `tensors`, by id."""
 
     def __init__(self, file: io.BytesIO, tensors: dict[int, tuple[int, torch.Tensor]]) -> None:
         super().__init__(file)
         self._tensors = tensors
-
-    def reducer_override(self, value: object) -> Any:
-        """cloudpickle would drop the file names from code, and a finding names its lines."""
-        return (marshal.loads, (marshal.dumps(value),)) if type(value) is CodeType else super().reducer_override(value)
 
     def persistent_id(self, value: object) -> int | None:
         if not _is_dense(value):
@@ -74,8 +77,8 @@ def _by_value(names: list[str]) -> Iterator[None]:
 def pickled_whole(value: object) -> bytes:
     """With its tensors."""
     with _by_value([name for name, root in _users_modules().items() if root is None]):
-        content: bytes = cloudpickle.dumps(value)
-    return content
+        _KeepingFileNames(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def call_of_model(

@@ -49,8 +49,9 @@ def trace_functional(model: Any, inputs: list[Any], table: Decompositions, symbo
     from torch.fx.experimental.proxy_tensor import make_fx
 
     functional = dispatch_functionalize(model.forward, FunctionalTensorMode(export=True))
+    mode = "symbolic" if symbolic else "fake"
     with enable_python_dispatcher(), _as_in_export():
-        trace = make_fx(lambda *args: functional(*args), table, "symbolic" if symbolic else "fake")
+        trace = make_fx(lambda *args: functional(*args), table, mode, _allow_non_fake_inputs=True)  # for constants
         return _with_flat_signature(trace(*inputs))
 
 
