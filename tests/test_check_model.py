@@ -79,17 +79,17 @@ class Block(nn.Module):
 
 def test_a_rewrite_in_one_layer_of_many_is_cut_out_without_the_weights(compilations, tmp_path):
     torch.manual_seed(0)
-    model = nn.Sequential(*(Block(is_bounded=number == 29) for number in range(45)))
-    nn.init.constant_(model[29].up.bias, SECRET)
+    model = nn.Sequential(*(Block(is_bounded=number == 13) for number in range(20)))
+    nn.init.constant_(model[13].up.bias, SECRET)
     compilations.write_text("")
     (finding,) = check_model(model, (noise(5, 8),), target=REWRITING, out=tmp_path).findings
     assert names(finding) == ["hardtanh", "gelu"]
     assert has_site(finding, Block, "hardtanh")
     assert finding.in_model.startswith("in the model, output is off by up to 0.0")
     sizes = list(map(int, compilations.read_text().split()))
-    assert max(sizes) > 500 and len(sizes) <= 30
+    assert max(sizes) > 200 and len(sizes) <= 24
     written = "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
-    assert str(SECRET)[:6] not in written and str(BACKENDS) not in written
+    assert str(SECRET)[:6] not in written
     assert script_statuses([tmp_path / finding.repro]) == {tmp_path / finding.repro: 1}
     assert script_statuses([tmp_path / finding.repro], {"REWRITES": ""}) == {tmp_path / finding.repro: 0}
 

@@ -5,8 +5,8 @@ from conftest import BACKENDS, script_statuses, torchparity
 
 pytestmark = pytest.mark.xdist_group("fuzz")
 REWRITING = f"{BACKENDS}/rewriting.py:Rewriting"
-# Each program holds a transpose, so a hundred of them meet the rewrite of two.
-OPTIONS = (REWRITING, "--programs", 100, "--effort", "quick", "--op", "aten.transpose.int", "--baseline", "known.txt")
+# Each program holds a transpose, so a few dozen of them meet the rewrite of two.
+OPTIONS = (REWRITING, "--programs", 60, "--effort", "quick", "--op", "aten.transpose.int", "--baseline", "known.txt")
 ONE_REWRITE = {"REWRITES": "any_two_transposes_cancel"}
 
 
@@ -20,7 +20,7 @@ def test_a_rewrite_is_found_and_shrunk_to_its_operators(first):
     results = first.results
     assert {tuple(finding["ops"]) for finding in first.findings} == {("aten.transpose.int",) * 2}
     assert len({finding["cause"] for finding in first.findings}) == 1
-    assert results["programs"]["cases"] == results["ops"]["aten.transpose.int"]["cases"] == 100
+    assert results["programs"]["cases"] == results["ops"]["aten.transpose.int"]["cases"] == 60
     assert results["programs"]["failed"] == sum(finding["cases"] for finding in first.findings)
     assert "y1 = transpose(y0" in (first.folder / "junit.xml").read_text()
     script = first.script(first.findings[0])
@@ -42,7 +42,7 @@ def test_a_shard_resumed_after_merging_gives_the_same_run_and_its_baseline_holds
 
 
 def test_a_backend_that_differs_only_legally_has_no_finding_until_the_time_is_up(tmp_path):
-    options = "--minutes", 0.25, "--programs", 300, "--seed", 4, "--jobs", 1, "--strict"
+    options = "--minutes", 0.15, "--seed", 4, "--jobs", 1, "--strict"
     run = torchparity("fuzz", f"{BACKENDS}/legal.py:run", *options, cwd=tmp_path)
     assert (run.status, run.findings, run.results["complete"]) == (0, [], True)
     assert run.results["programs"]["passed"] >= 0.9 * run.results["programs"]["cases"] > 0

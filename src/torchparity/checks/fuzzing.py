@@ -4,6 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from torchparity.calls.call import Call
@@ -13,6 +14,7 @@ from torchparity.checks.limits import ProgramTask
 from torchparity.checks.operator_check import OperatorCheck
 from torchparity.errors import TorchparityError
 from torchparity.findings.extent import CaseCounter
+from torchparity.findings.grouping import Group
 from torchparity.judge.verdict import Status, Verdict
 from torchparity.planning.budget import Budget
 from torchparity.planning.planner import Case
@@ -50,7 +52,8 @@ class _ProgramCounter(CaseCounter):
 
 
 class Fuzzer:
-    def __init__(self, task: ProgramTask, sides: Sides, settings: Settings) -> None:
+    def __init__(self, task: ProgramTask, sides: Sides, settings: Settings, known: list[Group]) -> None:
+        """A failure that one of the `known` findings covers is counted with it, and not shrunk again."""
         self._task, self._settings, self._facts = task, settings, sides.backend.facts
         if not self._facts.has_data:
             raise TorchparityError(f"{self._facts.name} computes no values, so it cannot run programs. Use `check`.")
@@ -69,6 +72,11 @@ class Fuzzer:
         self._check = OperatorCheck(
             PROGRAM, [], sides.backend, self._reference, task.limits, settings, budget, self._counter
         )
+        self._check.groups.all += [replace(group, cases=0) for group in known]
+
+    @property
+    def groups(self) -> list[Group]:
+        return [group for group in self._check.groups.all if group.finding]
 
     def run(self) -> list[OperatorResult]:
         """The programs as a whole, with the findings, and then each operator's counts."""
@@ -78,7 +86,8 @@ class Fuzzer:
     def _batches(self) -> Iterator[list[Case]]:
         numbers, facts = self._task.programs, self._facts
         for start in range(0, len(numbers), _BATCH):
-            if time.time() + _SECONDS_TO_CONFIRM * len(self._check.groups.all) > self._task.deadline:
+            unconfirmed = sum(not group.finding for group in self._check.groups.all)
+            if start and time.time() + _SECONDS_TO_CONFIRM * unconfirmed > self._task.deadline:
                 return
             left_out = self._left_out() - set(self._required)
             seeds = {op: calls for op, calls in self._seeds.items() if op not in left_out}

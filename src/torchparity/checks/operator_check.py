@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchparity.calls.call import Call
 from torchparity.calls.source import describe_call
@@ -64,7 +65,9 @@ class OperatorCheck:
             self._investigation.conclude()
         for group in self.groups.reported():
             with oracle.surviving_our_bugs():
-                findings.append(counter.extent.measured_finding(write_finding(group, self._backend)))
+                is_known, group.finding = bool(group.finding), group.finding or write_finding(group, self._backend)
+                if group.cases or not is_known:
+                    findings.append(counter.extent.measured_finding(replace(group.finding, cases=group.cases)))
         counts = counter.extent.measured_counts(counter.counts, describe_call)
         return OperatorResult(self._op, counts, findings, counter.reference_faults(), oracle.internal_error)
 

@@ -9,6 +9,7 @@ from torchparity.findings.oracle import Trial
 from torchparity.findings.trigger import COMES_AND_GOES, NEEDS_EARLIER_CALL, NOT_SHRUNK, Profile, Sort, Trigger
 from torchparity.judge.observation import Observation, Outcome
 from torchparity.planning.traits import COMMONPLACE, LONG, located_traits, special
+from torchparity.results import Finding
 
 # After this many deaths from one fault, the cases that its trigger covers are no longer run.
 _MOST_DEATHS = 25
@@ -54,6 +55,8 @@ class Group:
     examples: int = 0
     # The lines of the recorded calls among its failures. None if there is no such call.
     sites: list[str] | None = None
+    # Once it has been confirmed and written.
+    finding: Finding | None = None
     profile: Profile = field(init=False)
 
     def __post_init__(self) -> None:

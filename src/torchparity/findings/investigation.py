@@ -204,7 +204,7 @@ class Investigation:
 
     def _confirm_all(self) -> None:
         """A finding that doesn't hold up gives way to what its failure really is. Its other failures are open again."""
-        for group in (group for group in list(self.groups.all) if group in self.groups.all):
+        for group in (group for group in list(self.groups.all) if group in self.groups.all and not group.finding):
             failure = next(failure for failure in self._open if failure.example is group.example)
             outcome: Example | Verdict = skipped(Reason.OUR_BUG)
             with self._oracle.surviving_our_bugs():

@@ -13,6 +13,7 @@ from torchparity.checks.fuzzing import Fuzzer
 from torchparity.checks.limits import Limits, ProgramTask
 from torchparity.checks.operators import check_operator, preflight
 from torchparity.errors import TorchparityError
+from torchparity.findings.grouping import Group
 from torchparity.results import OperatorResult
 from torchparity.runs.executor import Ready
 from torchparity.runs.tasks import OperatorTask
@@ -24,6 +25,7 @@ class Job:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._sides = settings, Sides(settings, real_sizes=settings.calls is not None)
         self._is_used = False
+        self._known: list[Group] = []
 
     def prepare(self) -> Ready:
         given, code = self._sides.given_seeds(), self._sides.loaded_code()
@@ -40,7 +42,10 @@ class Job:
             self._sides.refresh()
         self._is_used = True
         if isinstance(task, ProgramTask):
-            yield task.number, Fuzzer(task, self._sides, self._settings).run()
+            fuzzer = Fuzzer(task, self._sides, self._settings, self._known)
+            yield task.number, fuzzer.run()
+            # Which tasks a job gets is chance. So only a run that the clock ends anyway may build on them.
+            self._known = fuzzer.groups if self._settings.minutes else []
             return
         for op, source in task.sources.items():
             try:

@@ -23,6 +23,8 @@ from torchparity.targets.interpreter import TargetsTorch
 _FEWEST_TASKS, _MOST_OPERATORS = 32, 16
 # A task shrinks each fault that it meets, whether or not another has. So those of `fuzz` are few and long.
 _FEWEST_PROGRAM_TASKS, _FEWEST_PROGRAMS, _MOST_PROGRAMS = 4, 50, 400
+# In a run that the clock ends, a job remembers its findings.
+_PROGRAMS_IF_TIMED = 100
 
 
 class OperatorTask(NamedTuple):
@@ -95,9 +97,8 @@ class ProgramTasks(OperatorTasks):
     def __init__(self, settings: Settings, patterns: list[str], announce: Callable[[str], None]) -> None:
         super().__init__(settings, patterns, announce)
         self._total = settings.programs or math.inf
-        self._each = min(
-            max(math.ceil(min(self._total, 1e9) / _FEWEST_PROGRAM_TASKS), _FEWEST_PROGRAMS), _MOST_PROGRAMS
-        )
+        most = _PROGRAMS_IF_TIMED if settings.minutes else _MOST_PROGRAMS
+        self._each = min(max(math.ceil((settings.programs or 10**9) / _FEWEST_PROGRAM_TASKS), _FEWEST_PROGRAMS), most)
         self._count = math.ceil(self._total / self._each) if settings.programs else None
 
     @property
