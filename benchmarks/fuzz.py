@@ -35,6 +35,7 @@ def seconds_to_compile(numbers: range, seed: int) -> float:
     from torchparity.targets.compilers.model import model_for
 
     torch.set_num_threads(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # kernels warn of the programs' odd arguments
     internals.keep_quiet()
     internals.configure_inductor()
     catalogue = load_catalogue()

@@ -127,6 +127,12 @@ CASES = {
         lambda x: (x * (torch.rand(1000)[500:] > 0.01), x.cos()),
         noise(500),
     ),
+    "one element of a large output": (
+        lambda x: (x @ x.T).relu(),
+        lambda x: (x.double() @ x.T.double()).relu().float(),
+        lambda x: (x @ x.T).relu().put(torch.tensor([7]), torch.tensor([0.01]), accumulate=True),
+        noise(80, 80),
+    ),
     "a large layer": (
         lambda x: F.gelu(x @ x.T).sum(1),
         lambda x: F.gelu(x.double() @ x.T.double()).sum(1).float(),

@@ -20,7 +20,7 @@ from torchparity.planning.traits import COMMONPLACE
 from torchparity.variations.preconditions import has_preconditions
 
 # Once the operators are known, what is left to learn is worth only so many compilations.
-_GRAPHS_FOR_INPUTS = 14
+_GRAPHS_FOR_INPUTS, _PACKS_FOR_INPUTS = 12, 2
 # An element that is off by this many times its tolerance is plainly wrong.
 _PLAINLY = 50
 
@@ -36,7 +36,7 @@ class ProgramShrinker(Shrinker):
             self._minimize(*graph)
             is_cut_short, costs = self._ran_out, self._backend.costs
             if self._backend.is_metered:
-                limit = self._backend.spent + _GRAPHS_FOR_INPUTS * costs.graph_and_share
+                limit = self._backend.spent + _GRAPHS_FOR_INPUTS * costs.graph + _PACKS_FOR_INPUTS * costs.pack
                 self._oracle.limit = min(self._oracle.limit, limit)
             self._minimize(_plain_versions, once=True)
             self._minimize(input_steps.smallest_shapes, once=True)

@@ -20,6 +20,8 @@ from torchparity.judge.verdict import Place
 # An element may be this many times as far from the CPU's as a sample is.
 _MARGIN = 2
 _LARGE = 2**12
+# One element in so many.
+_RARE = 1000
 # Sampling ends after so many samples in a row that didn't halve the elements in doubt. A sample crosses a step, such
 # as that of `floor`, about two times in five if a right target can.
 _PATIENCE = {Freedom.ROUNDING: 20, Freedom.ROUNDING_AND_CASTS: 12, Freedom.OPEN_ELEMENTS: 12}
@@ -63,7 +65,23 @@ class Doubt:
         distance = (values - self.expected).abs()
         self.tolerance = torch.maximum(self.tolerance, _MARGIN * finite_magnitude(distance))
         is_near = within(self.actual, self.expected, self.tolerance, DTYPES[self.want.dtype])
-        return self.without(is_near | (moved & ~distance.isfinite()))
+        left = self.without(is_near | (moved & ~distance.isfinite()))
+        return (
+            left._without_rare_hits(sample)
+            if 0 < len(left.positions) * _RARE <= self.span.stop - self.span.start
+            else left
+        )
+
+    def _without_rare_hits(self, sample: Observation) -> "Doubt":
+        """Among millions of elements, some are hit only if two steps are crossed at once, which no sample repeats.
+
+        So a very few may be as far off as a sample is anywhere in their chunk.
+        """
+        found = snapshot_at(sample, self.place)
+        if found is None:
+            return self
+        furthest = finite_magnitude(_stored(found, self.span) - _stored(self.want, self.span)).max()
+        return self.without((self.actual - self.expected).abs() <= furthest)
 
     def after_opening(self, sample: Observation, unvaried: Observation) -> "Doubt":
         values, usual = self.in_sample(sample), self.in_sample(unvaried)

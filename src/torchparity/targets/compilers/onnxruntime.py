@@ -33,7 +33,7 @@ class OnnxRuntime(Compiler):
     missing_dtypes = ("complex32", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2")
     no_lowering = (
         r"No ONNX function found|NOT_IMPLEMENTED|Type Error: Type '\S+' of input parameter .* is invalid"
-        r"|No Op registered|not (yet )?(supported|implemented)|[Uu]nsupported|[Oo]nly support|[Oo]nly .* (is|are) supported"
+        r"|No Op registered|not (yet )?(supported|implemented)|[Uu]nsupported|[Oo]nly (.* (is|are) )?support"
     )
     # Once the exporter's tables are built, a model has no fixed cost to share.
     _costs = Costs(lowering=30, pack=0, member=0, most_graphs=32)
