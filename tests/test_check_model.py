@@ -280,6 +280,11 @@ def test_dtensor_reaches_a_placement_that_only_an_operator_makes(tmp_path):
     assert "AssertionError" in script.stderr
 
 
+def test_ranks_may_round_their_parts_of_a_sum():
+    results = check_model(lambda x: x.sum(1).bfloat16(), (noise(16, 8),), target="dtensor")
+    assert (results.findings, results.programs.passed > 3) == ([], True)
+
+
 def for_ever(x):
     while True:
         with contextlib.suppress(Exception):

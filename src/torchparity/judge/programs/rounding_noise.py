@@ -54,8 +54,9 @@ def outputs_of(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], resu
 
 
 class RoundingNoise:
-    def __init__(self, number: int, generator: torch.Generator, with_casts: bool) -> None:
-        self._generator, self._with_casts = generator, with_casts
+    def __init__(self, number: int, generator: torch.Generator, with_casts: bool, on_ranks: bool) -> None:
+        """`on_ranks`, any value may be a sum of parts that are larger than it, each of which is rounded."""
+        self._generator, self._with_casts, self._on_ranks = generator, with_casts, on_ranks
         # The errors of one call may be independent, or share a cause such as a mean. Some favour whole numbers.
         self._is_coherent, self._snaps = number % 4 == 3, number % 4 == 2
         self._has_rounded = self._has_cast = False
@@ -85,7 +86,7 @@ class RoundingNoise:
 
     def _vary(self, op: Operator, arguments: Any, outputs: list[torch.Tensor]) -> None:
         inputs, floats = tensors_in(arguments), [y for y in outputs if _is_float(y)]
-        narrows = self._with_casts and max(map(_eps, floats)) > min(map(_eps, inputs), default=1)
+        narrows = (self._with_casts or self._on_ranks) and max(map(_eps, floats)) > min(map(_eps, inputs), default=1)
         if not (narrows or self._rounds(op, arguments, outputs)):
             for output in floats:
                 self._vary_signs_of_zeros(output)
@@ -106,6 +107,7 @@ class RoundingNoise:
         for output, other in itertools.zip_longest(outputs, others or ()):
             if _is_float(output) and output.numel() and 0 not in output.stride():
                 shared = 0 if is_pointwise and other is not None and size <= _LARGE else ULPS * accumulator / 2
+                shared += ULPS * eps if self._on_ranks else 0
                 coherent = self._draws(torch.Size()) if self._is_coherent else None
                 for part, other_part in _parts(output, output if other is None else other):
                     is_plain = output.numel() > _LARGE and part.numel() <= _LARGE and _is_moderate(part, other_part)

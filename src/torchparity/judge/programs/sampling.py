@@ -19,6 +19,8 @@ def observe_varied(call: Call, conditions: Conditions) -> Observation:
     vary = (
         OpenElements(number, generator)
         if conditions.freedom is Freedom.OPEN_ELEMENTS
-        else RoundingNoise(number, generator, with_casts=conditions.freedom is Freedom.ROUNDING_AND_CASTS)
+        else RoundingNoise(
+            number, generator, conditions.freedom is Freedom.ROUNDING_AND_CASTS, on_ranks=bool(call.mesh)
+        )
     )
     return observe(Cpu(), call, conditions, vary)._replace(was_varied=vary.has_varied)
