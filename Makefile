@@ -9,10 +9,12 @@ run: .venv/.installed
 
 setup: .venv/.installed-with-extras
 
+# Where Python may not write bytecode, each of the tests' many processes would compile the source again.
 test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(MAKE) --no-print-directory --jobs 2 types catalogue
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 types: setup

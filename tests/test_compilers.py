@@ -1,11 +1,12 @@
 """The four real compilers. The bugs are those of the releases in constraints.txt."""
 
 import os
+import re
 import time
 from importlib.metadata import version
 
 import pytest
-from conftest import script_statuses, torchparity
+from conftest import BACKENDS, script_statuses, torchparity
 
 from torchparity.errors import TorchparityError
 from torchparity.targets.compilers import requirements
@@ -34,12 +35,13 @@ def test_a_real_bug_is_found_and_its_script_fails(target, check, tmp_path):
     # Inductor keeps its precompiled header under TMPDIR, and building that again would take half a minute.
     env = {"TMPDIR": str(scratch)} if target != "inductor" else {}
     only = ("--dtype", dtype) if dtype else ()  # calls on Python numbers have none
-    run = check(target, "--op", ",".join(ops), *only, "--effort", "quick", "--jobs", "1", env=env)
+    options = "--op", ",".join(ops), *only, "--effort", "quick", "--jobs", 1, "--import", BACKENDS / "fewer_graphs.py"
+    run = check(target, *options, env=env | {"FEWER_GRAPHS_OF": target})
     errors = [finding for finding in run.findings if finding["severity"] == "error"]
     finding = next(f for f in errors if (f["op"], f["kind"], f["stage"]) == (f"aten.{faulty}", kind, "run"))
     assert run.status == 1
     assert code in (run.folder / finding["attachments"][0]).read_text()
-    assert "torchparity" not in run.script(finding).read_text()
+    assert not re.search("(import|from) torchparity", run.script(finding).read_text())
     assert run.results["ops"][ops[1]]["passed"] > 20
     assert [f["summary"] for f in errors if f["op"] == ops[1]] == []
     deadline = time.monotonic() + 5

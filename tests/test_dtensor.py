@@ -8,6 +8,7 @@ import torch
 from conftest import BACKENDS, script_statuses, torchparity
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import InProcess
 from strategies import tensor_specs
 
 from torchparity.calls.build import build_tensor
@@ -21,7 +22,7 @@ from torchparity.judge.observation import USUAL, Observation, Outcome
 from torchparity.judge.observe import observe
 from torchparity.planning.distribution import distribute
 from torchparity.planning.planner import Case
-from torchparity.settings import Effort
+from torchparity.settings import Effort, Settings
 from torchparity.targets.base import Target
 from torchparity.targets.dtensor import declines
 from torchparity.variations.placements import is_distributable
@@ -104,6 +105,15 @@ def test_deep_effort_adds_a_two_by_two_mesh():
     calls = [case.call for batch in distribute(call.op, [[Case(call, expected)]] * 12, settings) for case in batch]
     assert {call.mesh for call in calls} == {(3,), (2, 2)}
     assert any(not any(p.is_replicated for p in call.args[0].placements) for call in calls if call.mesh == (2, 2))
+
+
+def test_a_recorded_linear_layer_is_distributed_despite_its_size_and_its_transposed_weight():
+    x, weight = TensorSpec.of([1, 2, 3], "float32", (32, 64)), TensorSpec.of([4, 5], "float32", (64, 96))
+    call = Call.of("aten.mm.default", x, weight.with_strides((1, 64)))
+    case, settings = Case(call, observe(Target(), call, USUAL), ("model.py:3",)), Settings("dtensor")
+    (cases,) = distribute(call.op, [[case]], settings, InProcess())
+    assert len(cases) > 4 and all(is_distributable(each.call) and each.sites == case.sites for each in cases)
+    assert {each.expected.results[0].data for each in cases} == {case.expected.results[0].data}
 
 
 @pytest.fixture(scope="module")

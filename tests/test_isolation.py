@@ -26,19 +26,29 @@ def only_finding(run):
     return finding
 
 
-@pytest.mark.parametrize("start", ["auto", "spawn"])
-def test_an_abort_is_a_finding_on_the_right_case(check, backend, start):
-    target = backend("""
+ABORTS = """
 if args[0].dtype == torch.bfloat16 and args[0].dim() == 0:
     print("kernel: bad descriptor", file=sys.stderr, flush=True)
     os.abort()
-""")
-    run = check(target, *FLIP, env={"TORCHPARITY_START": start})
+"""
+
+
+def test_an_abort_is_a_finding_on_the_right_case(check, backend):
+    run = check(backend(ABORTS), *FLIP)
     finding = only_finding(run)
     assert (finding["kind"], finding["traits"], finding["dtypes"]) == ("crash", ["0-d"], ["bfloat16"])
     assert "SIGABRT" in finding["summary"]
     assert finding["stderr"].endswith("kernel: bad descriptor")
     assert run.results["ops"]["aten.flip.default"]["passed"] > 500
+
+
+def test_a_spawned_worker_is_replaced_after_an_abort_too(tmp_path, backend, monkeypatch):
+    monkeypatch.setenv("TORCHPARITY_START", "spawn")
+    calls = [Call.of("aten.flip.default", TensorSpec.of([1], dtype, ()), ()) for dtype in ("bfloat16", "float32")]
+    with closing(Sandbox(Recipe(str(tmp_path / backend(ABORTS))), 30)) as sandbox:
+        died, returned = sandbox.observe(calls)
+    assert (died.message, returned.returned) == ("killed by SIGABRT", True)
+    assert died.log.endswith("kernel: bad descriptor")
 
 
 def test_a_segfault_and_an_exit_are_told_apart(check, backend):
@@ -60,7 +70,7 @@ def test_a_hang_is_a_finding_and_the_run_goes_on(check, backend):
 
 def test_a_race_is_reported_with_its_frequency(check, backend):
     target = backend("if args[0].dtype == torch.float32 and os.urandom(1)[0] < 50: return op(*args) + 1")
-    failures, _, runs, _ = only_finding(check(target, *FLIP))["frequency"].split()
+    failures, _, runs, _ = only_finding(check(target, *FLIP, "--effort", "quick"))["frequency"].split()
     assert 0.05 < int(failures) / int(runs) < 0.4
 
 

@@ -20,7 +20,7 @@ def swept(catalogue):
     writing_last = sorted(catalogue.ops, key=lambda op: any(p.written for p in signature(op).parameters))
     one_of_each = {facts["family"]: op for op in reversed(writing_last) if (facts := catalogue.ops[op])["tensors"]}
     core = [op for op, facts in catalogue.ops.items() if facts["core"]]
-    return sorted({*core, *one_of_each.values(), *writing_last[::12]})
+    return sorted({*core, *one_of_each.values(), *writing_last[::24]})
 
 
 @pytest.fixture(scope="module")

@@ -66,22 +66,20 @@ class Doubt:
         self.tolerance = torch.maximum(self.tolerance, _MARGIN * finite_magnitude(distance))
         is_near = within(self.actual, self.expected, self.tolerance, DTYPES[self.want.dtype])
         left = self.without(is_near | (moved & ~distance.isfinite()))
-        return (
-            left._without_rare_hits(sample)
-            if 0 < len(left.positions) * _RARE <= self.span.stop - self.span.start
-            else left
-        )
+        return left._without_chance_hits(sample) if len(left.positions) and self.want.numel > _LARGE else left
 
-    def _without_rare_hits(self, sample: Observation) -> "Doubt":
-        """Among millions of elements, some are hit only if two steps are crossed at once, which no sample repeats.
+    def _without_chance_hits(self, sample: Observation) -> "Doubt":
+        """Where a deep network crosses thousands of steps, a right target crosses some that no sample does.
 
-        So a very few may be as far off as a sample is anywhere in their chunk.
+        So if no more elements are in doubt than the sample threw far off, or very few, they may be as far off as it is.
         """
-        found = snapshot_at(sample, self.place)
-        if found is None:
+        if (found := snapshot_at(sample, self.place)) is None:
             return self
-        furthest = finite_magnitude(_stored(found, self.span) - _stored(self.want, self.span)).max()
-        return self.without((self.actual - self.expected).abs() <= furthest)
+        expected = _stored(self.want, self.span)
+        distance = finite_magnitude(_stored(found, self.span) - expected)
+        if len(self.positions) > max(int((distance > expected.abs()).sum()), len(expected) // _RARE):
+            return self
+        return self.without((self.actual - self.expected).abs() <= distance.max())
 
     def after_opening(self, sample: Observation, unvaried: Observation) -> "Doubt":
         values, usual = self.in_sample(sample), self.in_sample(unvaried)
