@@ -19,8 +19,8 @@ from torchparity.sources.siblings import adapt, functional_form
 
 
 def error_pattern(message: str) -> str:
-    """An error without the sizes and dtypes in it, which change as a call shrinks."""
-    first = message.partition("\n")[0]
+    """An error without the sizes, dtypes and generated names in it, which change as a call shrinks."""
+    first = re.sub(r"'\w+_\d+'", "", message.partition("\n")[0])
     dtypes = r"(torch\.|c10::)?\b(u?int\d*|b?float\d*|complex\w*|bool|half|double|long|short|byte|(un)?signed|char)\b"
     return re.sub(r"[^a-z]+", " ", re.sub(dtypes, "", re.sub(r"[\[(][^\])]*[\])]", "", first.lower())))[:60]
 

@@ -47,7 +47,8 @@ class CompilerBackend(Backend):
         self._memory = _MEMORY if limits_memory and not self.facts.has_own_memory else None
         # False while only lowering matters, so that the costly part of compiling can be left out.
         self._links = True
-        self._needs_new_fork = False
+        self._needs_new_fork = self._is_reproducing = False
+        self._last_uncompiled: tuple[object, Observation] | None = None
         self.start_operator()
 
     def start_operator(self) -> None:
@@ -147,9 +148,13 @@ class CompilerBackend(Backend):
         return answers
 
     def observe_uncompiled(self, call: Call) -> Observation | None:
-        if not self._compiler.is_given_graphs:
+        """Not for each of shrinking's candidates, since it is costly. The failure before and the one after get it."""
+        if not self._compiler.is_given_graphs or self._is_reproducing:
             return None
-        return self._as_answer(*self._send([Step("run_uncompiled", (call,))], self.timeout))
+        if self._last_uncompiled is None or self._last_uncompiled[0] != call.key():
+            answer = self._as_answer(*self._send([Step("run_uncompiled", (call,))], self.timeout))
+            self._last_uncompiled = call.key(), answer
+        return self._last_uncompiled[1]
 
     def as_the_cpu_would_show_it(self, expected: Observation, actual: Observation) -> Observation:
         if actual is _LOWERS:
@@ -165,10 +170,11 @@ class CompilerBackend(Backend):
         self._links = answer.stage is None or self._number(call) in self._known_to_lower
         if not self._links:
             self.costs = self.costs._replace(pack=0, member=0)
+        self._is_reproducing = True
         try:
             yield
         finally:
-            self._links, self.costs = True, self._compiler.costs
+            self._links, self.costs, self._is_reproducing = True, self._compiler.costs, False
 
     def attachments(self, call: Call) -> dict[str, str]:
         """The code of the stages that the call gets through."""
