@@ -52,7 +52,7 @@ def test_built_tensor_is_laid_out_as_specified(spec):
 
 @given(tensor_specs())
 def test_the_fast_way_to_a_storage_agrees_with_the_general_one(spec):
-    assert storage_bytes((spec,)) == elements.to_bytes(new_storage([spec]))
+    assert storage_bytes((spec,), 2**30) == elements.to_bytes(new_storage([spec]))
 
 
 @given(tensor_specs())

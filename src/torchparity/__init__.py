@@ -1,6 +1,7 @@
 """Find where a PyTorch device, kernel or compiler departs from CPU eager.
 
-The names here are the public API. Only `Target`, `Script`, `add_sample`, `check_model` and `watch` import torch.
+The names here are the public API.
+Only `Target`, `Script`, `add_sample`, `check_function`, `check_model` and `watch` import torch.
 """
 
 from importlib import import_module
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from torchparity.live.watching.starting import watch
     from torchparity.results import Counts, Finding, ReferenceFault, Results
     from torchparity.runs.api import check
+    from torchparity.runs.function_api import check_function
     from torchparity.runs.model_api import check_model
     from torchparity.sources.given import add_sample
     from torchparity.targets.base import Target
@@ -28,6 +30,7 @@ __all__ = [
     "TorchparityError",
     "add_sample",
     "check",
+    "check_function",
     "check_model",
     "watch",
 ]
@@ -35,6 +38,7 @@ __all__ = [
 _HOMES = {
     "add_sample": "sources.given",
     "check": "runs.api",
+    "check_function": "runs.function_api",
     "check_model": "runs.model_api",
     "TorchparityError": "errors",
     "Compiler": "targets.compilers.base",

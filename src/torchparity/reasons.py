@@ -62,6 +62,12 @@ class Reason(enum.StrEnum):
     TARGET_NOT_LOADED = "the target did not load: {}"
     NOT_JUDGED = "it differs, and could not be judged: {}"
 
+    # Part of a user's operator or function was left out.
+    NO_SAMPLE_REQUIRES_GRAD = "gradients, since no tensor of a sample requires them"
+    NO_FINITE_DIFFERENCES = "gradients that finite differences cannot decide, as in half precision or at special values"
+    NO_FAKE_KERNEL = "the fake kernel, since it has none that runs"
+    TOO_SLOW_AT_THIS_SIZE = "the function is too slow at this size"
+
     NO_PROGRAM = "no valid program could be grown"
 
     # Part of a user's model was left out.

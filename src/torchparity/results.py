@@ -124,6 +124,10 @@ class Counts:
     unsupported_traits: tuple[str, ...] = ()
     #: A small unsupported call, apart from those with a dtype that is never supported.
     unsupported_example: str = ""
+    #: The pairs of a dtype, layout, kind of value, size class and flag that the CPU accepted, and how many of those
+    #: the target was checked on. Both are 0 at quick effort.
+    valid_pairs: int = 0
+    checked_pairs: int = 0
 
     @property
     def unsupported_dtypes(self) -> set[str]:

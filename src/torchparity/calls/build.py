@@ -28,7 +28,7 @@ def guard_bytes(dtype: str, guard: int = GUARD) -> bytes:
 
 def _repeated(spec: TensorSpec, count: int) -> bytes:
     pattern, length = spec.data or guard_bytes(spec.dtype), count * DTYPES[spec.dtype].size
-    return (pattern * -(-length // len(pattern)))[:length]
+    return pattern if len(pattern) == length else (pattern * -(-length // len(pattern)))[:length]
 
 
 def stored_values(spec: TensorSpec) -> torch.Tensor:
@@ -62,12 +62,17 @@ def new_storage(specs: Sequence[TensorSpec], guard: int = GUARD) -> torch.Tensor
     return storage
 
 
-def storage_bytes(specs: tuple[TensorSpec, ...]) -> bytes:
+def storage_bytes(specs: tuple[TensorSpec, ...], most: int) -> bytes | None:
+    """What `new_storage` holds. None if that is more than `most` bytes."""
     spec = specs[0]
     if len(specs) == 1 and spec.strides is None and not spec.drift:
-        guard = guard_bytes(spec.dtype)
-        return b"".join((guard * spec.offset, _repeated(spec, spec.numel), guard * spec.spare))
-    return _cached_storage_bytes(specs) if spec.extent <= _CACHED else elements.to_bytes(new_storage(specs))
+        guard, count = guard_bytes(spec.dtype), math.prod(spec.shape)
+        if (spec.offset + count + spec.spare) * len(guard) > most:
+            return None
+        return b"".join((guard * spec.offset, _repeated(spec, count), guard * spec.spare))
+    if (size := max(each.storage_size for each in specs)) * DTYPES[spec.dtype].size > most:
+        return None
+    return _cached_storage_bytes(specs) if size <= _CACHED else elements.to_bytes(new_storage(specs))
 
 
 @lru_cache(maxsize=256)
@@ -77,6 +82,8 @@ def _cached_storage_bytes(specs: tuple[TensorSpec, ...]) -> bytes:
 
 def storage_groups(specs: Sequence[TensorSpec]) -> list[list[int]]:
     """Positions in `specs`, grouped by the storage that they share."""
+    if not any(spec.storage for spec in specs):
+        return [[position] for position in range(len(specs))]
     groups: dict[object, list[int]] = {}
     for position, spec in enumerate(specs):
         groups.setdefault((spec.storage, spec.dtype, spec.host) if spec.storage else position, []).append(position)
@@ -112,7 +119,7 @@ def split_arguments(call: Call, convert: Callable[[Any], Any]) -> tuple[tuple[An
     kwargs = {}
     needed = 0
     for parameter, value in zip(call.signature.parameters, call.args):
-        is_default = parameter.has_default and parameter.is_default(value)
+        is_default = parameter.has_default and type(value) is type(parameter.default) and value == parameter.default
         if not parameter.keyword_only:
             args.append(convert(value))
             needed = needed if is_default else len(args)

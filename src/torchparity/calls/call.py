@@ -99,10 +99,15 @@ class Call(NamedTuple):
     @property
     def numel(self) -> int:
         """Of the largest tensor."""
-        return max([math.prod(tensor.shape) for _, tensor in self.tensors()], default=0)
+        largest = 0
+        for value in self.args:
+            for item in value if type(value) is tuple else (value,):
+                if type(item) is TensorSpec and (count := math.prod(item.shape)) > largest:
+                    largest = count
+        return largest
 
 
 def _exact(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_exact, value))
-    return repr(value) if isinstance(value, float | complex | bool) else value
+    return repr(value) if type(value) in (float, complex, bool) else value

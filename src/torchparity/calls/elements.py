@@ -5,7 +5,9 @@ Bytes hash and compare exactly, where Python numbers confuse 0.0 with -0.0 and 1
 
 import ctypes
 import math
+from array import array
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -14,8 +16,11 @@ import torch
 from torchparity.calls.dtypes import DTYPES
 
 Number = bool | int | float | complex
+# The dtypes that Python packs as torch does, and in a tenth of the time.
+_ARRAY_CODES = {"float32": "f", "float64": "d", "int64": "q", "int32": "i", "int16": "h", "int8": "b", "uint8": "B"}
 
 
+@cache
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
     return dtype
@@ -45,7 +50,10 @@ def from_bytes(data: bytes, dtype: str) -> torch.Tensor:
 
 def encode(values: Iterable[Number], dtype: str) -> bytes:
     """Pack numbers as `dtype`. Integers are clamped to its range."""
-    facts = DTYPES[dtype]
+    facts, values = DTYPES[dtype], list(values)
+    if code := _ARRAY_CODES.get(dtype):
+        with suppress(TypeError, OverflowError):  # then some need converting
+            return array(code, values).tobytes()  # type: ignore[type-var]
     if facts.kind in ("int", "bool"):
         whole = [_whole(value, facts.lowest, facts.highest) for value in values]
         return to_bytes(torch.tensor(whole, dtype=torch_dtype(dtype)))
@@ -66,11 +74,13 @@ def decode(data: bytes, dtype: str) -> tuple[Any, ...]:
     return tuple(from_bytes(data, dtype).tolist())
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=4096)
 def convert(data: bytes, source: str, dtype: str) -> bytes:
     """Like values in another dtype, chosen to keep a call valid and telling rather than to equal a cast."""
-    values = decode(data, source)
     old, new = DTYPES[source], DTYPES[dtype]
+    if old.kind == new.kind == "float":
+        return to_bytes(from_bytes(data, source).double().to(torch_dtype(dtype)))
+    values = decode(data, source)
     if new.kind == "bool":
         return encode([value.real > 0 for value in values], dtype)
     if new.kind == "int" and old.kind != "int":
@@ -85,4 +95,4 @@ def convert(data: bytes, source: str, dtype: str) -> bytes:
 
 
 def _away_from_zero(value: float) -> float:
-    return math.copysign(math.ceil(abs(value)), value) if math.isfinite(value) else value
+    return value if not math.isfinite(value) else math.ceil(value) if value > 0 else math.floor(value)

@@ -7,6 +7,7 @@ import torch
 
 from torchparity.calls import torch_internals
 from torchparity.calls.call import Call
+from torchparity.calls.custom import custom_facts, is_custom
 from torchparity.calls.dtypes import is_inexact
 
 # Autograd refuses these, or they are state and not inputs.
@@ -17,6 +18,9 @@ def differentiable(call: Call) -> list[bool]:
     """For each of `call.tensors()`, whether it gets a gradient."""
     if call.callee:
         return list(call.callee.differentiable)
+    if wanted := custom_facts(call.op).gradients:
+        parameters = ((call.parameter(slot), spec) for slot, spec in call.tensors())
+        return [p.name in wanted and is_inexact(spec.dtype) and not p.written for p, spec in parameters]
     constants = _CONSTANTS | {"weight"} if "target" in call.signature.position else _CONSTANTS
     return [
         is_inexact(spec.dtype) and not call.parameter(slot).written and call.parameter(slot).name not in constants
@@ -38,7 +42,17 @@ def by_backward(outputs: Any, inputs: Any, incoming: Any, materialize_grads: boo
     return tuple(torch.zeros_like(x) if x.grad is None else x.grad for x in inputs)
 
 
-# Scripts carry the source of this function, so it is short and needs only torch.
+def has_strided_incoming(call: Call) -> bool:
+    """A user's backward pass gets gradients that are not contiguous whenever an input isn't."""
+    return call.grad and not call.callee and is_custom(call.op) and any(spec.strides for _, spec in call.tensors())
+
+
+# Scripts carry the source of these two functions, so they are short and need only torch.
+def strided(outputs: Any, inputs: Any, incoming: Any, materialize_grads: Any, grad: Any = torch.autograd.grad) -> Any:
+    incoming = [w.mT.contiguous().mT if w.dim() > 1 else torch.stack([w, -w], -1)[..., 0] for w in incoming]
+    return grad(outputs, inputs, incoming, materialize_grads=materialize_grads)
+
+
 def gradients(result: Any, inputs: Sequence[Any], grad: Any = torch.autograd.grad) -> Any:
     outputs = [y for y in (result if isinstance(result, tuple | list) else [result]) if y is not None and y.grad_fn]
     assert outputs, "the result is cut off from autograd"

@@ -7,11 +7,13 @@ test looks each one up in torch. Ask with `is_in` and `look_up`, which never tak
 import enum
 from collections.abc import Container, Mapping
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import TypeVar
 
 Fact = TypeVar("Fact")
 
 
+@cache
 def family_of(op: str) -> str:
     """`add` for `aten.add_.Tensor`: what the functional, in-place and out= forms have in common."""
     base = op.split(".")[1]
@@ -20,6 +22,7 @@ def family_of(op: str) -> str:
     return base.removesuffix("_")
 
 
+@cache
 def is_backward(op: str) -> bool:
     """Whether it computes another operator's gradients. torch's names, and those of most libraries, say so."""
     return "backward" in family_of(op).split("_")

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchparity.calls import operators
 from torchparity.calls.call import Call, Slot
+from torchparity.calls.custom import FUNCTION, custom_facts
 from torchparity.calls.signature import Parameter
 from torchparity.calls.tensor_spec import TensorSpec
 
@@ -46,6 +47,8 @@ def role(call: Call, slot: Slot, tensor: TensorSpec) -> Role:
     name = parameter.name
     if parameter.is_out:
         return Role.OUT
+    if call.op == FUNCTION:
+        return _role_in_a_function(name, tensor)
     if name in _MASKS and tensor.dtype in ("bool", "uint8") and (name != "indices" or slot[1] >= 0):
         return Role.MASK
     if name in _FLOAT_STRUCTURE or (tensor.kind == "int" and name in _STRUCTURE):
@@ -54,6 +57,14 @@ def role(call: Call, slot: Slot, tensor: TensorSpec) -> Role:
     if tensor.kind == "int" and (name in ("index", "indices") or is_class):
         return Role.STRUCTURE if index_bound(call, slot) is None else Role.INDEX
     return Role.DATA
+
+
+def _role_in_a_function(name: str, tensor: TensorSpec) -> Role:
+    """A user's names promise nothing, so this goes by what the reference was seen to do."""
+    facts = custom_facts(FUNCTION)
+    if name in facts.bounds:
+        return Role.INDEX
+    return Role.STRUCTURE if name in facts.structures else Role.MASK if tensor.kind == "bool" else Role.DATA
 
 
 def with_role(call: Call, *wanted: Role) -> list[tuple[Slot, TensorSpec]]:
@@ -76,6 +87,9 @@ def size_along(tensor: TensorSpec, dim: int) -> int | None:
 def index_bound(call: Call, slot: Slot) -> int | None:
     """The first value that is too large for the index tensor at `slot`, where the call shows it."""
     name, indexed = call.parameter(slot).name, call.get("self")
+    if call.op == FUNCTION:
+        indexed_name, dim = custom_facts(FUNCTION).bounds.get(name, ("", 0))
+        return size_along(table, dim) if type(table := call.get(indexed_name)) is TensorSpec else None
     if type(rows := call.get("num_weights")) is int:
         return rows
     if type(indexed) is not TensorSpec:
@@ -100,7 +114,8 @@ def _dims_consumed(index: Any) -> int:
 def stays_on_host(call: Call, slot: Slot) -> bool:
     """Devices take these as CPU tensors, because their values decide shapes or launches."""
     name = call.parameter(slot).name
-    return name in _ON_HOST or (name in ("lengths", "out1") and operators.is_in(call.op, operators.PACKING))
+    is_packing = name in ("lengths", "out1") and operators.is_in(call.op, operators.PACKING)
+    return (name in _ON_HOST and call.op != FUNCTION) or is_packing
 
 
 def is_size_list(parameter: Parameter, value: Any) -> bool:

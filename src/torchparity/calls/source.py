@@ -8,13 +8,15 @@ from typing import Any
 
 from torchparity.calls import build, literals, program_source
 from torchparity.calls.call import Call
-from torchparity.calls.gradients import differentiable
+from torchparity.calls.gradients import differentiable, has_strided_incoming
 from torchparity.calls.program import INPUT, Program
 from torchparity.calls.tensor_spec import TensorSpec
 
 # The names that scripts use for themselves.
 _TAKEN = frozenset(
-    "op device place result torch target run gradients sys storage mesh dist rank model build x private".split()
+    """
+    op device place result torch target run gradients strided slopes sys storage mesh dist rank model build x private
+    """.split()
 )
 _MOST_ELEMENTS_SHOWN, _MOST_ITEMS_SHOWN = 8, 6
 
@@ -60,7 +62,7 @@ def call_expression(call: Call, function: str = "op", device: str = "'cpu'") -> 
 
 def gradients_expression(call: Call) -> str:
     inputs = [name for name, needs in zip(tensor_names(call), differentiable(call)) if needs]
-    return f"gradients(result, [{', '.join(inputs)}])"
+    return f"gradients(result, [{', '.join(inputs)}]{', strided' if has_strided_incoming(call) else ''})"
 
 
 def tensor_statements(call: Call, device: str | None = None, uses_place: bool = False) -> list[str]:

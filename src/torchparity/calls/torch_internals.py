@@ -1,6 +1,7 @@
 """The private torch APIs that the layers of the checker share, each behind a name."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -31,6 +32,53 @@ def overloads_of(op: Any) -> list[Operator]:
         return [getattr(op, name) for name in op.overloads()]
     op = getattr(op, "_opoverload", op)
     return [op] if isinstance(op, OpOverload) else []
+
+
+def custom_ops() -> dict[str, Any]:
+    """What `torch.library.custom_op` has returned to others than torch itself, by names such as `mylib::scale`."""
+    from torch._library.custom_ops import OPDEFS
+
+    return {name: op for name, op in list(OPDEFS.items()) if not op._init_fn.__module__.startswith("torch.")}
+
+
+def _definition_of(op: Any) -> Any:
+    if isinstance(op, OpOverload | OpOverloadPacket):
+        return custom_ops().get(overloads_of(op)[0].name().partition(".")[0])
+    return op if isinstance(op, torch.library.CustomOpDef) else None
+
+
+def custom_op_name(op: Any) -> str | None:
+    return None if (definition := _definition_of(op)) is None else str(definition._qualname)
+
+
+def custom_op_function(op: Any) -> Any:
+    """The function that `torch.library.custom_op` decorated to make `op`. None if `op` is anything else."""
+    return None if (definition := _definition_of(op)) is None else definition._init_fn
+
+
+def reduce_custom_op(op: Any) -> Any:
+    """How to pickle what `custom_op` returned, so that loading defines the operator."""
+
+    # These two travel by value, so that loading needs only torch.
+    def define(namespace: str, name: str, schema: str) -> Any:
+        return torch.library.CustomOpDef(namespace, name, schema, print)
+
+    def register(op: Any, state: tuple[Any, ...]) -> None:
+        op._init_fn, kernels, op._abstract_fn, op._backward_fn, op._setup_context_fn = state
+        for device, kernel in kernels.items():
+            op.register_kernel(device, kernel)
+
+    kernels = {
+        device: inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals["fn"]
+        for device, wrapper in op._backend_fns.items()
+    }
+    state = op._init_fn, kernels, op._abstract_fn, op._backward_fn, op._setup_context_fn
+    return define, (op._namespace, op._name, op._schema), state, None, None, register
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether an operator has written to a new tensor."""
+    return bool(tensor._version)
 
 
 def tensors_in(nested: Any) -> list[torch.Tensor]:

@@ -46,7 +46,7 @@ class _Unpickler(pickle.Unpickler):
 
     def load(self) -> Any:
         loaded = super().load()
-        for function in self.memo.copy().values():  # type: ignore[attr-defined]
+        for function in self.memo.copy().values():
             if isinstance(function, FunctionType):
                 _give_a_module(function.__globals__)
         return loaded

@@ -1,6 +1,7 @@
 """One task of `fuzz`: grow programs in batches, check them, and learn which operators to leave out of the next."""
 
 import json
+import pickle
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -10,11 +11,10 @@ from functools import partial
 from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json
 from torchparity.calls.program import program_of
-from torchparity.checks.limits import ProgramTask
+from torchparity.checks.limits import ProgramAnswer, ProgramTask
 from torchparity.checks.operator_check import OperatorCheck
 from torchparity.errors import TorchparityError
 from torchparity.findings.extent import CaseCounter
-from torchparity.findings.grouping import Group
 from torchparity.judge.verdict import Status, Verdict
 from torchparity.planning.budget import Budget
 from torchparity.planning.planner import Case
@@ -24,7 +24,7 @@ from torchparity.results import PROGRAM, Counts, OperatorResult
 from torchparity.settings import Effort, Settings
 from torchparity.workers.sides import Sides
 
-_BATCH = 25
+_BATCH = 48
 _GRAPHS_A_FAILURE = {Effort.QUICK: 40, Effort.NORMAL: 70, Effort.DEEP: 140}
 _MOST_SHRUNK = 40
 _LARGEST_SEED = 10_000
@@ -52,8 +52,7 @@ class _ProgramCounter(CaseCounter):
 
 
 class Fuzzer:
-    def __init__(self, task: ProgramTask, sides: Sides, settings: Settings, known: list[Group]) -> None:
-        """A failure that one of the `known` findings covers is counted with it, and not shrunk again."""
+    def __init__(self, task: ProgramTask, sides: Sides, settings: Settings) -> None:
         self._task, self._settings, self._facts = task, settings, sides.backend.facts
         if not self._facts.has_data:
             raise TorchparityError(f"{self._facts.name} computes no values, so it cannot run programs. Use `check`.")
@@ -68,20 +67,20 @@ class Fuzzer:
         budget = Budget(
             error_shrinks=_MOST_SHRUNK, warning_shrinks=2, graphs_a_failure=_GRAPHS_A_FAILURE[settings.effort]
         )
-        self._has_dynamic_shapes = sides.backend.is_metered
+        self._backend, self._has_dynamic_shapes = sides.backend, sides.backend.is_metered
         self._check = OperatorCheck(
             PROGRAM, [], sides.backend, self._reference, task.limits, settings, budget, self._counter
         )
-        self._check.groups.all += [replace(group, cases=0) for group in known]
+        self._check.groups.all += [replace(pickle.loads(group), cases=0) for group in task.known]
 
-    @property
-    def groups(self) -> list[Group]:
-        return [group for group in self._check.groups.all if group.finding]
-
-    def run(self) -> list[OperatorResult]:
-        """The programs as a whole, with the findings, and then each operator's counts."""
+    def run(self) -> ProgramAnswer:
+        """Its results are the programs as a whole, with the findings, and then each operator's counts."""
         total = self._check.run((), self._batches())
-        return [total, *(OperatorResult(op, counts) for op, counts in sorted(self._counter.by_op.items()))]
+        results = [total, *(OperatorResult(op, counts) for op, counts in sorted(self._counter.by_op.items()))]
+        # Which tasks have finished before another is chance. So only a run that the clock ends anyway builds on them.
+        groups = self._check.groups.all if self._settings.minutes else []
+        found = {group.finding.id: pickle.dumps(group) for group in groups if group.finding and group.cases}
+        return ProgramAnswer(self._task.number, results, found)
 
     def _batches(self) -> Iterator[list[Case]]:
         numbers, facts = self._task.programs, self._facts
@@ -89,6 +88,7 @@ class Fuzzer:
             unconfirmed = sum(not group.finding for group in self._check.groups.all)
             if start and time.time() + _SECONDS_TO_CONFIRM * unconfirmed > self._task.deadline:
                 return
+            self._backend.forget_hangs()
             left_out = self._left_out() - set(self._required)
             seeds = {op: calls for op, calls in self._seeds.items() if op not in left_out}
             abilities = (

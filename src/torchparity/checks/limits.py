@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from torchparity.findings.trigger import Trigger
+from torchparity.results import OperatorResult
 
 
 class Limits(NamedTuple):
@@ -25,3 +26,12 @@ class ProgramTask(NamedTuple):
     limits: Limits
     # As `time.time` gives it.
     deadline: float
+    # The findings of earlier tasks, which need not be shrunk again. Each is a pickle, since it takes torch to read.
+    known: tuple[bytes, ...] = ()
+
+
+class ProgramAnswer(NamedTuple):
+    number: int
+    results: list[OperatorResult]
+    # For later tasks' `known`, by the findings' ids.
+    found: dict[str, bytes]

@@ -8,6 +8,7 @@ from torchparity.calls.call import Call
 from torchparity.calls.source import describe_call
 from torchparity.checks.finding import write_finding
 from torchparity.checks.limits import Limits
+from torchparity.checks.pace import Pace
 from torchparity.findings.extent import CaseCounter
 from torchparity.findings.grouping import profile_of
 from torchparity.findings.investigation import Investigation
@@ -53,6 +54,8 @@ class OperatorCheck:
         self._investigation = Investigation(op, self.oracle, self._plan.budget, self._counter.add_trial)
         self.groups = self._investigation.groups
         self._to_repeat: Trial | None = None
+        #: For a target whose speed is not known.
+        self.pace: Pace | None = None
 
     def run(self, offered: Batches, required: Batches = ()) -> OperatorResult:
         """A budget may choose among the `offered` cases. The `required` ones all run, and last."""
@@ -79,16 +82,18 @@ class OperatorCheck:
 
         def plan_ahead() -> bool:
             if not waiting and (batch := next(batches, None)) is not None:
-                waiting.append(batch)
+                waiting.extend(self.pace.split(batch) if self.pace else [batch])
             return bool(waiting)
 
         while plan_ahead():
             if cases := self._to_run(waiting.popleft()):
+                self._backend.limit_history()
                 history, start = self._backend.history, len(self._backend.history)
-                trials = self.oracle.run(cases, meanwhile=plan_ahead)
+                trials = self.pace.timed(self.oracle.run, cases) if self.pace else self.oracle.run(cases, plan_ahead)
                 if left := cases[len(trials) :]:  # the worker was lost
                     waiting.appendleft(left)
                 for position, (case, trial) in enumerate(zip(cases, trials), start):
+                    self._counter.extent.add_levels(case, trial.verdict)
                     self._take(trial, case.sites, history, position)
                 yield trials
 
@@ -102,7 +107,7 @@ class OperatorCheck:
         return remaining
 
     def _rule_out(self, case: Case) -> Verdict | None:
-        call, expected, _ = case
+        call, expected, *_ = case
         if verdict := judge_reference(expected):
             return verdict
         if call.grad and not self._backend.facts.has_gradients_of(call):
@@ -115,6 +120,8 @@ class OperatorCheck:
             return Verdict(Status.UNSUPPORTED, Reason.CANNOT_HOLD_ARGUMENTS)
         if any(trigger.covers(profile_of(call, expected)) for trigger in self._limits.broken_copies):
             return skipped(Reason.BROKEN_COPY)
+        if self.pace and not self.pace.allows(call):
+            return skipped(Reason.TOO_SLOW_AT_THIS_SIZE)
         if kind := self.groups.known_fatal(call, expected):
             return Verdict(Status.SKIPPED, Reason.KNOWN_FATAL, detail=kind)
         return None

@@ -1,11 +1,14 @@
 """Checking one operator: on cases from PyTorch's samples or a recording, or on a device's first copies."""
 
+import hashlib
 from dataclasses import replace
 from typing import Any
 
 from torchparity.calls.call import Call
 from torchparity.calls.capture import with_plain_layouts
 from torchparity.calls.codec import from_json
+from torchparity.calls.custom import custom_facts, is_custom
+from torchparity.calls.gradients import differentiable
 from torchparity.calls.operators import why_never_run
 from torchparity.checks.limits import Limits
 from torchparity.checks.operator_check import OperatorCheck
@@ -16,6 +19,8 @@ from torchparity.reasons import Reason
 from torchparity.results import Finding, OperatorResult
 from torchparity.settings import Effort, Settings
 from torchparity.sources.recording import MOST_SITES, Entry
+from torchparity.workers.backend import Backend
+from torchparity.workers.sandbox import Sandbox
 from torchparity.workers.sides import Sides
 
 _MOST_BYTES, _MOST_BYTES_IF_LARGE = 1 << 30, 4 << 30
@@ -51,14 +56,47 @@ def _check(
     own = recorded.seeds(small)
     if sides.backend.facts.has_placements:  # distributing a tensor copies it, as it does a transposed weight
         own = list(map(with_plain_layouts, own))
-    varied = Planner(op, own or samples, settings, small).batches() if own or samples else ()
+    facts, seeds = sides.backend.facts, own or samples
+    with_gradients = with_and_without_gradients(seeds) if custom_facts(op).gradients and facts.has_gradients else seeds
+    varied = Planner(op, with_gradients, settings, small, not facts.has_placements).batches() if seeds else ()
     result = OperatorCheck(op, samples + own, sides.backend, roomy, limits, settings).run(
         varied, recorded.batches(roomy)
     )
+    if is_custom(op) and samples and facts.has_data and result.counts.checked:
+        if with_gradients is seeds and any(any(differentiable(seed)) for seed in seeds):
+            reason = Reason.NO_GRADIENTS if custom_facts(op).gradients else Reason.NO_SAMPLE_REQUIRES_GRAD
+            result.counts.not_checked[reason] += 1
+        if fake := sides.fake_backend():
+            _add_fake_kernel(result, seeds, fake, small, settings)
     if recorded.calls:
         everywhere = tuple(dict.fromkeys(site for _, sites in recorded.calls for site in sites))
         result.findings = [_with_sites(finding, everywhere) for finding in result.findings]
     return result
+
+
+def with_and_without_gradients(seeds: list[Call]) -> list[Call]:
+    """A kernel may take another path when nothing requires grad."""
+    return [seed._replace(grad=grad) for seed in seeds for grad in (True, False)]
+
+
+def _add_fake_kernel(
+    result: OperatorResult, seeds: list[Call], fake: Backend, reference: Sandbox, settings: Settings
+) -> None:
+    """`torch.compile` plans with the shapes, dtypes and strides that it gives. It need not refuse anything."""
+    if not any(answer.returned for answer in fake.observe_each(seeds)):
+        result.counts.not_checked[Reason.NO_FAKE_KERNEL] += 1
+        return
+    quick = replace(settings, effort=Effort.QUICK)
+    planned = Planner(result.op, seeds, quick, reference).batches()
+    valid = ([case for case in batch if case.expected.returned] for batch in planned)
+    found = OperatorCheck(result.op, seeds, fake, reference, Limits(), quick).run(valid)
+    result.internal_error = result.internal_error or found.internal_error
+    for finding in found.findings:
+        identifier, note = hashlib.sha256(f"fake {finding.id}".encode()).hexdigest()[:12], "; in its fake kernel"
+        described = replace(finding, trigger=finding.trigger + note, summary=finding.summary + note)
+        result.findings.append(replace(described, id=identifier, repro=finding.repro.replace(finding.id, identifier)))
+    for status in (Status.PASSED, Status.FAILED):
+        result.counts.add(status, cases=getattr(found.counts, status))
 
 
 def _with_sites(finding: Finding, everywhere: tuple[str, ...]) -> Finding:

@@ -18,10 +18,11 @@ from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.source import describe_call
-from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.calls.tensor_spec import Shape, TensorSpec
 from torchparity.findings.oracle import Trial
-from torchparity.judge.observation import Observation, Snapshot
+from torchparity.judge.observation import Observation, Outcome, Snapshot
 from torchparity.judge.verdict import Difference, Status, Verdict
+from torchparity.planning.coverage.levels import PairCount
 from torchparity.planning.planner import Case
 from torchparity.planning.traits import traits_of
 from torchparity.results import Counts, Finding, ReferenceFault
@@ -32,6 +33,7 @@ _FIRST_CHECKSUM = zlib.crc32(version("torchparity").encode())
 _ERROR_STEPS = (*(float(f"{digit}e{power}") for power in range(-16, 7) for digit in (1, 3)), math.inf)
 # An error is measured on this many elements, from the first that is wrong.
 _ELEMENTS_MEASURED = 4096
+_BYTES_KEPT = 4096
 _SIZES = (100, 1000, 10_000, 100_000)
 
 
@@ -44,27 +46,39 @@ class _Failure(NamedTuple):
     error: float | None
 
 
+# A call, and the shape that each input has afterwards if the CPU wrote to it.
+_Valid = tuple[Call, list[Shape | None]]
+
+
 class Tally:
     """Gathers the cases of one operator, and then fills in the figures of its counts and findings."""
 
     def __init__(self) -> None:
         self._checksum = _FIRST_CHECKSUM
         self._failures: list[_Failure] = []
-        self._valid: dict[Status, list[Case]] = {status: [] for status in Status}
+        self._valid: dict[Status, list[_Valid]] = {status: [] for status in Status}
+        self._valid_pairs, self._checked_pairs = PairCount(), PairCount()
 
     def planned(self, batches: Iterable[list[Case]]) -> Iterator[list[Case]]:
         """Passes the planner's batches on, and takes the checksum of their calls."""
         for batch in batches:
             for case in batch:
-                self._checksum = zlib.crc32(repr(case.call.key()).encode(), self._checksum)
+                self._checksum = _checksum(case.call, self._checksum)
+                if case.levels and case.expected.returned:
+                    self._valid_pairs.add(case.levels)
             yield batch
+
+    def add_levels(self, case: Case, verdict: Verdict) -> None:
+        """Takes each case that the target ran."""
+        if case.levels and case.expected.returned and verdict.status in (Status.PASSED, Status.FAILED):
+            self._checked_pairs.add(case.levels)
 
     def add(self, case: Case, verdict: Verdict) -> None:
         """Takes every case, with its final verdict."""
         if case.expected.returned:
             # Traits are dear, and needed only if something is unsupported. They take no data of the CPU's.
-            inputs = tuple(after and after._replace(data=None) for after in case.expected.inputs)
-            self._valid[verdict.status].append(Case(case.call, Observation(case.expected.outcome, inputs=inputs)))
+            shapes = [after and after.shape for after in case.expected.inputs]
+            self._valid[verdict.status].append((_without_bulk(case.call), shapes))
 
     def add_failure(self, trial: Trial) -> None:
         """Takes each planned case that failed, besides `add`."""
@@ -92,6 +106,8 @@ class Tally:
 
     def measured_counts(self, counts: Counts, describe: Callable[[Call], str]) -> Counts:
         counts = replace(counts, checksum=f"{self._checksum:08x}"[:6], valid_skipped=len(self._valid[Status.SKIPPED]))
+        valid = self._valid_pairs.pairs()
+        counts.valid_pairs, counts.checked_pairs = len(valid), len(valid and valid & self._checked_pairs.pairs())
         if not (refused := self._valid[Status.UNSUPPORTED]):
             return counts
         lacking = Counter(trait for case in refused for trait in _traits_and_sizes(case))
@@ -100,16 +116,36 @@ class Tally:
             if never_run:
                 never_run -= _traits_and_sizes(case)
         missing = counts.unsupported_dtypes
-        others = [case for case in refused if missing.isdisjoint(case.call.dtypes)]
+        others = [case for case in refused if missing.isdisjoint(case[0].dtypes)]
         # The most telling example is one that no trait explains.
         untold = [case for case in others if never_run.isdisjoint(_traits_and_sizes(case))] or others
-        example = describe(min(untold, key=lambda case: case.call.numel or math.inf).call) if untold else ""
+        example = describe(min(untold, key=lambda case: case[0].numel or math.inf)[0]) if untold else ""
         traits = sorted(never_run, key=lambda trait: (-lacking[trait], trait))
         return replace(counts, unsupported_traits=tuple(traits), unsupported_example=example)
 
 
-def _traits_and_sizes(case: Case) -> set[str]:
-    traits, numel = traits_of(case.call, case.expected), case.call.numel
+def _without_bulk(call: Call) -> Call:
+    """A backward call spells out all its values. Traits look only at the first."""
+    if call.origin is None or call.numel <= _BYTES_KEPT:
+        return call
+    return call.map_tensors(lambda tensor: tensor._replace(data=tensor.data[:_BYTES_KEPT]))
+
+
+def _checksum(call: Call, start: int) -> int:
+    """A tensor's bytes go in as they are, since spelling them out would take longer than running the call."""
+    parts: list[object] = [call.grad, call.dynamic, call.callee and call.callee.key]
+    for value in call.args:
+        for item in value if type(value) is tuple else (value,):
+            if type(item) is TensorSpec:
+                start, item = zlib.crc32(item.data, start), item[:2] + item[3:]
+            parts.append(item)
+    return zlib.crc32(repr(parts).encode(), start)
+
+
+def _traits_and_sizes(case: _Valid) -> set[str]:
+    call, shapes = case
+    inputs = tuple(None if shape is None else Snapshot("", shape, (), None, None, False) for shape in shapes)
+    traits, numel = traits_of(call, Observation(Outcome.RETURNED, inputs=inputs)), call.numel
     if "empty" in traits:  # kernels return early, so this says nothing of layouts or values
         return {"empty"}
     return {*traits, *(f"over {size} elements" for size in _SIZES if numel > size)}
@@ -163,10 +199,12 @@ class CaseCounter:
 
     def add(self, case: Case, verdict: Verdict) -> None:
         self.extent.add(case, verdict)
-        counts, (call, expected, _) = self.counts, case
+        counts, (call, expected, *_) = self.counts, case
         counts.add(verdict.status, verdict.reason.format(verdict.detail) if verdict.reason else "")
         if verdict.status is Status.FAILED or (expected.returned and verdict.status is not Status.SKIPPED):
-            counts.dtypes.setdefault(_main_dtype(call), Counter())[verdict.status.value] += 1
+            if (dtype := _main_dtype(call)) not in counts.dtypes:
+                counts.dtypes[dtype] = Counter()
+            counts.dtypes[dtype][verdict.status.value] += 1
         if not verdict.reason and expected.returned and not any(0 in tensor.shape for _, tensor in call.tensors()[:1]):
             counts.compared += 1
         if fault := verdict.reference_fault:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from torchparity.calls.call import Call
 from torchparity.errors import TorchparityError
 from torchparity.files import temporary_folder_error
+from torchparity.judge.finite_differences import judge_gradients, needs_finite_differences
 from torchparity.judge.judge import Judge, judge_reference
 from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
 from torchparity.judge.verdict import PASSED, Difference, Status, Verdict, failed, skipped
@@ -108,7 +109,13 @@ class Oracle:
         return failures, runs
 
     def judged(self, call: Call, expected: Observation, actual: Observation) -> Trial:
-        actual = self.backend.as_the_cpu_would_show_it(expected, actual)
+        trial = self._compared(call, expected, self.backend.as_the_cpu_would_show_it(expected, actual))
+        if call.grad and trial.verdict == PASSED and expected.returned and needs_finite_differences(call):
+            (verdict,) = self.reference.run([call], judge_gradients)  # both sides may share a wrong backward pass
+            return trial._replace(verdict=verdict if isinstance(verdict, Verdict) else skipped(Reason.CPU_AT_FAULT))
+        return trial
+
+    def _compared(self, call: Call, expected: Observation, actual: Observation) -> Trial:
         if actual == expected:
             return Trial(call, expected, actual, PASSED)
         if actual.outcome is Outcome.NOT_RUN:

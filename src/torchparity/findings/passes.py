@@ -32,10 +32,10 @@ class Passes:
         self._call, self._reference, self._traits, self._may_derive = call, reference, traits, may_derive
         self._derived: dict[Any, Call | None] = {}
 
-    def in_order(self, dtypes_last: bool = False) -> list[Pass]:
+    def in_order(self, dtypes_last: bool = False, with_shapes: bool = True) -> list[Pass]:
         passes: list[Pass] = [steps.placements, steps.layouts, steps.dtypes]
         if not lacks_forward(self._call):
-            structural = [steps.list_lengths, steps.shapes, steps.arguments, steps.values]
+            structural = [steps.list_lengths, *[steps.shapes] * with_shapes, steps.arguments, steps.values]
             passes += [self._refit_outputs, *map(self.through_root, structural)]
         if lacks_forward(self._call) or self._call.origin:
             passes.append(steps.incoming_gradients)

@@ -10,6 +10,7 @@ from torchparity.calls.capture import trimmed
 from torchparity.calls.dtypes import COMMON
 from torchparity.findings import simplifications as steps
 from torchparity.findings.example import Example, Shrunk
+from torchparity.findings.lengths import shorten
 from torchparity.findings.oracle import Oracle, Trial
 from torchparity.findings.passes import Passes
 from torchparity.findings.search import minimize
@@ -17,6 +18,7 @@ from torchparity.findings.trigger import Profile
 from torchparity.judge.judge import judge_reference
 from torchparity.judge.observation import Observation, Outcome
 from torchparity.judge.verdict import Status
+from torchparity.planning.derivation import lacks_forward, root_of
 from torchparity.planning.graphs import dtype_class
 from torchparity.planning.traits import BY_PRODUCTS, COMMONPLACE, LONG, Traits, is_rank, traits_of
 from torchparity.variations.dtype import retype
@@ -31,7 +33,7 @@ _LIMITS = {False: (1500, 120, 30), True: (400, 40, 3)}
 _TRIES_FOR_EVIDENCE = 200
 # A candidate counts as one try more for each so many elements.
 _ELEMENTS_A_TRY = 16_000
-_LARGE = 64
+_LARGE, _BISECTED = 64, 2**14
 
 
 class Shrinker:
@@ -67,6 +69,11 @@ class Shrinker:
                 minimize(self._best.call, [steps.halves], lambda call, _: self._accept(call, despite_traits=True))
             if metered:
                 minimize(self._best.call, [self._one_element, self._shortcuts], self._accept, once=True)
+            elif (
+                self._best.call.numel > _BISECTED and not self._best.call.private and not lacks_forward(self._best.call)
+            ):
+                shorten(lambda: root_of(self._best.call), self._accept_root)
+                minimize(self._best.call, passes.in_order(with_shapes=self._best.call.numel <= _BISECTED), self._accept)
             # Under a budget dtypes go last: on the smallest shapes, their graphs also tell which dtypes fail.
             minimize(self._best.call, passes.in_order(dtypes_last=metered), self._accept)
             proven = self._needed()
@@ -88,6 +95,11 @@ class Shrinker:
         trial = self._try(candidate, upcoming, despite_traits)
         return self._take(trial if trial and trial.fails_like(self._best) else None)
 
+    def _accept_root(self, root: Call) -> bool | None:
+        candidate = next(self._passes.through_root(lambda _: iter([root]))(self._best.call), None)
+        trial = candidate and self._try(trimmed(candidate))
+        return trial and self._take(trial if trial.fails_like(self._best) else None)
+
     def _take(self, trial: Trial | None) -> bool:
         if trial is None:
             return False
@@ -99,8 +111,8 @@ class Shrinker:
             return self._trials[key]
         if self._tries <= 0 or self._losses <= 0 or not self._is_sound(call):
             return None
-        self._tries -= self._cost(call)
         trial, expected = None, self._expected(call, despite_traits)
+        self._tries -= self._cost(call) if expected else min(self._cost(call), 3)
         if expected is not None and self._prepare(call, upcoming):
             trial = self._attempt(call, expected)
             if trial.actual.fatal:

@@ -97,7 +97,9 @@ def describe_results(trial: Trial) -> tuple[str, str]:
             actual += f" in {call.label(call.tensors()[place.number][0])}"
         elif isinstance(call.callee, Program):
             actual += f" in {name_of_result(call, output_names(call.callee), place.number)}"
-        elif len(trial.expected.results) > 1:
+        elif call.grad and place.number >= (count := len(trial.expected.results) - sum(differentiable(call))):
+            actual += f" in {name_of_result(call, [''] * count, place.number)}"
+        elif len(trial.expected.results) > 1 + call.grad * sum(differentiable(call)):
             actual += f" in result {place.number}"
     if (difference.kind, difference.severity) == ("value", "warning") and difference.cause:
         actual += f" ({difference.cause})"

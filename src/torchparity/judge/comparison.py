@@ -24,6 +24,7 @@ from torchparity.reasons import Reason
 Answer = TypeVar("Answer")
 # A call with more elements than this is repeated as it is, since a plain copy of it would cost too much.
 _LARGE = 2**22
+_LONGEST_PATTERN = 2**16
 
 
 class Allowed(enum.Flag):
@@ -31,6 +32,7 @@ class Allowed(enum.Flag):
 
     NOTHING = 0
     ANY_LAYOUT = enum.auto()
+    ANY_STRIDES = enum.auto()
     COPY_FOR_A_VIEW = enum.auto()
     ANY_ZERO_SIGN = enum.auto()
     # One side refuses the call, and the other runs it.
@@ -96,6 +98,16 @@ def finite_magnitude(values: torch.Tensor) -> torch.Tensor:
 
 def rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
     return widen(values.to(elements.torch_dtype(dtype)))
+
+
+def _is_a_long_pattern(spec: TensorSpec) -> bool:
+    is_as_stored = not (spec.is_expanded or spec.overlaps_itself or spec.storage or spec.conj or spec.neg or spec.drift)
+    return spec.numel > 2 * _LONGEST_PATTERN and is_as_stored
+
+
+def _as_long_pattern(spec: TensorSpec) -> TensorSpec:
+    """The same values, in a pattern so long that its elements can be nudged as if each were its own."""
+    return spec.plain().with_data(spec.data * -(-_LONGEST_PATTERN * DTYPES[spec.dtype].size // len(spec.data)))
 
 
 class Comparison:
@@ -214,7 +226,11 @@ class Comparison:
     @cached_property
     def plain_call(self) -> Call:
         """The call to repeat with changes: each tensor contiguous and alone in its storage, if that is affordable."""
-        return self.call if self.is_large else with_plain_layouts(self.call)
+        if self.is_large:
+            return self.call
+        patterns = {slot: _as_long_pattern(spec) for slot, spec in self.call.tensors() if _is_a_long_pattern(spec)}
+        rest = with_plain_layouts(self.call.replace_all(dict.fromkeys(patterns)))
+        return rest.replace_all(patterns)
 
     @cached_property
     def floats(self) -> dict[Slot, torch.Tensor]:

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from functools import cache
 
 from torchparity.calls.call import Call
+from torchparity.calls.custom import FUNCTION
 from torchparity.calls.program import Program
 from torchparity.judge import outline, refusals, values
 from torchparity.judge.comparison import Allowed, Comparison, snapshot_at
 from torchparity.judge.moved_data import moves_data
 from torchparity.judge.observation import ErrorKind, Observation, Outcome, Runner, Snapshot
 from torchparity.judge.programs.judging import judge_program
+from torchparity.judge.rounding import rounding_of
 from torchparity.judge.second_opinions import second_opinions_of
 from torchparity.judge.unspecified import Unspecified, entries_for
 from torchparity.judge.verdict import PASSED, Difference, Place, Status, Verdict, failed, skipped
@@ -74,7 +76,7 @@ class Judge:
             return Verdict(Status.UNSUPPORTED, Reason.NO_GRADIENTS)
         if expected.outcome is Outcome.UNSUPPORTED or expected.error_kind is ErrorKind.CUT_OFF:
             return skipped(Reason.ONLY_TARGET_RUNS_IT)
-        if call.callee and not expected.returned:
+        if (call.callee or call.op == FUNCTION) and not expected.returned:
             return skipped(Reason.ONLY_TARGET_RUNS_IT)
         if call.callee:
             comparison = Comparison(call, expected, actual, self._reference, bool)
@@ -103,6 +105,8 @@ class Judge:
         if any(difference.severity == "error" for difference in differences):
             if fault := second_opinions_of(comparison).fault:
                 return skipped(Reason.CPU_AT_FAULT, fault)
+            if differences[0].kind == "value" and rounding_of(comparison).lacks_evidence:
+                return skipped(Reason.RESULT_TOO_LARGE)
             differences = self._despite_other_answers(comparison, differences)
         if not differences:
             status = Status.SKIPPED if comparison.unchecked else Status.PASSED

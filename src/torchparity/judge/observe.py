@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from torchparity.calls import build, elements, torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
-from torchparity.calls.gradients import as_inputs, by_backward, differentiable, gradients
+from torchparity.calls.gradients import as_inputs, by_backward, differentiable, gradients, has_strided_incoming, strided
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.calls.torch_internals import Interceptor, Operator
 from torchparity.judge.contents import WHOLE_UP_TO, Contents, contents_of, differing_positions, read_memory
@@ -27,6 +28,9 @@ _OUT_OF_MEMORY = re.compile("can't allocate|bad_alloc|MemoryError")
 
 # Makes one of a program's operator calls.
 EachCall = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
+
+
+_device = cache(torch.device)
 
 
 class _CutOff(Exception):
@@ -85,13 +89,13 @@ class _Case:
         self.before: list[Contents] = []
         self.tensors: list[Any] = [None] * len(self.specs)
         for group in self.groups:
-            specs = tuple(self.specs[position] for position in group)
-            length = max(spec.storage_size for spec in specs) * DTYPES[specs[0].dtype].size
-            if length > WHOLE_UP_TO or conditions.guard != build.GUARD:
+            specs = tuple([self.specs[position] for position in group])
+            content = build.storage_bytes(specs, WHOLE_UP_TO) if conditions.guard == build.GUARD else None
+            if content is None:
                 storage = build.new_storage(specs, conditions.guard)
                 self.before.append(_raw_bytes(storage))
             else:
-                self.before.append(content := build.storage_bytes(specs))
+                self.before.append(content)
                 storage = elements.from_bytes(content, specs[0].dtype)
             self.storages.append(storage)
         self.owners: dict[int, int] = {}
@@ -111,7 +115,7 @@ class _Case:
         call, target = self.call, self.target
         if call.grad or call.callee:
             self.tensors = as_inputs(call, self.tensors)
-        if call.callee and each_call:
+        if each_call:
             return self._run_intercepted(Interceptor(each_call))
         if call.callee and not (target._runs_programs or type(target).run is Target.run):
             result = self._run_intercepted(Interceptor(router := _OperatorByOperator(target)))
@@ -119,14 +123,15 @@ class _Case:
                 raise NotImplementedError("the target has none of its operators")
             self.left_to_cpu = tuple(router.left_to_cpu)
             return result
-        args, kwargs = build.build_arguments(call, self.tensors, torch.device(target.device))
+        args, kwargs = build.build_arguments(call, self.tensors, _device(target.device))
         result = target.run(call.signature.operator, args, kwargs)
         if not call.grad:
             return result
         inputs = self._differentiated(result)
-        return result, target._gradients(result, inputs) if call.callee else gradients(
-            result, inputs, torch_internals.grad
-        )
+        if call.callee:
+            return result, target._gradients(result, inputs)
+        grad = partial(strided, grad=torch_internals.grad) if has_strided_incoming(call) else torch_internals.grad
+        return result, gradients(result, inputs, grad)
 
     def _run_intercepted(self, mode: AbstractContextManager[Any]) -> Any:
         """The mode sees the program's own calls, backward ones included, and none of ours."""
@@ -135,8 +140,9 @@ class _Case:
             with mode:
                 return by_backward(outputs, inputs, incoming, materialize_grads)
 
+        args, kwargs = build.build_arguments(self.call, self.tensors, torch.device(self.target.device))
         with mode:
-            result = self.call.signature.operator(*self.tensors)
+            result = self.call.signature.operator(*args, **kwargs)
         return (result, gradients(result, self._differentiated(result), backward)) if self.call.grad else result
 
     def _differentiated(self, result: Any) -> list[torch.Tensor]:
@@ -148,16 +154,18 @@ class _Case:
     def snapshot(self, tensor: torch.Tensor, number: int) -> Snapshot:
         if number < len(self.specs) and id(tensor) in self.returned:
             return self.returned[id(tensor)]
-        shape = tuple(tensor.shape)
+        shape, is_cpu = tuple(tensor.shape), tensor.is_cpu
         empty = 0 in shape
         owner = self.owners.setdefault(torch_internals.storage_identity(tensor), number)
         return Snapshot(
             elements.dtype_name(tensor.dtype),
             shape,
             tuple([0 if empty or size == 1 else stride or -1 for size, stride in zip(shape, tensor.stride())]),
-            _contents(tensor) if self.with_data and not tensor.is_meta else None,
+            (contents_of(tensor) if is_cpu else None if tensor.is_meta else _contents(tensor))
+            if self.with_data
+            else None,
             None if empty or (owner == number >= len(self.specs)) else (owner, int(tensor.storage_offset())),
-            self.target.device != "cpu" and tensor.is_cpu,
+            self.target.device != "cpu" and is_cpu,
         )
 
     def flatten(self, value: Any, results: list[Any]) -> str:
@@ -194,12 +202,12 @@ class _Case:
     def _stray(self, group: list[int], before: Contents, after: Contents) -> tuple[int, int] | None:
         specs = [self.specs[position] for position in group]
         first, size = specs[0], DTYPES[specs[0].dtype].size
-        if any(_was_moved(self.specs[position], self.tensors[position]) for position in group):
-            return None  # a resized tensor may take over the elements beside it
-        if len(group) == 1 and first.strides is None:
+        if len(group) == 1 and first.extent == first.numel and not first.overlaps_itself:
             start, end = first.offset * size, (first.offset + first.numel) * size
             if before[:start] == after[:start] and before[end:] == after[end:]:
                 return None
+        if any(_was_moved(self.specs[position], self.tensors[position]) for position in group):
+            return None  # a resized tensor may take over the elements beside it
         inside = covered(specs, len(before) // size)
         for changed in differing_positions(before, after, size):
             if len(outside := changed[~inside[changed]]):

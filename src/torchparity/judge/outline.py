@@ -132,6 +132,6 @@ def layout(comparison: Comparison, place: Place, want: Snapshot, got: Snapshot, 
         other = Place(True, owner) if owner < inputs else Place(False, owner - inputs)
         sides = (_describe_alias(call, alias) for alias in aliases)
         yield Difference("alias", next(sides), next(sides), place=place, other=other)
-    if want.strides != got.strides:
+    if want.strides != got.strides and Allowed.ANY_STRIDES not in comparison.allowed:
         sides = (f"strides {[max(step, 0) if step else 1 for step in side.strides]}" for side in (want, got))
         yield Difference("stride", next(sides), next(sides), "error" if exact else "warning", place)

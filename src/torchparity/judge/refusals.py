@@ -6,6 +6,7 @@ import torch
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call
+from torchparity.calls.custom import FUNCTION
 from torchparity.calls.elements import torch_dtype
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
@@ -95,7 +96,7 @@ def judge_refusal(comparison: Comparison, has_data: bool) -> Verdict:
     if not has_data and needs_data and depends_on_values(call, comparison.expected, comparison.reference):
         return Verdict(Status.UNSUPPORTED, Reason.SHAPE_NEEDS_VALUES)
     expected, refusal = describe_outcome(comparison.expected), describe_outcome(actual)
-    if call.grad:
+    if call.grad and call.op != FUNCTION:
         refusal = f"{refusal[:120]} (a target without gradients sets has_gradients = False)"
     difference = Difference("raises", expected, refusal, cause=error_pattern(actual.message))
     fault = second_opinions_of(comparison).fault

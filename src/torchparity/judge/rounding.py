@@ -15,6 +15,7 @@ from torchparity.calls import roles
 from torchparity.calls.build import build_tensor
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.capture import capture_tensor
+from torchparity.calls.custom import custom_facts, is_custom
 from torchparity.calls.dtypes import DTYPES, DType, is_inexact
 from torchparity.calls.elements import from_bytes, to_bytes
 from torchparity.calls.roles import Role
@@ -22,7 +23,7 @@ from torchparity.calls.signature import Symbol
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison, same
 from torchparity.judge.moved_data import moves_data
-from torchparity.judge.observation import Conditions, Observation, widen
+from torchparity.judge.observation import Conditions, Observation, Outcome, widen
 
 # "A few ULPs".
 ULPS = 4
@@ -106,6 +107,8 @@ class Rounding:
     @cached_property
     def _input_dtypes(self) -> list[str]:
         inexact = [name for name in roles.dtypes_of(self._call) if is_inexact(name)]
+        if inexact and is_custom(self._call.op):
+            return [*inexact, custom_facts(self._call.op).precision]
         # Integers are computed in the default dtype, whatever `out=` is.
         return inexact or (["float32"] if self._call.signature.outs and roles.dtypes_of(self._call) else [])
 
@@ -125,6 +128,12 @@ class Rounding:
     def wide(self) -> Observation:
         """The call in float64."""
         return self._comparison.run(self._wide_call, WIDE)
+
+    @property
+    def lacks_evidence(self) -> bool:
+        """Whether the call in float64 was needed, and took more memory or time than the reference has."""
+        wide = vars(self).get("wide")
+        return bool(wide and (wide.ran_out_of_memory or wide.outcome is Outcome.HUNG))
 
     def _nudgeable(self, call: Call) -> list[Slot]:
         slots = [slot for slot, tensor in roles.with_role(call, Role.DATA) if is_inexact(tensor.dtype)]
@@ -209,7 +218,7 @@ class Rounding:
             return
         # Sizes of terms are kept multiplied by the nudge, so that they can't overflow.
         sensitivity = torch.zeros(size.shape, dtype=torch.float64)
-        is_rough = torch.tensor(False)
+        is_rough, curvature = torch.tensor(False), torch.zeros(size.shape, dtype=torch.float64)
         for trial in range(len(self._trials)):
             far, near = (chunk.of(run) for run in self._nudged_runs(trial))
             if far is not None and near is not None:
@@ -217,6 +226,8 @@ class Rounding:
                 # A step, as in `floor`, is as high for the smaller nudge. It is no licence to land on its other side.
                 slope = change.where(finite_magnitude(near - base) <= change / 2, 0)
                 sensitivity = sensitivity + slope if self._pointwise else torch.maximum(sensitivity, slope)
+                is_square = (64 * finite_magnitude(near - base) - change).abs() < change / 8
+                curvature = torch.maximum(curvature, change.where(is_square, 0))
                 noise = finite_magnitude(far - base - 8 * (near - base))
                 is_rough = is_rough | (noise > 256 * _FLOAT64.eps * (size + slope / _NUDGE))
                 if trial < 2:
@@ -231,6 +242,9 @@ class Rounding:
         most_lost = ULPS * _FLOAT64.eps * min(self._comparison.largest_input, 1e3)
         lost_digits = (3 * self._float64_noise(chunk)).clamp(max=most_lost).where(~is_rough, most_lost)
         scale = (size + sensitivity / _NUDGE).clamp(max=_FLOAT64.highest)
+        # At a minimum, as the variance of a constant row is, an error in the mean counts by its square.
+        accumulator = min(self.precision(chunk.want.dtype).eps, _FLOAT32.eps)
+        bound = bound + curvature * (accumulator * (ULPS + self._terms(chunk.want.numel) / 2) / _NUDGE) ** 2
         yield bound + lost_digits + 3 * self._cpu_error(chunk, scale)
 
     @cached_property

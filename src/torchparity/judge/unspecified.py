@@ -9,10 +9,12 @@ import torch
 from torchparity.calls import operators as ops
 from torchparity.calls import roles
 from torchparity.calls.call import Call
+from torchparity.calls.custom import FUNCTION, is_custom
 from torchparity.judge.comparison import Allowed, Chunk, Comparison
 from torchparity.judge.promises import (
     accuracy,
     casts,
+    composites,
     distributed,
     duplicates,
     factorisations,
@@ -399,6 +401,33 @@ TABLE = (
         ops.UNORDERED_UNIQUE,
         lambda call: not call.get("sorted"),
         promise=ties.same_elements_in_any_order,
+    ),
+    Unspecified(
+        "the strides of a function's results, and the signs of its zeros",
+        "Its reference is written to be plain, and has them by chance.",
+        when=lambda call: call.op == FUNCTION,
+        allows=Allowed.ANY_STRIDES | Allowed.ANY_ZERO_SIGN,
+    ),
+    Unspecified(
+        "the rounding errors inside a user's function or operator",
+        "It has a formula of its own. An element may be off by what rounding in the reference's operators does to it.",
+        when=lambda call: is_custom(call.op),
+        frees=composites.rounded_on_the_way,
+    ),
+    Unspecified(
+        "where a user's function or operator overflows, and what it gives where its reference is NaN",
+        "Each formula overflows elsewhere. It must stay finite on ordinary values and on a mask's, and a NaN that it "
+        "drops is a warning.",
+        when=lambda call: is_custom(call.op),
+        promise=composites.nan_reaches_its_results,
+        frees=composites.leaves_the_range,
+        reason=Reason.NOT_FINITE,
+    ),
+    Unspecified(
+        "the side of a step that a user's function or operator lands on, and its gradient at a kink",
+        "Rounding on the way decides it. An element may be off by the steps that a rounding of the inputs crosses.",
+        when=lambda call: is_custom(call.op),
+        frees=composites.beside_a_step,
     ),
     Unspecified(
         "the random stream",

@@ -7,11 +7,13 @@ from typing import NamedTuple
 from torchparity.calls import torch_internals
 from torchparity.calls.signature import signature
 from torchparity.settings import Effort
+from torchparity.variations import VARIATIONS, Axis
 
 # For one overload, and for all the forms of one name together.
-_ALLOWED = {Effort.QUICK: (12_000, 40_000), Effort.NORMAL: (50_000, 150_000), Effort.DEEP: (200_000, 600_000)}
+_ALLOWED = {Effort.QUICK: (12_000, 40_000), Effort.NORMAL: (56_000, 170_000), Effort.DEEP: (230_000, 700_000)}
 _SHARE_OF_PLAN = 0.5
-_VALUES = {Effort.QUICK: 5, Effort.NORMAL: 14, Effort.DEEP: 25}
+_KINDS = sum(variation.axis is Axis.VALUES for variation in VARIATIONS)
+_VALUES = {Effort.QUICK: 5, Effort.NORMAL: _KINDS, Effort.DEEP: 2 * _KINDS}
 _SHRINKS = {Effort.QUICK: 4, Effort.NORMAL: 16, Effort.DEEP: 48}
 _SHRINKS_OF_WARNINGS = 2
 # Deep effort has a second round, with graphs for any size, which gets this share on top.

@@ -11,6 +11,7 @@ from torchparity.calls.call import Call
 from torchparity.calls.capture import with_plain_layouts
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.observation import Snapshot
+from torchparity.planning.coverage.levels import ORDINARY, values_in
 from torchparity.planning.planner import Case
 from torchparity.settings import Effort, Settings
 from torchparity.variations.placements import (
@@ -55,7 +56,7 @@ def _with_plain_layouts(case: Case, reference: Sandbox) -> Case:
 
 
 def _is_representable(case: Case) -> bool:
-    call, expected, _ = case
+    call, expected, *_ = case
     outs = [(t, after) for (slot, t), after in zip(call.tensors(), expected.inputs) if call.parameter(slot).is_out]
     if any(after and after.shape != tensor.shape for tensor, after in outs):
         return False  # a DTensor is never resized
@@ -78,6 +79,7 @@ class _PlacementChooser:
         self._mesh = (settings.world_size,)
         self._cycles: dict[Any, tuple[Iterator[Choice], Iterator[Choice]]] = {}
         self._count: Counter[str] = Counter()
+        self._first_choices: list[Choice] = []
 
     def placed_calls(self, case: Case) -> list[Call]:
         call = case.call
@@ -95,12 +97,20 @@ class _PlacementChooser:
         elif len(roles.dtypes_of(call)) > 1:
             choices = self._now_and_then("mixed dtypes", call)
         else:
-            choices = self._choices(call)
+            choices = self._choices(call) + self._for_a_new_kind_of_value(case)
         calls = [placed(call, self._mesh, [choice]) for choice in choices]
         if self._effort is Effort.DEEP and choices:
             calls.append(placed(call, (2, 2), [self._any(call, 2), self._any(call, 2)]))
         usable = list({call.key(): call for call in calls if is_distributable(call)}.values())
         return usable if usable or self._has_size_limit else [placed(call, self._mesh, [{}])]
+
+    def _for_a_new_kind_of_value(self, case: Case) -> list[Choice]:
+        """Each placement of the first sample meets each kind of value."""
+        kind = values_in(case.levels)
+        if kind == ORDINARY or self._count[kind] or _structure(case.call.args) != next(iter(self._cycles)):
+            return []
+        self._count[kind] += 1
+        return self._first_choices
 
     def _now_and_then(self, sort: str, call: Call) -> list[Choice]:
         self._count[sort] += 1
@@ -119,7 +129,9 @@ class _PlacementChooser:
             self._cycles[structure] = itertools.cycle(sharded or [{}]), itertools.cycle(partial or [{}])
             self._count["structures"] += 1
             if self._count["structures"] <= (_THOROUGH_CASES if self._effort > Effort.QUICK else 1):
-                return [{}, *sharded[:_MOST_PLACEMENTS], *partial[:_MOST_PLACEMENTS]]
+                choices = [{}, *sharded[:_MOST_PLACEMENTS], *partial[:_MOST_PLACEMENTS]]
+                self._first_choices = self._first_choices or choices
+                return choices
         shards, parts = self._cycles[structure]
         choices = list(itertools.islice(shards, 2 if is_new else 1))
         if rng.random() < 0.35:

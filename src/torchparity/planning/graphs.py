@@ -11,7 +11,9 @@ from typing import Any
 from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import COMMON, DTYPES
+from torchparity.planning.coverage.levels import levels_of
 from torchparity.planning.derivation import derive, lacks_forward, root_of, transplant
+from torchparity.planning.drafts import Draft, thorough
 from torchparity.planning.planner import Case
 from torchparity.planning.traits import is_rank, traits_of
 from torchparity.targets.compilers.model import Key, graph_key, neutral
@@ -24,7 +26,7 @@ from torchparity.workers.sandbox import Sandbox
 SIZE_CLASSES = (1, 2, 8, 17, 68, 1000, 2**16)
 # These are traits of values, or say nothing that sizes don't.
 _IGNORED = frozenset({"ties", "zeros", "duplicate indices", "special index", "spare storage", "long"})
-# A larger call gets only two other sets of values.
+# Unless it is to meet every kind of value, a larger call gets only two other sets.
 _MOST_ELEMENTS = 20_000
 _VALUES = [variation for variation in VARIATIONS if variation.axis is Axis.VALUES]
 _INDICES = [variation for variation in VARIATIONS if variation.axis is Axis.INDICES]
@@ -47,7 +49,7 @@ class Graph:
     def __init__(self, cases: list[Case]) -> None:
         # The first is run alone, to see whether the graph works at all.
         self.cases = cases
-        call, expected, _ = self.first = next((case for case in cases if case.expected.returned), cases[0])
+        call, expected, *_ = self.first = next((case for case in cases if case.expected.returned), cases[0])
         traits = {name: phrase for name, phrase in traits_of(neutral(call), expected).items() if name not in _IGNORED}
         rank = min(1 + sum(is_rank(name) for name in traits), 6)
         names = sorted(name for name in traits if not is_rank(name))
@@ -121,18 +123,21 @@ class OtherValues:
         self._dtypes_seen: set[frozenset[str]] = set()
 
     def for_graphs(self, calls: list[Call], count: int) -> list[Case]:
-        drafts = [(call, root) for call in calls if not lacks_forward(call) for root in self._roots(call, count)]
-        indirect = [root for call, root in drafts if root_of(call) is not call]
+        drafts = [(call, draft) for call in calls if not lacks_forward(call) for draft in self._drafts(call, count)]
+        indirect = [draft.root for call, draft in drafts if root_of(call) is not call]
         derived = iter(derive(self._op, indirect, self._reference) if indirect else ())
-        varied: dict[Any, Call] = {}
-        for call, root in drafts:
-            other = root if root_of(call) is call else (new := next(derived)) and transplant(call, new, False)
+        varied: dict[Any, tuple[Call, str]] = {}
+        for call, draft in drafts:
+            other = draft.root if root_of(call) is call else (new := next(derived)) and transplant(call, new, False)
             if other and graph_key(other) == graph_key(call) and meets_preconditions(other):
-                varied[other.key()] = other
-        found = list(varied.values())
-        return list(map(Case, found, self._reference.observe(found)))
+                varied[other.key()] = other, draft.values
+        answers = self._reference.observe([call for call, _ in varied.values()])
+        return [
+            Case(call, answer, None, levels_of(call, kind)) for (call, kind), answer in zip(varied.values(), answers)
+        ]
 
-    def _roots(self, call: Call, count: int) -> Iterator[Call]:
+    def _drafts(self, call: Call, count: int) -> Iterator[Draft]:
+        has_every_kind = count >= len(_VALUES)
         root, sort = root_of(call), (dtype_class(call), bisect(SIZE_CLASSES, call.numel))
         if sort not in self._cycles:
             self._cycles[sort] = itertools.cycle(shuffled(_VALUES, self._rng))
@@ -142,11 +147,13 @@ class OtherValues:
             count = max(count, len(_VALUES))
         if call.signature.is_scalar:
             count *= 8  # a number has one value, where a tensor has many
-        count = 2 if call.numel > _MOST_ELEMENTS else count
+        if call.numel > _MOST_ELEMENTS:
+            count = len(_VALUES) if has_every_kind else 2
         for variation in itertools.islice(self._cycles[sort], count):
-            yield from self._rewrites(variation, root, 1)
+            rewrites = itertools.chain(self._rewrites(thorough(variation), root, 1), self._rewrites(variation, root, 1))
+            yield from (Draft(other, values=variation.name) for other in itertools.islice(rewrites, 1))
         for variation in _INDICES if count > 2 else ():
-            yield from self._rewrites(variation, root, 2 if count > 8 else 1)
+            yield from map(Draft, self._rewrites(variation, root, 2 if count > 8 else 1))
 
     def _rewrites(self, variation: Variation, root: Call, count: int) -> Iterator[Call]:
         key = graph_key(root)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call
+from torchparity.judge.observation import Observation
 from torchparity.judge.verdict import Verdict
 from torchparity.planning.budget import DYNAMIC_SHARE, Budget, budget_for
+from torchparity.planning.coverage.levels import levels_of, values_in
 from torchparity.planning.distribution import distribute
 from torchparity.planning.graphs import OtherValues, Selection
 from torchparity.planning.planner import Case
@@ -20,6 +22,8 @@ from torchparity.workers.sandbox import Sandbox
 _HOPELESS = 32
 _MOST_HANGS = 3
 _MOST_ELEMENTS_AT_OTHER_SIZES = 2**20
+# Each graph runs on every kind of value, which takes too long for a larger one.
+_MOST_ELEMENTS_COMPILED = 150_000
 
 Batches = Iterable[list[Case]]
 # Gives a verdict for a case that is not to be run.
@@ -32,6 +36,9 @@ class Plan:
     ) -> None:
         self._op, self._backend, self._reference, self._settings = op, backend, reference, settings
         self.budget = budget or (budget_for(op, settings.effort) if backend.is_metered else Budget())
+        self._most_elements = (
+            _MOST_ELEMENTS_COMPILED if settings.effort < Effort.DEEP and not settings.large else math.inf
+        )
 
     def batches(self, offered: Batches, required: Batches, rule_out: RuleOut) -> Iterator[list[Case]]:
         """What the budget buys of `offered`, and then all of `required`.
@@ -49,7 +56,7 @@ class Plan:
             calls = [self._backend.fit(case.call) for case in batch]
             changed = [n for n, case in enumerate(batch) if calls[n] is not case.call and calls[n] != case.call]
             answers = dict(zip(changed, self._reference.observe([calls[n] for n in changed])))
-            yield [Case(calls[n], answers[n], case.sites) if n in answers else case for n, case in enumerate(batch)]
+            yield [_changed(case, calls[n], answers[n]) if n in answers else case for n, case in enumerate(batch)]
 
     def _within_budget(self, batches: Batches, rule_out: RuleOut) -> Iterator[list[Case]]:
         cases: dict[object, Case] = {}
@@ -58,7 +65,8 @@ class Plan:
             if verdict := rule_out(case):
                 reason = (verdict, *roles.dtypes_of(case.call)) if verdict.reference_fault else verdict
                 left_out.setdefault(reason, case)
-            elif RESIZED_OUT not in traits_of(case.call, case.expected):  # a graph's inputs keep their shapes
+            # A graph's inputs keep their shapes.
+            elif case.call.numel <= self._most_elements and RESIZED_OUT not in traits_of(case.call, case.expected):
                 cases[case.call.key()] = case
         yield list(left_out.values())  # one for each reason, so that the results name it
         values = OtherValues(self._op, self._settings.seed, self._reference)
@@ -107,6 +115,10 @@ class Plan:
         examples = {graph_key(case.call): at_other_sizes(case.call) for case in chosen}
         answers = dict(zip(examples, self._reference.observe(list(examples.values()))))
         return [case for case in chosen if answers[graph_key(case.call)].returned]
+
+
+def _changed(case: Case, call: Call, expected: Observation) -> Case:
+    return Case(call, expected, case.sites, case.levels and levels_of(call, values_in(case.levels)))
 
 
 def _has_plain_layouts(call: Call) -> bool:

@@ -1,13 +1,11 @@
 """Which cases one operator gets.
 
 First come the seeds, which are valid starting calls, and each variation alone. These don't depend on `--seed`, so
-neither do most findings. Then come pairs of the variations that change a call's structure. Last, each kind of structure
-is combined with every dtype and every kind of value, and at random with layouts and flags, so that one case covers
-several pairs.
+neither do most findings. Then come pairs of the variations that change a call's structure, and each kind of structure
+with each dtype and kind of value. From normal effort on, `coverage` then adds every pair of levels, and real sizes.
 """
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -16,9 +14,17 @@ from typing import Any, NamedTuple
 
 from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
-from torchparity.calls.dtypes import DTYPES, FLOATS
-from torchparity.judge.observation import Observation, Outcome, Snapshot
+from torchparity.calls.custom import FUNCTION
+from torchparity.calls.dtypes import COMMON, DTYPES, FLOATS
+from torchparity.judge.observation import Observation, Outcome
+from torchparity.planning.coverage.bases import cast_drafts, find_bases
+from torchparity.planning.coverage.covering import Covering
+from torchparity.planning.coverage.dimensions import most_result_elements, result_sizes
+from torchparity.planning.coverage.levels import ORDINARY, Level, levels_of
+from torchparity.planning.coverage.real_sizes import RealSizes
 from torchparity.planning.derivation import derive, lacks_forward, root_of
+from torchparity.planning.drafts import Draft, first_rewrite
+from torchparity.planning.function_domain import InDomain, is_fair, suits_functions
 from torchparity.settings import Effort, Settings
 from torchparity.variations import VARIATIONS, Axis, Variation
 from torchparity.variations.dtype import retype
@@ -42,7 +48,10 @@ _CROSSINGS = (
     ("scalar_edges", (Axis.DTYPE,)),
     ("dtype_argument", (Axis.DTYPE,)),
 )
+# The variations whose valid calls have flags that the seeds may lack.
+_WITH_OTHER_FLAGS = ("flags_and_modes optionals_omitted other_dims higher_rank lower_rank neutral_integers").split()
 _SCALE = {Effort.QUICK: 1 / 10, Effort.NORMAL: 1, Effort.DEEP: 4}
+_KEPT_WHOLE = 2**12
 _BATCH_CASES, _BATCH_ELEMENTS = 256, 2**20
 
 
@@ -53,17 +62,8 @@ class Case(NamedTuple):
     expected: Observation
     # For a recorded call, the lines of the user's code that made it. None for any other.
     sites: tuple[str, ...] | None = None
-
-
-class _Draft(NamedTuple):
-    """A call on its way to being a case."""
-
-    # What indirect variations apply to: see `derivation`.
-    root: Call
-    # None until it is derived from the root.
-    call: Call | None = None
-    # Direct variations that are still to be applied.
-    finish: tuple[Variation, ...] = ()
+    # What it counts for in the coverage. Empty where none is promised.
+    levels: tuple[Level, ...] = ()
 
 
 @dataclass
@@ -71,7 +71,7 @@ class _Request:
     """How many valid cases are still wanted from one stream of drafts."""
 
     name: str
-    drafts: Iterator[_Draft]
+    drafts: Iterator[Draft]
     wanted: int
     # How many calls that the CPU refuses go to the target as well.
     refusals: int
@@ -84,12 +84,15 @@ class _Request:
 class Planner:
     """The cases depend only on the operator, its seeds, the settings and what the CPU accepts."""
 
-    def __init__(self, op: str, seeds: list[Call], settings: Settings, reference: Sandbox) -> None:
+    def __init__(
+        self, op: str, seeds: list[Call], settings: Settings, reference: Sandbox, with_real_sizes: bool = True
+    ) -> None:
         self._op, self._seeds, self._settings, self._reference = op, seeds, settings, reference
+        self._with_real_sizes, self._is_function = with_real_sizes, op == FUNCTION
         self._rng = Random(op)
         self._scale = _SCALE[settings.effort]
         self._seen: set[Any] = set()
-        self._pools: dict[str, list[_Draft]] = defaultdict(list)
+        self._pools: dict[str, list[Draft]] = defaultdict(list)
         self._variations = [
             variation
             for variation in VARIATIONS
@@ -97,6 +100,7 @@ class Planner:
             and (settings.large or not variation.large)
             and (variation.direct or variation.axis is Axis.DTYPE or not lacks_forward(seeds[0]))
             and (variation.name not in DTYPES or not settings.dtypes or variation.name in settings.dtypes)
+            and (not self._is_function or suits_functions(variation))
         ]
 
     def batches(self) -> Iterator[list[Case]]:
@@ -110,6 +114,36 @@ class Planner:
         if self._settings.effort > Effort.QUICK:
             yield from self._fulfil(list(self._structural_pairs()))
         yield from self._fulfil(list(self._combinations()))
+        if self._settings.effort > Effort.QUICK:
+            yield from self._guaranteed()
+
+    def _guaranteed(self) -> Iterator[list[Case]]:
+        """Every pair of levels, every cast, and each dimension at real sizes."""
+        seeds, varied = (
+            [d.root for name in names for d in self._pools[name]] for names in (["seed"], _WITH_OTHER_FLAGS)
+        )
+        asked = InDomain(self._reference) if self._is_function else self._reference
+        if not (bases := find_bases(seeds, varied, asked, self._rng)).for_covering:
+            return
+        dtypes = [name for name in DTYPES if self._pools[name]]
+        # What applied to no seed applies to no base, unless it needs a higher rank or another dtype.
+        variations = [v for v in self._variations if self._pools[v.name] or v.axis in (Axis.VALUES, Axis.LAYOUT)]
+        if not any(DTYPES[name].kind == "complex" for name in dtypes):
+            variations = [variation for variation in variations if variation.name != "conjugate_bit"]
+        covering = Covering(bases, dtypes, variations, self._settings.effort is Effort.DEEP, self._rng)
+        for drafts in covering.rounds():
+            for batch in self._valid_ones(drafts):
+                for case in batch:
+                    covering.credit(case.levels)
+                yield batch
+        yield from self._valid_ones(list(cast_drafts(bases.for_real_sizes, dtypes, self._rng)))
+        if self._with_real_sizes:
+            common = [name for name in dtypes if name in COMMON] or dtypes
+            sizes = RealSizes(bases.for_real_sizes, common, variations, bool(self._seeds[0].origin), self._rng)
+            yield from self._valid_ones(sizes.drafts())
+
+    def _valid_ones(self, drafts: list[Draft]) -> Iterator[list[Case]]:
+        return self._fulfil([_Request("", iter(drafts), len(drafts), refusals=0, any_will_do=True)])
 
     def _count(self, draws: float) -> int:
         return max(1, round(draws * self._scale))
@@ -118,15 +152,16 @@ class Planner:
         roots = [root_of(seed) for seed in self._seeds]
         roots = [retype(root, dtype) for root in roots for dtype in dtypes] or roots
         wanted = 8 if self._settings.effort is Effort.QUICK else len(roots)
-        return _Request("seed", map(_Draft, roots), wanted, refusals=4, pooled=True)
+        return _Request("seed", map(Draft, roots), wanted, refusals=4, pooled=True)
 
-    def _vary(self, variation: Variation, base: _Draft) -> Iterator[_Draft]:
+    def _vary(self, variation: Variation, base: Draft) -> Iterator[Draft]:
         if variation.direct:
             assert base.call is not None
-            return (_Draft(base.root, call) for call in variation.rewrite(base.call, self._rng))
-        return map(_Draft, variation.rewrite(base.root, self._rng))
+            return (Draft(base.root, call) for call in variation.rewrite(base.call, self._rng))
+        values = variation.name if variation.axis is Axis.VALUES else ORDINARY
+        return (Draft(root, values=values) for root in variation.rewrite(base.root, self._rng))
 
-    def _in_turn(self, variation: Variation, bases: list[_Draft]) -> Iterator[_Draft]:
+    def _in_turn(self, variation: Variation, bases: list[Draft]) -> Iterator[Draft]:
         """One rewrite of each base, then another of each. Gives up early where the variation has nothing to offer."""
         streams = []
         for tried, base in enumerate(bases):
@@ -141,7 +176,7 @@ class Planner:
             streams = [stream for stream, draft in drafts if draft is not None]
             yield from (draft for _, draft in drafts if draft is not None)
 
-    def _request(self, variation: Variation, bases: list[_Draft], wanted: int) -> _Request:
+    def _request(self, variation: Variation, bases: list[Draft], wanted: int) -> _Request:
         refusals = wanted if variation.invalid else wanted // 3
         drafts = self._in_turn(variation, bases)
         return _Request(variation.name, drafts, wanted, refusals, variation.invalid, not variation.alone)
@@ -205,34 +240,31 @@ class Planner:
 
     def _combine(
         self,
-        base: _Draft,
+        base: Draft,
         dtype: str | None,
         value: Variation | None,
         dtypes: list[Any],
         values: list[Variation],
         layouts: list[Variation],
-    ) -> _Draft:
+    ) -> Draft:
         rng, root = self._rng, base.root
         for name, share in _EXTRAS_BEFORE:
             if rng.random() < share and self._pools[name]:
-                root = self._apply([_BY_NAME[name]], root)
+                root = first_rewrite([_BY_NAME[name]], root, rng)
         if dtype is None and rng.random() < 0.5:
             dtype = rng.choice([name for name in dtypes if name in FLOATS or name == "int64"] or dtypes)
         root = retype(root, dtype) if dtype else root
         choices = [value] if value else rng.sample(values, min(4, len(values))) if rng.random() < 0.6 else []
-        varied = self._apply(choices, root)
+        varied = first_rewrite(choices, root, rng)
         finish = [rng.choice(layouts)] if rng.random() < 0.6 else []
         finish += [_BY_NAME[name] for name, share in _EXTRAS_AFTER if rng.random() < share]
         if varied is root and self._pools["with_gradients"]:
             finish.append(_BY_NAME["with_gradients"])  # only with ordinary values: a kink has no one gradient
-        return _Draft(varied, None, tuple(finish))
-
-    def _apply(self, choices: Iterable[Variation], call: Call) -> Call:
-        """The first of the variations that applies."""
-        return next((varied for variation in choices for varied in variation.rewrite(call, self._rng)), call)
+        return Draft(varied, None, tuple(finish))
 
     def _fulfil(self, requests: list[_Request]) -> Iterator[list[Case]]:
         """Draw until each request has its valid cases, in a few rounds."""
+        is_measured = self._settings.effort > Effort.QUICK
         for surplus in (1, 2, 3, 4):
             drawn = [
                 (r, draft) for r in requests if r.wanted > 0 for draft in itertools.islice(r.drafts, r.wanted * surplus)
@@ -241,9 +273,9 @@ class Planner:
                 pending = self._finish([(request, draft) for request, draft in batch if request.wanted > 0])
                 observations = self._observe([call for _, _, call in pending])
                 cases = [
-                    Case(call, expected)
-                    for (request, root, call), expected in zip(pending, observations)
-                    if self._admit(request, _Draft(root, call), expected)
+                    Case(call, expected, None, levels_of(call, draft.values) if is_measured else ())
+                    for (request, draft, call), expected in zip(pending, observations)
+                    if self._admit(request, Draft(draft.root, call), expected)
                 ]
                 if cases:
                     yield cases
@@ -257,7 +289,7 @@ class Planner:
                 (observations[number],) = self._reference.observe([calls[number]])
         return observations
 
-    def _finish(self, drawn: list[tuple[_Request, _Draft]]) -> list[tuple[_Request, Call, Call]]:
+    def _finish(self, drawn: list[tuple[_Request, Draft]]) -> list[tuple[_Request, Draft, Call]]:
         derived = iter(derive(self._op, [draft.root for _, draft in drawn if draft.call is None], self._reference))
         finished = []
         for request, draft in drawn:
@@ -265,26 +297,33 @@ class Planner:
                 continue
             for variation in draft.finish:
                 if variation.name != "conjugate_bit" or any(tensor.kind == "complex" for _, tensor in call.tensors()):
-                    call = self._apply([variation], call)
+                    call = first_rewrite([variation], call, self._rng)
             if not meets_preconditions(call) or _is_quadratic(call, draft.root):
                 continue
             chosen = self._settings.dtypes
-            if (key := call.key()) not in self._seen and (not chosen or roles.dtypes_of(call).intersection(chosen)):
+            if self._is_function and not is_fair(call, self._seeds):
+                continue
+            # A large backward call holds megabytes, which are not worth keeping.
+            key = hash(call.key()) if call.origin and draft.root.numel > _KEPT_WHOLE else call.key()
+            if key not in self._seen and (not chosen or roles.dtypes_of(call).intersection(chosen)):
                 self._seen.add(key)
-                finished.append((request, draft.root, call))
+                finished.append((request, draft, call))
             elif request.name in DTYPES and key in self._seen and draft.root in (b.root for b in self._pools["seed"]):
-                self._pools[request.name].append(_Draft(draft.root, call))  # the seeds' own dtype
+                self._pools[request.name].append(Draft(draft.root, call))  # the seeds' own dtype
                 request.wanted = 0
         return finished
 
-    def _admit(self, request: _Request, draft: _Draft, expected: Observation) -> bool:
+    def _admit(self, request: _Request, draft: Draft, expected: Observation) -> bool:
+        if self._is_function and not expected.returned:  # nothing says that the kernel must refuse it too
+            request.wanted -= request.any_will_do
+            return False
         if expected.fatal:
             request.wanted -= 1
             return True
         if request.wanted <= 0 or expected.ran_out_of_memory:
             return False
         if expected.returned:
-            if draft.root.numel > 64 and _result_size(expected) > _allowance(draft.root):
+            if draft.root.numel > 64 and max(result_sizes(expected), default=0) > most_result_elements(draft.root):
                 return False
             request.wanted -= 1
             if request.pooled and expected.stray is None:
@@ -298,14 +337,6 @@ class Planner:
         return request.refusals >= 0
 
 
-def _allowance(root: Call) -> int:
-    return max(2**17, 4 * root.numel)
-
-
-def _result_size(expected: Observation) -> int:
-    return max((math.prod(item.shape) for item in expected.results if type(item) is Snapshot), default=0)
-
-
 def _is_quadratic(call: Call, root: Call) -> bool:
     """Whether a long dimension is multiplied by another, in an argument or by indexing long rows many times."""
     size, subject = call.numel, roles.subject(call)
@@ -316,11 +347,13 @@ def _is_quadratic(call: Call, root: Call) -> bool:
     one_per_element = (
         operators.is_in(call.op, operators.INDEXING_SINGLE_ELEMENTS) or call.get("num_weights") is not None
     )
-    return size > _allowance(root) or (not one_per_element and max(touched, default=0) > 4 * _allowance(root))
+    return size > most_result_elements(root) or (
+        not one_per_element and max(touched, default=0) > 4 * most_result_elements(root)
+    )
 
 
-def _in_batches(drawn: list[tuple[_Request, _Draft]]) -> Iterator[list[tuple[_Request, _Draft]]]:
-    batch: list[tuple[_Request, _Draft]] = []
+def _in_batches(drawn: list[tuple[_Request, Draft]]) -> Iterator[list[tuple[_Request, Draft]]]:
+    batch: list[tuple[_Request, Draft]] = []
     elements = 0
     for entry in drawn:
         batch.append(entry)

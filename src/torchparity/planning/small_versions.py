@@ -6,12 +6,13 @@ from contextlib import suppress
 from random import Random
 from typing import Any
 
+from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.capture import trimmed
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.judge.observation import Conditions, Snapshot
+from torchparity.judge.observation import Conditions, Runner, Snapshot
 from torchparity.planning.derivation import derive, lacks_forward, root_of
-from torchparity.variations.reshaping import reshape, shapes_of
+from torchparity.variations.reshaping import groups_of, reshape, resized, shapes_of
 from torchparity.workers.sandbox import Sandbox
 
 _SMALL, _LARGEST = 256, 40_000
@@ -35,6 +36,24 @@ def small_version(call: Call, reference: Sandbox) -> Call | None:
             if answer.returned and max(sizes, default=0) <= _LARGEST:
                 return trimmed(candidate)
     return None
+
+
+def smallest_in_domain(call: Call, reference: Runner) -> Call:
+    """For a function that may take only some sizes of a dimension. Each is shortened as far as it goes by itself."""
+
+    def is_valid(candidate: Call) -> bool:
+        return reference.observe([candidate], Conditions(with_data=False))[0].returned
+
+    if roles.with_role(call, roles.Role.STRUCTURE):  # its values may be positions, or lengths
+        return call
+    for candidate in _smaller(call):
+        if candidate.numel <= _SMALL * 8 and is_valid(candidate):
+            return trimmed(candidate)
+    for number, group in enumerate(sorted(groups_of(shapes_of(call)), key=len, reverse=True)):
+        shapes = shapes_of(call)
+        shorter = [size for size in (3 + number % 4, 16, 32, 64, 128) if size < shapes[group[0][0]][group[0][1]]]
+        call = next(filter(is_valid, (reshape(call, resized(shapes, group, n), Random(0)) for n in shorter)), call)
+    return trimmed(call)
 
 
 def _smaller(call: Call) -> Iterator[Call]:

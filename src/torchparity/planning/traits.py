@@ -3,6 +3,7 @@
 The traits that a failure can't do without are its trigger.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -101,6 +102,11 @@ def _of_tensor(
         yield "empty", f"an empty {label}"
     if role is Role.DATA:
         yield from _of_values(label, tensor.first_values(_VALUES_LOOKED_AT), DTYPES[tensor.dtype].tiny)
+        # In a narrower float, ordinary values are that near each other.
+        if DTYPES[tensor.dtype].size > 2 and _has_near_ties(
+            tensor.first_values(_VALUES_LOOKED_AT), DTYPES[tensor.dtype].eps
+        ):
+            yield "near ties", f"near ties in {label}"
         if tensor.drift and tensor.numel >= 20:
             yield "large values", f"large values in {label}"
     elif role is Role.INDEX:
@@ -195,7 +201,7 @@ def _of_combinations(call: Call) -> Iterator[tuple[str, str]]:
     for rank in range(2, max((tensor.rank for _, tensor in tensors), default=0) + 1):
         yield f"rank {rank}", f"{rank} or more dimensions"
     if call.numel > SMALL:
-        yield LONG, f"about {call.numel} elements or more"
+        yield LONG, _describe_size(call)
     if any(tensor.storage for _, tensor in tensors):
         yield "shared storage", "two arguments that share storage"
     if len(call.mesh) > 1:
@@ -211,10 +217,31 @@ def _of_combinations(call: Call) -> Iterator[tuple[str, str]]:
         )
     if len({tensor.shape for _, tensor in roles.with_role(call, Role.DATA, Role.MASK) if tensor.rank}) > 1:
         yield "different shapes", "arguments of different shapes"
+    ends = [(p.name, value) for _, p, value in call.named() if p.type == "number" and type(value) in (int, float)][:2]
+    if len(ends) == 2 and abs(ends[0][1] - ends[1][1]) * 32 < abs(ends[0][1]) > 1000:
+        yield "close endpoints", f"{ends[0][0]} and {ends[1][0]} close together, at about {ends[0][1]:.2g}"
     if call.grad:
         yield "gradients", "gradients"
     if call.dynamic:
         yield "symbolic shapes", "dynamic shapes" if call.callee else "a graph that was compiled for other sizes"
+
+
+def _describe_size(call: Call) -> str:
+    """The long dimensions, if the largest tensor is more than one of them."""
+    long: dict[int, list[str]] = {}
+    for slot, tensor in call.tensors():
+        for dim, size in enumerate(tensor.shape):
+            if size > SMALL and not call.parameter(slot).is_out:
+                long.setdefault(size, []).append(f"{call.label(slot)}.size({dim})")
+    if not long or (list(long) == [call.numel] and len(call.tensors()) == 1):
+        return f"about {call.numel} elements or more"
+    sizes = (f"{' = '.join(names[:3])} = {size}" for size, names in sorted(long.items(), reverse=True))
+    return f"sizes of about {', '.join(sizes)} or more"
+
+
+def _has_near_ties(values: tuple[Any, ...], eps: float) -> bool:
+    ordered = sorted({value for value in values if type(value) is float and math.isfinite(value)})
+    return any(high - low < 8 * eps * abs(high) for low, high in itertools.pairwise(ordered))
 
 
 def _of_argument(call: Call, parameter: Parameter, value: Any) -> Iterator[tuple[str, str]]:
@@ -237,5 +264,7 @@ def _of_argument(call: Call, parameter: Parameter, value: Any) -> Iterator[tuple
     if numbers and (parameter.type in ("number", "float", "Tensor", "List[number]") or call.signature.is_scalar):
         if name not in ("eps", "epsilon", "atol", "rtol"):
             yield from _of_values(name, numbers, 0)
+        if any(0 < abs(number - 1) < 1e-4 for number in numbers):
+            yield "near one", f"a {name} very near 1"
         if parameter.type != "bool" and type(numbers[0]) in (bool, complex):
             yield f"{type(numbers[0]).__name__} scalar", f"a {type(numbers[0]).__name__} {name}"

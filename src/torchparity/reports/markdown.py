@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from torchparity.reports.wording import MARK, caveat, extent, headline, not_checked, printable
+from torchparity.reports.wording import MARK, caveat, coverage, extent, headline, not_checked, printable
 from torchparity.results import Finding, Results
 
 _MOST_ITEMS, _LONGEST_TEXT = 10, 160
@@ -45,6 +45,8 @@ def render_markdown(results: Results) -> str:
         f"**{headline(results)}** in {extent(results)}"
         f" (torch {_code(results.torch)}, effort {_code(results.effort)}, seed {results.seed}).",
     ]
+    if reached := coverage(results):
+        parts.append(f"Checked {reached}.")
     outcome = results.baseline
     if outcome:
         for title, changes in (("Worse than in the baseline", outcome.worse), ("No longer supported", outcome.lost)):

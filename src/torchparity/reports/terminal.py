@@ -9,7 +9,7 @@ from rich.text import Text
 
 from torchparity.calls.dtypes import DTYPES
 from torchparity.reasons import Reason
-from torchparity.reports.wording import caveat, count, extent, headline, not_checked, one_line
+from torchparity.reports.wording import caveat, count, coverage, extent, headline, not_checked, one_line
 from torchparity.results import BaselineOutcome, Finding, Results
 
 _MOST_IN_FULL = 5
@@ -107,6 +107,8 @@ class _Summary:
     def not_checked(self) -> None:
         reasons = not_checked(self._results, _MOST_REASONS)
         self._labelled("Not checked", [f"{amount}: {reason}" for amount, reason in reasons])
+        if reached := coverage(self._results):
+            self._labelled("Coverage", [reached])
         if failures := self._results.internal_errors:
             where = f"{count(len(failures), 'operator')}, such as {min(failures)}"
             self._labelled("Our own bug", [f"torchparity failed on {where}"], "bold red")

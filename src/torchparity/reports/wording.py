@@ -52,6 +52,15 @@ def extent(results: Results) -> str:
     return f"{count(cases, 'case')} of {count(checked, 'operator')}"
 
 
+def coverage(results: Results) -> str | None:
+    """None for a run that promises none."""
+    if not (valid := sum(counts.valid_pairs for counts in results.ops.values())):
+        return None
+    checked = sum(counts.checked_pairs for counts in results.ops.values())
+    share = f"{checked:,} of {valid:,} ({100 * checked // valid}%)"
+    return f"{share} valid pairs of dtype, layout, kind of value, size class and flag"
+
+
 def caveat(results: Results) -> str | None:
     """Why a lack of findings would mean nothing."""
     if not results.complete:

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 import torch
 
 from torchparity.checks.fuzzing import Fuzzer
-from torchparity.checks.limits import Limits, ProgramTask
+from torchparity.checks.limits import Limits, ProgramAnswer, ProgramTask
 from torchparity.checks.operators import check_operator, preflight
 from torchparity.errors import TorchparityError
-from torchparity.findings.grouping import Group
 from torchparity.results import OperatorResult
 from torchparity.runs.executor import Ready
 from torchparity.runs.tasks import OperatorTask
@@ -23,9 +22,11 @@ from torchparity.workers.sides import Sides
 
 class Job:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._sides = settings, Sides(settings, real_sizes=settings.calls is not None)
+        self._settings, self._sides = (
+            settings,
+            Sides(settings, real_sizes=settings.calls is not None, with_fake_kernels=not settings.is_fuzzing),
+        )
         self._is_used = False
-        self._known: list[Group] = []
 
     def prepare(self) -> Ready:
         given, code = self._sides.given_seeds(), self._sides.loaded_code()
@@ -36,16 +37,13 @@ class Job:
         faults = result if result and (result.findings or result.internal_error) else None
         return Ready(str(torch.__version__), limits, faults, given, code)
 
-    def check(self, task: OperatorTask | ProgramTask) -> Iterator[OperatorResult | tuple[int, list[OperatorResult]]]:
+    def check(self, task: OperatorTask | ProgramTask) -> Iterator[OperatorResult | ProgramAnswer]:
         """Each task starts in new workers, so that its results don't depend on which job ran what before it."""
         if self._is_used:
             self._sides.refresh()
         self._is_used = True
         if isinstance(task, ProgramTask):
-            fuzzer = Fuzzer(task, self._sides, self._settings, self._known)
-            yield task.number, fuzzer.run()
-            # Which tasks a job gets is chance. So only a run that the clock ends anyway may build on them.
-            self._known = fuzzer.groups if self._settings.minutes else []
+            yield Fuzzer(task, self._sides, self._settings).run()
             return
         for op, source in task.sources.items():
             try:

@@ -12,7 +12,7 @@ from torchparity.planning.programs.vocabulary import FAVOURITES, other_operators
 from torchparity.results import OperatorResult
 from torchparity.runs.collector import Collector
 from torchparity.runs.configuration import Shard
-from torchparity.settings import Settings
+from torchparity.settings import Effort, Settings
 from torchparity.sources.catalogue import Catalogue, GivenSeeds, load_catalogue
 from torchparity.sources.patterns import select_ops
 from torchparity.sources.recorded_catalogue import RecordedCatalogue
@@ -20,11 +20,12 @@ from torchparity.sources.recording import read_recording
 from torchparity.targets.interpreter import TargetsTorch
 
 # A task costs two new workers, so a sweep puts several operators in each.
-_FEWEST_TASKS, _MOST_OPERATORS = 32, 16
+_FEWEST_TASKS = 32
+_MOST_OPERATORS = {Effort.QUICK: 48, Effort.NORMAL: 16, Effort.DEEP: 16}
 # A task shrinks each fault that it meets, whether or not another has. So those of `fuzz` are few and long.
 _FEWEST_PROGRAM_TASKS, _FEWEST_PROGRAMS, _MOST_PROGRAMS = 4, 50, 400
-# In a run that the clock ends, a job remembers its findings.
-_PROGRAMS_IF_TIMED = 100
+# In a run that the clock ends, each task is told the findings so far.
+_PROGRAMS_IF_TIMED = 96
 
 
 class OperatorTask(NamedTuple):
@@ -70,7 +71,7 @@ class OperatorTasks:
         is_everything = not (self._patterns or self._settings.calls)
         self.set_apart = self._targets_torch.set_apart(self._ops, everything=is_everything)
         ops, facts = [op for op in self._ops if op not in self.set_apart], self._catalogue.ops
-        size = min(max(len(ops) // _FEWEST_TASKS, 1), _MOST_OPERATORS)
+        size = min(max(len(ops) // _FEWEST_TASKS, 1), _MOST_OPERATORS[self._settings.effort])
         if size == 1:  # the quick ones last, so that the jobs finish together
             ops = sorted(ops, key=lambda op: (not facts[op]["tensors"], "out" not in op.rpartition(".")[2]))
         self.tasks = [ops[start : start + size] for start in range(0, len(ops), size)]
@@ -100,6 +101,7 @@ class ProgramTasks(OperatorTasks):
         most = _PROGRAMS_IF_TIMED if settings.minutes else _MOST_PROGRAMS
         self._each = min(max(math.ceil((settings.programs or 10**9) / _FEWEST_PROGRAM_TASKS), _FEWEST_PROGRAMS), most)
         self._count = math.ceil(self._total / self._each) if settings.programs else None
+        self._known: dict[str, bytes] = {}
 
     @property
     def most_at_first(self) -> int:
@@ -134,15 +136,16 @@ class ProgramTasks(OperatorTasks):
         sources = {op: self._catalogue.source(op) for op in self._usable}
         numbers = itertools.takewhile(lambda _: time.time() < deadline, self._numbers(shard))
         tasks = (
-            ProgramTask(n, self._programs(n), sources, self._required, limits, deadline)
+            ProgramTask(n, self._programs(n), sources, self._required, limits, deadline, tuple(self._known.values()))
             for n in numbers
             if n not in done
         )
         return self.most_at_first - len(done), tasks
 
     def gather(self, answers: Iterable[Any], collector: Collector) -> Iterator[OperatorResult]:
-        """Each answer is a task's number and all its results."""
-        for number, results in answers:
+        """Each answer is a `ProgramAnswer`."""
+        for number, results, found in answers:
+            self._known |= found
             for result in results:
                 collector.add(result)
             collector.checkpoint(number, results)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from torchparity.calls import build
-from torchparity.calls.gradients import gradients
+from torchparity.calls.gradients import gradients, has_strided_incoming, strided
 from torchparity.calls.source import tensor_names
 from torchparity.errors import describe_exit
 from torchparity.findings.example import Example
@@ -98,7 +98,8 @@ def _parts(example: Example, harness: Harness, timeout: float) -> ScriptParts:
             on_target += ["else:", '    raise SystemExit("accepted a call that the CPU refuses")']
     if repeats := _repeats(example):
         on_target = [f"for _ in range({repeats}):", *indented(on_target)]
-    helpers = [function for function in (gradients if trial.call.grad else None, difference.helper) if function]
+    helpers = [gradients] * trial.call.grad + [strided] * has_strided_incoming(trial.call)
+    helpers += [difference.helper] if difference.helper else []
     about = trial.call, example.prelude, difference.kind, trial.expected.returned
     return ScriptParts(*about, probe, helpers, _setup(example, timeout), on_cpu, on_target)
 

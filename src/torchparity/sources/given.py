@@ -7,6 +7,7 @@ import torch
 from torchparity.calls import torch_internals
 from torchparity.calls.capture import NotPlainData, capture
 from torchparity.calls.codec import to_json
+from torchparity.calls.custom import CustomFacts, custom_facts, is_custom, set_custom_facts
 from torchparity.calls.signature import signature
 from torchparity.errors import TorchparityError
 from torchparity.sources.catalogue import GivenSeeds
@@ -23,6 +24,7 @@ def add_sample(op: Any, /, *args: Any, **kwargs: Any) -> None:
 
     `op` is an overload such as `torch.ops.mylib.scale.default`, a name that has only one overload, or what
     `torch.library.custom_op` returned. The arguments are the operator's, with CPU tensors of at most 2,048 elements.
+    The gradients of those that require grad are checked too.
     """
     operator = _overload(op)
     name = str(operator)
@@ -45,6 +47,12 @@ def add_sample(op: Any, /, *args: Any, **kwargs: Any) -> None:
         raise TorchparityError(
             f"A sample of {name} holds {error}. Give dense CPU tensors, numbers, strings, dtypes and lists of them."
         ) from None
+    given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
+    wanted = {key for key, value in given.items() if any(x.requires_grad for x in torch_internals.tensors_in(value))}
+    if is_custom(name):
+        masks = frozenset(parameter.name for parameter in parameters if "mask" in parameter.name)
+        gradients = custom_facts(name).gradients | wanted
+        set_custom_facts(name, CustomFacts(gradients, precision="float32", masks=masks))
     tags = tuple(sorted(signature(name).tags))
     _given.setdefault(name, GivenSeeds(name, str(schema), tags, describe(name), [])).seeds.append(to_json(call))
 
@@ -81,12 +89,15 @@ def describe_if_defined(op: str) -> GivenSeeds | None:
         facts = signature(op)
     except (AttributeError, RuntimeError):
         return None
-    return GivenSeeds(op, str(torch_internals.schema_of(facts.operator)), tuple(sorted(facts.tags)), describe(op), [])
+    about = describe(op) | {"custom": custom_facts(op)}
+    return GivenSeeds(op, str(torch_internals.schema_of(facts.operator)), tuple(sorted(facts.tags)), about, [])
 
 
 def declare(given: GivenSeeds) -> None:
     """Make the operator's schema known to a process that must not load the user's code. It gets no kernel."""
     namespace, base, overload = given.op.split(".")
+    if "custom" in given.facts:
+        set_custom_facts(given.op, given.facts["custom"])
     if not hasattr(getattr(getattr(torch.ops, namespace), base, None), overload):
         library = _declared[given.op] = torch.library.Library(namespace, "FRAGMENT")
         tags = tuple(getattr(torch.Tag, name) for name in given.tags)

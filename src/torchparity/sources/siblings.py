@@ -11,6 +11,7 @@ from torchparity.calls.signature import Parameter, signature
 from torchparity.calls.tensor_spec import TensorSpec
 
 _MISSING = object()
+_ONE = TensorSpec.of([1], "float32")
 _SCALARS: dict[str, tuple[Any, ...]] = {
     "int": (3, -7, 2),
     "float": (1.5, -0.25, 2.5),
@@ -54,16 +55,32 @@ def functional_form(op: str) -> str | None:
     return min(matches)[1] if matches else None
 
 
+@cache
+def _has_the_same_inputs(first: str, second: str) -> bool:
+    """As an operator and its `out=` form mostly have, with the outputs last."""
+    inputs = [[p for p in signature(op).parameters if not p.is_out] for op in (first, second)]
+    are_first = all(tuple(own) == signature(op).parameters[: len(own)] for own, op in zip(inputs, (first, second)))
+    return are_first and inputs[0] == inputs[1]
+
+
+@cache
+def _placeholder(dtype: str, is_list: bool) -> Any:
+    placeholder = TensorSpec.of([1], dtype, (0,))
+    return (placeholder,) if is_list else placeholder
+
+
 def adapt(call: Call, op: str) -> Call | None:
     """`call`'s arguments given to the overload `op`, by name. Outputs are placeholders until they are fitted."""
+    parameters, outs = signature(op).parameters, signature(op).outs
+    like = next((tensor for _, tensor in call.tensors()), _ONE)
+    placeholders = {n: _placeholder(like.dtype, parameters[n].type.startswith("List")) for n in outs}
+    if _has_the_same_inputs(call.op, op):
+        return Call(op, (*call.args[: len(parameters) - len(outs)], *placeholders.values()), origin=call.origin)
     given = {parameter.name: (parameter, value) for _, parameter, value in call.named() if not parameter.is_out}
-    parameters = signature(op).parameters
-    like = next((tensor for _, tensor in call.tensors()), TensorSpec.of([1], "float32"))
     args: list[Any] = []
     for position, parameter in enumerate(parameters):
         if parameter.is_out:
-            placeholder = TensorSpec.of([1], like.dtype, (0,))
-            args.append((placeholder,) if parameter.type.startswith("List") else placeholder)
+            args.append(placeholders[position])
             continue
         source = given.get(parameter.name)
         if source is None and position < len(call.args) and not parameter.has_default:

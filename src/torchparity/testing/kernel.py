@@ -1,27 +1,22 @@
-"""Checking one function as the implementation of one operator."""
+"""Asserting that a function implements an operator, or matches a reference."""
 
-import base64
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
-
-import cloudpickle  # type: ignore[import-untyped]
 
 from torchparity.errors import TorchparityError
 from torchparity.reports.wording import describe_failure
 from torchparity.results import Results
 from torchparity.runs.api import check
+from torchparity.runs.function_api import check_function
 from torchparity.runs.run import as_list
 from torchparity.sources.catalogue import load_catalogue
+from torchparity.sources.functions.binding import binding
 from torchparity.sources.patterns import normalise, select_ops
-from torchparity.sources.user_modules import import_root, own_folders
 from torchparity.targets.names import OWN_DEVICES
-
-# A pickled function is written into every script.
-_MOST_PICKLED_BYTES = 1 << 20
 
 
 def assert_implements(
@@ -54,7 +49,7 @@ def assert_implements(
         path = Path(scratch) / "torchparity_kernel.py"
         path.write_text(
             "from torchparity.testing.kernel_target import kernel_target\n"
-            f"Kernel = kernel_target({name!a}, {str(device)!a}, {_binding(function)!a})\n"
+            f"Kernel = kernel_target({name!a}, {str(device)!a}, {binding({'kernel': function})!a})\n"
         )
         target, label = f"{path}:Kernel", getattr(function, "__name__", "the function")
         try:
@@ -65,6 +60,24 @@ def assert_implements(
     if results.failed:
         raise AssertionError(f"{label} is not {name}.\n\n{describe_failure(results).replace(target, label)}")
     results.target = label
+    return results
+
+
+def assert_matches(
+    function: Callable[..., Any],
+    reference: Callable[..., Any] | None,
+    examples: Sequence[Sequence[Any]],
+    *,
+    strict: bool = False,
+    **options: Any,
+) -> Results:
+    """Raise AssertionError, with a script, if `check_function` finds an error. It takes the same options."""
+    __tracebackhide__ = True
+    results = check_function(function, reference, examples, **options)
+    results.strict = strict
+    if results.failed:
+        other = "its reference" if reference else "itself"
+        raise AssertionError(f"{results.target} does not match {other}.\n\n{describe_failure(results)}")
     return results
 
 
@@ -80,21 +93,3 @@ def _overload(op: object) -> str:
         return name if name.count(".") == 2 else f"{name}.default"  # a custom operator, whose samples the imports give
     forms = select_ops(catalogue, [name])
     raise TorchparityError(f"Name one overload of {name}: {', '.join(forms[:12])}{', ...' if forms[12:] else ''}.")
-
-
-def _binding(function: Callable[..., Any]) -> tuple[str, ...]:
-    """Statements that bind `kernel` to the function in another process: by its name where it has one."""
-    module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
-    root = import_root(module)
-    own = own_folders(*filter(None, [root]))
-    search = ("import sys", f"sys.path += {own!r}") if own else ()
-    if root and name.isidentifier() and getattr(sys.modules[module], name, None) is function:
-        return (*search, f"from {module} import {name} as kernel")
-    remedy = "Define it at the top level of a module."
-    try:
-        pickled = cloudpickle.dumps(function)
-    except Exception as error:
-        raise TorchparityError(f"Cannot send {name or function} to another process: {error}. {remedy}") from None
-    if len(pickled) > _MOST_PICKLED_BYTES:
-        raise TorchparityError(f"{name or function} holds more than {_MOST_PICKLED_BYTES:,} bytes of data. {remedy}")
-    return (*search, "import base64, pickle", f"kernel = pickle.loads(base64.b64decode({base64.b64encode(pickled)!r}))")

@@ -7,6 +7,7 @@ from typing import Any
 from torchparity.calls import operators, roles
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.signature import Parameter, Symbol
+from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.variations.registry import Axis, shuffled, variation
 from torchparity.variations.reshaping import keep_indices, map_dims
 
@@ -150,6 +151,19 @@ def scalar_edges(call: Call, rng: Random) -> Iterator[Call]:
             if "float" not in parameter.type:
                 choices += (0, 1, 2, -1, -3, 3, True, 1.5 - 0.5j)
             yield call.replace(slot, rng.choice(choices))
+
+
+@variation(Axis.ARGUMENTS, draws=8)
+def beside_an_identity(call: Call, rng: Random) -> Iterator[Call]:
+    """An optimiser takes 1e-8 for 0 and drops the addition. That shows only on elements as small as the scalar."""
+    floats = [(slot, t) for slot, t in roles.with_role(call, roles.Role.DATA) if t.kind == "float"]
+    takes_number = operators.is_in(call.op, operators.TAKING_NUMBERS) and type(call.get("other")) is TensorSpec
+    slots = [(1, -1)] * (takes_number and call.parameter((1, -1)).type == "Tensor")
+    slots += [slot for slot, p, _ in _numbers(call, rng, ("float", "number", "Tensor")) if p.name not in roles.COUNTS]
+    small = {slot: tensor.with_values([0, 1.5, 3e-9, -2.25, -2e-8]) for slot, tensor in floats[:1]}
+    for slot in slots if floats else ():
+        yield call.replace_all(small | {slot: 1e-8})
+        yield call.replace(slot, rng.choice((1 + 8e-6, 1 - 8e-6)))
 
 
 @variation(Axis.ARGUMENTS, draws=2)

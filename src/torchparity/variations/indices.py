@@ -5,6 +5,7 @@ from random import Random
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call, Slot
+from torchparity.calls.custom import is_custom
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.variations.registry import Axis, shuffled, variation
@@ -62,6 +63,14 @@ def out_of_range(call: Call, rng: Random) -> Iterator[Call]:
     for slot, tensor, bound in _indices(call, rng):
         for value in (bound, -bound - 1):
             yield call.replace(slot, _with_one(tensor, value, rng))
+
+
+@variation(Axis.INDICES, draws=6)
+def ignored_label(call: Call, rng: Random) -> Iterator[Call]:
+    """A user's loss may leave out the label -100, as PyTorch's do by default."""
+    for slot, tensor, bound in _indices(call, rng) if is_custom(call.op) else ():
+        if bound < 100:  # otherwise it may count from the end
+            yield call.replace(slot, _with_one(tensor, -100, rng))
 
 
 @variation(Axis.INDICES)

@@ -1,15 +1,18 @@
 """The layout axis. It applies to outputs as well as inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from random import Random
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call
-from torchparity.calls.dtypes import is_inexact
+from torchparity.calls.dtypes import DTYPES, is_inexact
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec, dense_strides
 from torchparity.variations.dtype import retype
-from torchparity.variations.registry import Axis, each_and_all, shuffled, variation
+from torchparity.variations.registry import Axis, Rewrite, each_and_all, shuffled, variation
+
+# Gives one tensor a layout, or None if it cannot have it.
+Change = Callable[[TensorSpec, Random], TensorSpec | None]
 
 
 def _restride(tensor: TensorSpec, order: list[int], step: int = 1, gap: int = 0) -> TensorSpec | None:
@@ -21,38 +24,73 @@ def stepped_tensor(tensor: TensorSpec) -> TensorSpec:
     return _restride(tensor, list(range(tensor.rank)), step=2) or tensor
 
 
-@variation(Axis.LAYOUT, draws=12)
-def transposed(call: Call, rng: Random) -> Iterator[Call]:
+def _layout(draws: int = 8) -> Callable[[Change], Rewrite]:
+    """Makes a variation that gives the layout to each tensor alone, and to all."""
+
+    def register(change: Change) -> Rewrite:
+        def on_all(call: Call, rng: Random) -> Iterator[Call]:
+            if changes := {slot: new for slot, tensor in call.tensors() if (new := change(tensor, rng)) is not None}:
+                yield call.replace_all(changes)
+
+        @variation(Axis.LAYOUT, draws, name=change.__name__, thorough=on_all)
+        def rewrite(call: Call, rng: Random) -> Iterator[Call]:
+            return each_and_all(call, call.tensors(), rng, lambda tensor: change(tensor, rng))
+
+        return rewrite
+
+    return register
+
+
+def _channels_last(tensor: TensorSpec, gap: int) -> TensorSpec | None:
+    return _restride(tensor, [0, *range(2, tensor.rank), 1], gap=gap) if tensor.rank in (4, 5) else None
+
+
+@_layout(draws=12)
+def transposed(tensor: TensorSpec, rng: Random) -> TensorSpec | None:
     """Dense, so it passes for contiguous with kernels that only check for gaps."""
-
-    def change(tensor: TensorSpec) -> TensorSpec | None:
-        order = list(range(tensor.rank))
-        swapped = order[:-2] + order[-2:][::-1]
-        return _restride(
-            tensor, rng.choice((swapped, order[::-1], shuffled(order, rng))) if tensor.rank > 2 else swapped
-        )
-
-    return each_and_all(call, call.tensors(), rng, change)
+    order = list(range(tensor.rank))
+    swapped = order[:-2] + order[-2:][::-1]
+    return _restride(tensor, rng.choice((swapped, order[::-1], shuffled(order, rng))) if tensor.rank > 2 else swapped)
 
 
-@variation(Axis.LAYOUT, draws=12)
-def stepped(call: Call, rng: Random) -> Iterator[Call]:
+@_layout(draws=12)
+def stepped(tensor: TensorSpec, rng: Random) -> TensorSpec | None:
     """Like `x[..., ::2]`: no dimension has stride 1."""
-    return each_and_all(call, call.tensors(), rng, lambda tensor: stepped_tensor(tensor) if tensor.rank else None)
+    return stepped_tensor(tensor) if tensor.rank else None
 
 
-@variation(Axis.LAYOUT)
-def sliced(call: Call, rng: Random) -> Iterator[Call]:
+@_layout()
+def sliced(tensor: TensorSpec, rng: Random) -> TensorSpec | None:
     """Like `x[:, :n]`: rows are contiguous, but further apart than they are long."""
-    return each_and_all(
-        call, call.tensors(), rng, lambda tensor: _restride(tensor, list(range(tensor.rank)), gap=rng.choice((1, 3)))
-    )
+    return _restride(tensor, list(range(tensor.rank)), gap=rng.choice((1, 3)))
 
 
-@variation(Axis.LAYOUT, draws=12)
-def storage_offset(call: Call, rng: Random) -> Iterator[Call]:
+@_layout(draws=12)
+def storage_offset(tensor: TensorSpec, rng: Random) -> TensorSpec | None:
     """Kernels that start from the storage's base pointer read the wrong elements. Odd offsets are misaligned too."""
-    return each_and_all(call, call.tensors(), rng, lambda tensor: tensor.with_offset(rng.choice((1, 3, 3, 16))))
+    return tensor.with_offset(rng.choice((1, 3, 3, 16 if DTYPES[tensor.dtype].size > 1 else 2)))
+
+
+@_layout(draws=6)
+def channels_last(tensor: TensorSpec, rng: Random) -> TensorSpec | None:
+    """The memory format that many kernels have a second implementation for."""
+    return _channels_last(tensor, gap=0)
+
+
+@_layout(draws=4)
+def channel_slice(tensor: TensorSpec, rng: Random) -> TensorSpec | None:
+    """Like `x[:, 1:-1]` of a channels-last tensor, which suggests that format and is not dense in it."""
+    changed = _channels_last(tensor, gap=2)
+    return changed and changed.with_offset(1)
+
+
+@_layout(draws=4)
+def transposed_slice(tensor: TensorSpec, rng: Random) -> TensorSpec | None:
+    """Like `x.mT[..., 1:, :]`, or the heads of a fused projection: permuted, with gaps, at an odd offset."""
+    order = list(range(tensor.rank))
+    swapped = [0, 2, 1, 3] if tensor.rank == 4 and rng.random() < 0.5 else order[:-2] + order[-2:][::-1]
+    changed = _restride(tensor, swapped, gap=1) if tensor.rank > 1 else None
+    return changed and changed.with_offset(1)
 
 
 @variation(Axis.LAYOUT)
@@ -78,14 +116,6 @@ def expanded(call: Call, rng: Random) -> Iterator[Call]:
         if ("grad" in call.parameter(slot).name if unchecked else roles.role(call, slot, tensor) is not Role.STRUCTURE)
     ]
     return each_and_all(call, tensors, rng, change)
-
-
-@variation(Axis.LAYOUT, draws=6)
-def channels_last(call: Call, rng: Random) -> Iterator[Call]:
-    """The memory format that many kernels have a second implementation for."""
-    return each_and_all(
-        call, call.tensors(), rng, lambda t: _restride(t, [0, *range(2, t.rank), 1]) if t.rank in (4, 5) else None
-    )
 
 
 @variation(Axis.LAYOUT, draws=12)

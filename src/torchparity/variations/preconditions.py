@@ -9,6 +9,7 @@ from functools import cache
 
 from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
+from torchparity.calls.custom import FUNCTION
 from torchparity.calls.signature import Symbol, signature
 from torchparity.calls.tensor_spec import TensorSpec
 
@@ -105,7 +106,8 @@ def _window_is_inside(call: Call) -> bool:
 def _keys_match_values(call: Call) -> bool:
     query, key, value = (call.get(name).shape for name in ("query", "key", "value"))
     is_kernel = call.op.startswith("aten.") and not operators.is_in(call.op, operators.PUBLIC_ATTENTION)
-    return not is_kernel or bool(key[:-1] == value[:-1] and query[:2] == key[:2])
+    # Even the public function hands the flash kernel fewer values than keys.
+    return bool(key[:-1] == value[:-1] and query[:2] == key[:2] if is_kernel else key[-2:-1] == value[-2:-1])
 
 
 def _one_target_per_input(call: Call) -> bool:
@@ -174,13 +176,16 @@ def _for_operator(op: str) -> list[Callable[[Call], bool]]:
     return [holds for marks, holds in _PRECONDITIONS.items() if marks <= signature(op).position.keys()]
 
 
+@cache
 def has_preconditions(op: str) -> bool:
     return any(operators.is_in(op, families) for families in _BY_FAMILY) or bool(_for_operator(op))
 
 
 def meets_preconditions(call: Call) -> bool:
     """Of a program, this asks nothing: its steps' arguments are known only when it runs."""
-    if call.callee:
+    if call.callee or call.op == FUNCTION:
+        return True
+    if not (has_preconditions(call.op) or call.origin):
         return True
     if not all(holds(call) for families, holds in _BY_FAMILY.items() if operators.is_in(call.op, families)):
         return False

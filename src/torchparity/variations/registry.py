@@ -42,6 +42,8 @@ class Variation:
     alone: bool
     # Runs only with `--large`.
     large: bool
+    # What a case that stands for the whole variation gets, if that is not just any rewrite.
+    thorough: Rewrite | None = None
 
 
 VARIATIONS: list[Variation] = []
@@ -57,11 +59,14 @@ def variation(
     invalid: bool = False,
     alone: bool = False,
     large: bool = False,
+    thorough: Rewrite | None = None,
 ) -> Callable[[Rewrite], Rewrite]:
     def register(rewrite: Rewrite) -> Rewrite:
         is_direct = direct or axis is Axis.LAYOUT
         VARIATIONS.append(
-            Variation(name or rewrite.__name__, axis, rewrite, draws, effort, is_direct, invalid, alone, large)
+            Variation(
+                name or rewrite.__name__, axis, rewrite, draws, effort, is_direct, invalid, alone, large, thorough
+            )
         )
         return rewrite
 

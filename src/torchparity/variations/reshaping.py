@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from random import Random
 from typing import Any
 
@@ -108,7 +108,7 @@ def _range_of(data: bytes, dtype: str) -> tuple[float, float]:
     return (0 if low >= 0 else -1 if low >= -1 else -9), (1 if 0 < high <= 1 else 0 if high <= 0 > low else 9)
 
 
-@lru_cache(maxsize=512)
+@cache
 def _random_values(dtype: str, low: int, high: int, salt: int) -> bytes:
     rng = Random(salt)
     if DTYPES[dtype].kind == "bool":

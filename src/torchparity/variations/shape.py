@@ -9,6 +9,7 @@ from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
 from torchparity.settings import Effort
+from torchparity.variations.arguments import CHOICES, FIXED
 from torchparity.variations.dtype import retype
 from torchparity.variations.registry import Axis, shuffled, variation
 from torchparity.variations.reshaping import (
@@ -89,6 +90,18 @@ def broadcast(call: Call, rng: Random) -> Iterator[Call]:
     for slot, shape in shuffled(choices, rng) if len(tensors) > 1 else ():
         if shape != shapes[slot]:
             yield reshape(call, shapes | {slot: shape}, rng)
+
+
+@variation(Axis.SHAPE, draws=6, effort=Effort.NORMAL)
+def batch_shaped_mask(call: Call, rng: Random) -> Iterator[Call]:
+    """One mask for each item of the batch, shared by its heads and perhaps its rows, as a padding mask is."""
+    shapes, subject = shapes_of(call), roles.subject(call)
+    for slot, mask in call.tensors() if subject and subject.rank > 2 else ():
+        assert subject is not None
+        if "mask" in call.parameter(slot).name and 1 < mask.rank <= subject.rank:
+            batch = (subject.shape[0], *[1] * (subject.rank - 3))
+            options = [(*batch, *mask.shape[-2:]), (*batch, 1, mask.shape[-1]), subject.shape[:-2] + mask.shape[-2:]]
+            yield from (reshape(call, shapes | {slot: shape}, rng) for shape in shuffled(options, rng))
 
 
 @variation(Axis.SHAPE, draws=6)
@@ -180,6 +193,20 @@ def tiles(call: Call, rng: Random) -> Iterator[Call]:
 def thousands(call: Call, rng: Random) -> Iterator[Call]:
     """Long reductions show narrow accumulators, and span several work-groups."""
     return _resize(call, rng, (1031, 4099, 4099), most_elements=13_000)
+
+
+@variation(Axis.SHAPE, draws=6, effort=Effort.NORMAL, alone=True)
+def long_arguments(call: Call, rng: Random) -> Iterator[Call]:
+    """A `k`, a window or a count in the hundreds, which no longer fits a byte or one block."""
+    slots = [
+        (position, len(value) - 1 if type(value) is tuple else -1)
+        for position, parameter, value in call.named()
+        if parameter.type in ("int", "List[int]") and value and not roles.is_size_list(parameter, value)
+        if parameter.name not in roles.DIMS | FIXED and (parameter.name, parameter.type) not in CHOICES
+    ]
+    if slots and not call.signature.pointwise:
+        for long in _resize(call, rng, (1031,)) if call.tensors() else [call] * 2:
+            yield long.replace(rng.choice(slots), rng.choice((257, 300, 515)))
 
 
 def _register_long_sum(dtype: str, length: int, value: int) -> None:

@@ -26,6 +26,7 @@ _LOSSES_AT_FIRST, _LOSSES_LATER = 4, 32
 # A hang costs a whole timeout, so it counts as this many deaths.
 _HANG_WEIGHT = 4
 _FIRST_ANSWER_TIMEOUT = 10.0
+_MOST_HISTORY_BYTES = 400 << 20
 _FREE = Costs(lowering=0, pack=0, member=0, most_graphs=1)
 
 
@@ -66,6 +67,11 @@ class Backend:
         """The calls that the present worker has run. The list grows for as long as that worker lives."""
         return self._sandbox.history
 
+    def limit_history(self) -> None:
+        """Go on in a new worker, if remembering this one's calls takes too much memory."""
+        if self._sandbox.history_bytes > _MOST_HISTORY_BYTES:
+            self.restart()
+
     def supports(self, op: str) -> bool:
         return self._sandbox.run([op], worker.supports)[0] is not False
 
@@ -93,6 +99,9 @@ class Backend:
 
     def start_operator(self) -> None:
         """Forget what was prepared and spent for the last operator."""
+
+    def forget_hangs(self) -> None:
+        """Calls of one operator are given up after a few hangs. Unrelated programs get a new chance."""
 
     def fit(self, call: Call) -> Call:
         """The call without what the target cannot express, such as layouts."""

@@ -63,6 +63,9 @@ class CompilerBackend(Backend):
         self.hangs_in_runs = 0
         self._drop_worker()
 
+    def forget_hangs(self) -> None:
+        self._hangs = 0
+
     def preflight(self) -> Preflight | None:
         """A compiler that ignores the negative or conjugate bit would fail every operator for that one reason."""
         if self.facts.has_own_memory or not self._compiler.has_layouts:

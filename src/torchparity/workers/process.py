@@ -9,7 +9,8 @@ import signal
 import socket
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,6 +19,7 @@ from typing import Any
 from torchparity.files import writing_temporary_files
 
 _LARGEST_LOG, _TAIL = 1 << 20, 2000
+_MOST_RESIDENT = 500 << 20
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
 
@@ -46,6 +48,13 @@ def tune_memory() -> None:
     _tune_malloc(_M_MMAP_THRESHOLD, 16 << 20)
 
 
+def return_freed_memory() -> None:
+    """Large aligned blocks leave holes that later ones don't fit, so a heap grows although little of it is in use."""
+    with suppress(AttributeError, OSError):  # only glibc on Linux
+        if int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() > _MOST_RESIDENT:
+            _libc().malloc_trim(0)
+
+
 def fill_fresh_memory(byte: int) -> None:
     """Make uninitialised memory hold `byte`, so that reading it shows every time. 0 turns this off."""
     _tune_malloc(_M_PERTURB, byte and byte ^ 0xFF)
@@ -56,6 +65,18 @@ def limit_memory(extra: int) -> None:
     with suppress(OSError, ValueError):
         used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_DATA, (used + extra, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+
+
+@contextmanager
+def more_memory(extra: int) -> Iterator[None]:
+    """Within this, the limit of `limit_memory` is so many bytes higher."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_DATA, (soft if soft == resource.RLIM_INFINITY else soft + extra, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def can_fork() -> bool:

@@ -17,6 +17,7 @@ from torchparity.workers.launchers import LOAD_TIMEOUT, new_launcher
 from torchparity.workers.worker import Recipe
 
 _POLL_SECONDS = 0.05
+_MANY_BYTES = 1 << 20
 
 # What a worker does with each item: call a function on it, or observe it, a call, under these conditions.
 Work = Callable[[Any], Any] | Conditions
@@ -34,6 +35,8 @@ class Sandbox:
         self._used = False
         # The calls that the present worker has run, if `remember` is set.
         self.history: list[Call] = []
+        # Of the backward calls among them, whose tensors are no short patterns.
+        self.history_bytes = 0
         self._remember = remember
         self.facts = self._start()
 
@@ -59,6 +62,7 @@ class Sandbox:
         self._used = True
         if self._remember and isinstance(work, Conditions):
             self.history += items
+            self.history_bytes += sum(len(t.data) for call in items if call.origin for _, t in call.tensors())
         if os.fstat(self._log).st_size:
             os.ftruncate(self._log, 0)
         with suppress(OSError):  # the reply shows how the worker died
@@ -70,6 +74,8 @@ class Sandbox:
             self._stop()  # or the next request would get these answers
             raise
         reply = self._await_reply(self._channel, self.timeout)
+        if os.fstat(self._answers).st_size > _MANY_BYTES:
+            process.return_freed_memory()
         answers = take_answers(self._answers)
         if reply is not True:
             self._stop()
@@ -118,7 +124,7 @@ class Sandbox:
             self._launcher.kill()
             self._channel.close()
         if self._used:  # a new list: those who hold the old one may still replay it
-            self.history = []
+            self.history, self.history_bytes = [], 0
         self._channel, self._used = None, False
 
     def _await_reply(self, channel: Connection, timeout: float) -> Any:

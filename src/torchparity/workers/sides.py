@@ -16,6 +16,9 @@ from torchparity.workers.worker import Recipe
 # What the reference may grow by for calls of real size. The judge repeats a call in float64, and keeps its inputs.
 _MEMORY_FOR_REAL_SIZES, _MEMORY_FOR_LARGE_REAL_SIZES = 8 << 30, 32 << 30
 
+# A reference holds every intermediate result, in float64 too.
+_MEMORY_FOR_FUNCTIONS = 1 << 30
+
 
 def _memory_for_variations(settings: Settings) -> int:
     """A variation can ask for an enormous result. The CPU then fails to allocate it, and the case is skipped."""
@@ -25,8 +28,18 @@ def _memory_for_variations(settings: Settings) -> int:
 class Sides:
     """Make it before this process runs any operator or declares a custom one, since the workers are forked from it."""
 
-    def __init__(self, settings: Settings, real_sizes: bool = False, users_threads: int | None = None) -> None:
-        """With `users_threads`, a compiler works as in a user's program: by its public route, with no memory limit."""
+    def __init__(
+        self,
+        settings: Settings,
+        real_sizes: bool = False,
+        users_threads: int | None = None,
+        definition: str = "",
+        with_fake_kernels: bool = False,
+    ) -> None:
+        """With `users_threads`, a compiler works as in a user's program: by its public route, with no memory limit.
+
+        `definition` is the file that makes an operator of a user's function.
+        """
         warnings.simplefilter("ignore")
         torch.set_num_threads(1)
         self._imports = settings.imports
@@ -37,10 +50,14 @@ class Sides:
             limits[True] = _MEMORY_FOR_LARGE_REAL_SIZES if settings.large else _MEMORY_FOR_REAL_SIZES, 10 * timeout
         # By whether they take real sizes. They go without the user's imports, which may replace CPU kernels.
         self._references = {key: Sandbox(Recipe("cpu", (), memory), wait) for key, (memory, wait) in limits.items()}
+        self._definition = definition
+        self._fake: Sandbox | None = None
         self._target = Sandbox(
             Recipe(settings.target, settings.imports, None, users_threads or 1), timeout, remember=True
         )
         self.backend = _backend_for(self._target, settings, as_users_do=users_threads is not None)
+        # A target that has no data is itself a check of the fake kernel.
+        self._checks_fake_kernels = with_fake_kernels and self.backend.facts.has_data
         self._limits, self._timeout = limits, timeout
         self._references_with_imports: dict[bool, Sandbox] = {}
 
@@ -68,8 +85,17 @@ class Sides:
         if not self._references_with_imports:  # all at once: a fork that has our declarations can't load that code
             for key, (memory, wait) in self._limits.items():
                 recipe = Recipe("cpu", self._imports, memory)
+                if self._definition:  # it may run on a device, whose driver reserves much
+                    room = None if self.backend.facts.has_own_memory else _MEMORY_FOR_FUNCTIONS
+                    recipe = Recipe("cpu", (*self._imports, self._definition), room)
                 self._references_with_imports[key] = Sandbox(recipe, max(wait, self._timeout))
+            if self._checks_fake_kernels and self.given_seeds():
+                self._fake = Sandbox(Recipe("fake", self._imports), self._timeout, remember=True)
         return self._references_with_imports[real_sizes]
+
+    def fake_backend(self) -> Backend | None:
+        """For the fake kernels of custom operators, once `reference` was asked for one. None if they aren't due."""
+        return self._fake and Backend(self._fake)
 
     def reference_for_programs(self, ops: Iterable[str] = (), real_sizes: bool = False) -> Sandbox:
         """One that can run all these operators."""
@@ -86,7 +112,8 @@ class Sides:
             sandbox.close()
 
     def _sandboxes(self) -> list[Sandbox]:
-        return [self._target, *self._references.values(), *self._references_with_imports.values()]
+        references = [*self._references.values(), *self._references_with_imports.values()]
+        return [self._target, *references, *filter(None, [self._fake])]
 
 
 def _backend_for(sandbox: Sandbox, settings: Settings, as_users_do: bool) -> Backend:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -21,6 +22,9 @@ from torchparity.workers import process
 from torchparity.workers.answers import append_answer
 
 Loaded = tuple[Target, TargetFacts] | TorchparityError
+
+# A limit on memory is for small calls with enormous results. A large call gets more, for its copies in float64.
+_SMALL, _BYTES_AN_ELEMENT, _MEMORY_FOR_A_REQUEST = 2**15, 500, 1 << 30
 
 # The one target of this process, once it serves.
 _target = Target()
@@ -114,12 +118,20 @@ def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: i
     observer = _observer_on_ranks(recipe) if facts.has_placements else _observe_here
     if recipe.memory:
         process.limit_memory(recipe.memory)
+    was_large = False
     while True:
         process.fill_fresh_memory(0)  # or each read of a long message would fill a buffer for all the rest of it
         try:
-            items, work = channel.recv()
+            with process.more_memory(_MEMORY_FOR_A_REQUEST) if recipe.memory else nullcontext():
+                items, work = channel.recv()
         except (EOFError, OSError):
             os._exit(0)
+        largest = max((item.numel for item in items if type(item) is Call), default=0)
+        if was_large:
+            process.return_freed_memory()
+        if recipe.memory and (largest > _SMALL or was_large):  # from what it has now: a freed heap may not shrink
+            process.limit_memory(recipe.memory + _BYTES_AN_ELEMENT * largest)
+        was_large = largest > _SMALL
         conditions = work if isinstance(work, Conditions) else Conditions()
         torch.set_default_dtype(torch.float64 if conditions.wide else torch.float32)
         process.fill_fresh_memory(conditions.garbage)

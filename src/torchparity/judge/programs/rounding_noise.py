@@ -119,7 +119,8 @@ class RoundingNoise:
     ) -> list[torch.Tensor] | None:
         """For a large call, in its own dtype: the CPU then errs differently. The largest of several is spared."""
         floats = [x for x in tensors_in(arguments) if _is_float(x)]
-        spared = max(floats, key=torch.numel) if len(floats) > 1 and not outputs_of(op, *arguments, None) else None
+        args, kwargs = arguments
+        spared = max(floats, key=torch.numel) if len(floats) > 1 and not outputs_of(op, args, kwargs, None) else None
         return _again(op, arguments, lambda x: x if x is spared else self._nudged(x.clone(), size), outputs, False)
 
     def _rounds(self, op: Operator, arguments: Any, outputs: list[torch.Tensor]) -> bool:

@@ -42,7 +42,11 @@ def interpolated_integer(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     call, dtype = comparison.call, chunk.want.dtype
     if DTYPES[dtype].kind != "int":
         return torch.tensor(False)
-    is_next = (chunk.expected.double() - chunk.actual.double()).abs() <= 1 + chunk.expected.double().abs() * 1e-6
+    size = chunk.expected.double().abs()
+    if operators.family_of(call.op) == "linspace":  # a step is as accurate as the range is small
+        first, last = (float(comparison.argument(name).real) for name in ("start", "end"))
+        size = (size * 1e-9).clamp(min=abs(last - first))
+    is_next = (chunk.expected.double() - chunk.actual.double()).abs() <= 1 + size * 1e-6
     if not operators.is_in(call.op, operators.SPACED_POINTS):
         return is_next
     outs = {slot: out.with_dtype("float64") for slot, out in roles.with_role(call, Role.OUT)}

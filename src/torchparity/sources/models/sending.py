@@ -3,6 +3,7 @@
 import io
 import marshal
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,7 +30,18 @@ class _KeepingFileNames(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle drops the file names from code, and a finding names its lines."""
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, torch.library.CustomOpDef):
+            return _reduce_custom_op(value)
         return (marshal.loads, (marshal.dumps(value),)) if type(value) is CodeType else super().reducer_override(value)
+
+
+def _reduce_custom_op(op: Any) -> Any:
+    """By name if importing its module defines it, as a function is."""
+    function = torch_internals.custom_op_function(op)
+    module, name = function.__module__, function.__name__
+    if import_root(module) and getattr(sys.modules[module], name, None) is op:
+        return pkgutil.resolve_name, (f"{module}:{name}",)
+    return torch_internals.reduce_custom_op(op)
 
 
 class _Pickler(_KeepingFileNames):

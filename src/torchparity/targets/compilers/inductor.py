@@ -62,6 +62,7 @@ class Inductor(Dynamo):
 
     def _warm_up(self) -> None:
         torch_internals.load_lazy_modules()
+        internals.remember_simplified_indices()
         # In Inductor's usual cache, which then has its precompiled header and its probes of the CPU for the next run.
         torch.compile(lambda x: x + 1, fullgraph=True)(torch.ones(3, device=self.device)).cpu()
         internals.forget_compiled()

@@ -4,8 +4,8 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, Literal
 from unittest.mock import patch
 
 import torch
@@ -49,7 +49,7 @@ def trace_functional(model: Any, inputs: list[Any], table: Decompositions, symbo
     from torch.fx.experimental.proxy_tensor import make_fx
 
     functional = dispatch_functionalize(model.forward, FunctionalTensorMode(export=True))
-    mode = "symbolic" if symbolic else "fake"
+    mode: Literal["symbolic", "fake"] = "symbolic" if symbolic else "fake"
     with enable_python_dispatcher(), _as_in_export():
         trace = make_fx(lambda *args: functional(*args), table, mode, _allow_non_fake_inputs=True)  # for constants
         return _with_flat_signature(trace(*inputs))
@@ -122,6 +122,13 @@ def configure_inductor() -> None:
 
     config.compile_threads = 1
     config.fx_graph_cache = autograd_config.enable_autograd_cache = False
+
+
+def remember_simplified_indices() -> None:
+    """Inductor has sympy simplify the same index again for each loop around it, which is a third of its time."""
+    import sympy  # type: ignore[import-untyped]
+
+    sympy.simplify = lru_cache(maxsize=1 << 14, typed=True)(sympy.simplify)
 
 
 def keep_inductor_cache_in(folder: str) -> None:

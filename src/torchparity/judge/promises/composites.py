@@ -1,0 +1,138 @@
+"""A user's own operator or function, of which only the reference's behaviour is known.
+
+It is a chain of operators, which a right kernel computes by another formula. So it may overflow in another place, and
+its rounding may take a step, such as that of `round` or of a ReLU's gradient, the other way.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from torchparity.calls.call import Slot
+from torchparity.calls.custom import custom_facts
+from torchparity.calls.dtypes import DTYPES, is_inexact
+from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison, same
+from torchparity.judge.dependence import inputs_where, with_replaced
+from torchparity.judge.observation import Conditions, Freedom, Observation
+from torchparity.judge.rounding import WIDE, rounding_of, widened, with_floats_changed
+from torchparity.judge.verdict import Difference, Place
+from torchparity.judge.wording import describe_element, element_probe
+
+# Its cube overflows float32.
+_HUGE = 2.0**40
+# Masks are often filled with a number like this in the place of infinity.
+_AS_GOOD_AS_INFINITE = 1e4
+# Sampling stops early if an element is off by so many times what the samples allow.
+_FEWEST_SAMPLES, _MOST_SAMPLES, _TIMES_A_SAMPLE, _OUT_OF_REACH = 3, 12, 2, 30
+_DIRECTIONS = 3
+_TIMES_THE_STEP = 3
+
+
+@once_per_comparison
+def _wild_inputs(comparison: Comparison) -> dict[Slot, bool]:
+    """The arguments with NaN, infinite, huge or subnormal elements, each with whether those are all a mask's."""
+    facts, found = custom_facts(comparison.call.op), {}
+    for slot, values in comparison.floats.items():
+        size = values.abs()
+        is_wild = ~(size < _HUGE) | ((size < 1 / _HUGE**1.5) & (size != 0))
+        if is_wild.any():
+            is_mask = comparison.call.parameter(slot).name in facts.masks
+            found[slot] = is_mask and bool((values[is_wild].real < -_HUGE).all())
+    numbers = (slot for slot, number in comparison.numbers.items() if not abs(number) < _HUGE)
+    return found | dict.fromkeys(numbers, False)
+
+
+def leaves_the_range(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    """Where the reference has no finite answer, overflows on the way, or is given what any formula may overflow on."""
+    wild = _wild_inputs(comparison)
+    wide = chunk.of(rounding_of(comparison).wide)
+    if not is_inexact(chunk.want.dtype):  # it may be cast from anything
+        return torch.tensor(not all(wild.values()))
+    exact = chunk.expected if wide is None else wide
+    shows_overflow = ~chunk.actual.isfinite() | (chunk.actual == 0)
+    is_infinite = chunk.expected.isinf() & exact.isinf() & (not wild or all(wild.values()))
+    is_undefined = ~(chunk.expected.isfinite() & exact.isfinite())
+    free = is_undefined & ~(is_infinite & (chunk.actual.abs() < _AS_GOOD_AS_INFINITE))
+    is_reference_off = (chunk.expected - exact).abs() > exact.abs() / 2
+    if not all(wild.values()):
+        return free | shows_overflow | is_reference_off
+    # A reference that divides by an overflowed sum gives zero, where another formula gives NaN.
+    return free | (is_reference_off & (chunk.expected == 0) & ~chunk.actual.isfinite())
+
+
+def nan_reaches_its_results(comparison: Comparison) -> Difference | None:
+    """A warning, since `where(x > 0, x, 0)` is a ReLU to most authors."""
+    masks = inputs_where(comparison, torch.isnan)
+    if not masks or not comparison.forward_results or not comparison.can_compare(0):
+        return None
+    want, got = comparison.expected.results[0], comparison.actual.results[0]
+    dropped = want.flat().isnan() & got.flat().isfinite()
+    if not dropped.any():
+        return None
+    low, high = (comparison.run(with_replaced(comparison, masks, lambda _: value)) for value in (1, 9))  # noqa: B023
+    if low.returned and high.returned and low.results[0].shape == high.results[0].shape == want.shape:
+        # An element that doesn't depend on it has it only as zero times NaN.
+        if (dropped := dropped & ((low.results[0].flat() - high.results[0].flat()).abs() > 0.01)).any():
+            position = int(dropped.nonzero()[0])
+            sides = describe_element(want, position), describe_element(got, position)
+            difference = Difference("value", *sides, "warning", Place(False, 0), position=position, cause="drops a NaN")
+            return difference._replace(probe=element_probe(position), condition="actual != actual")
+    return None
+
+
+@once_per_comparison
+def _samples(comparison: Comparison) -> Callable[[int], Observation]:
+    """Runs of the reference in which each of its operators errs as a right kernel may."""
+    return cache(lambda n: comparison.run(comparison.call, Conditions(0, random_seed=n, freedom=Freedom.ROUNDING)))
+
+
+def rounded_on_the_way(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    """Terms that cancel whatever the inputs are, as in a norm's gradient, show only inside the reference."""
+    tolerance = chunk.tolerance.expand(chunk.expected.shape)
+    for number in range(_MOST_SAMPLES if is_inexact(chunk.want.dtype) else 0):
+        if (sample := chunk.of(_samples(comparison)(number))) is not None:
+            tolerance = torch.maximum(tolerance, _TIMES_A_SAMPLE * finite_magnitude(sample - chunk.expected))
+        excess = (chunk.error / tolerance).nan_to_num(0, math.inf)
+        if excess.max() <= 1 or (number + 1 >= _FEWEST_SAMPLES and excess.max() > _OUT_OF_REACH):
+            break
+    return chunk.error <= tolerance
+
+
+@once_per_comparison
+def _shaken(comparison: Comparison) -> list[list[Observation]]:
+    """In float64, with the inputs moved by a rounding or two: in each direction all the way, and half of it."""
+    eps = rounding_of(comparison).precision("float64").eps
+    size, call = 2 * eps + 16 * min(eps, DTYPES["float32"].eps), widened(comparison.plain_call)
+
+    def moved(seed: int, share: float) -> Observation:
+        generator = torch.Generator().manual_seed(seed)
+
+        def change(values: torch.Tensor) -> torch.Tensor:
+            draws = torch.rand(values.shape, dtype=torch.float64, generator=generator) - 0.5
+            steps = share * size * (draws + draws.sign() / 2)
+            return values + steps * finite_magnitude(values).where(values != 0, size)
+
+        return comparison.run(with_floats_changed(call, change), WIDE)
+
+    return [[moved(seed, sign), moved(seed, sign / 2)] for seed in range(_DIRECTIONS) for sign in (1, -1)]
+
+
+def beside_a_step(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    """Elements that are off by no more than the height of the steps that a rounding of the inputs crosses."""
+    if not comparison.floats or (base := chunk.of(rounding_of(comparison).wide)) is None:
+        return torch.tensor(False)
+    height = torch.zeros(base.shape, dtype=torch.float64)
+    for far, near in ((chunk.of(far), chunk.of(near)) for far, near in _shaken(comparison)):
+        if far is None or near is None:
+            continue
+        if not is_inexact(chunk.want.dtype):
+            height = height.masked_fill((far != base) | (near != base), math.inf)
+        else:
+            # On a slope the far one has moved twice as much as the near one.
+            bend = (far - base - 2 * (near - base)).abs()
+            height = torch.maximum(
+                height, bend.nan_to_num(0, math.inf).masked_fill(same(far, base) & same(near, base), 0)
+            )
+    return (height == math.inf) | ((height > 0) & (chunk.error <= chunk.tolerance + _TIMES_THE_STEP * height))
