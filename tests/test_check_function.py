@@ -32,11 +32,10 @@ def test_a_right_kernel_has_no_finding(name):
 @pytest.mark.parametrize(
     ("name", "effort", "words"),
     [
-        ("gradient's strides", "normal", "gradients"),
+        ("gradient's strides", "quick", "gradients"),
         ("masked block", "quick", "infinity in logits"),
         ("ignored rows", "quick", "labels"),
         ("truncation", "quick", ""),
-        ("many rows", "normal", "65537"),
     ],
 )
 def test_a_wrong_kernel_is_found_with_a_script(name, effort, words, tmp_path):

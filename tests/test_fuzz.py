@@ -5,9 +5,9 @@ from conftest import BACKENDS, script_statuses, torchparity
 
 pytestmark = pytest.mark.xdist_group("fuzz")
 REWRITING = f"{BACKENDS}/rewriting.py:Rewriting"
-# Each program holds a transpose, so a few dozen of them meet the rewrite of two.
-OPTIONS = (REWRITING, "--programs", 60, "--effort", "quick", "--op", "aten.transpose.int", "--baseline", "known.txt")
-ONE_REWRITE = {"REWRITES": "any_two_transposes_cancel"}
+# Each program holds a logarithm, so a few dozen of them have an exponential after it.
+OPTIONS = (REWRITING, "--programs", 60, "--effort", "quick", "--op", "aten.log.default", "--baseline", "known.txt")
+ONE_REWRITE = {"REWRITES": "exp_undoes_log"}
 
 
 @pytest.fixture(scope="module")
@@ -18,11 +18,11 @@ def first(tmp_path_factory):
 
 def test_a_rewrite_is_found_and_shrunk_to_its_operators(first):
     results = first.results
-    assert {tuple(finding["ops"]) for finding in first.findings} == {("aten.transpose.int",) * 2}
+    assert {tuple(finding["ops"]) for finding in first.findings} == {("aten.log.default", "aten.exp.default")}
     assert len({finding["cause"] for finding in first.findings}) == 1
-    assert results["programs"]["cases"] == results["ops"]["aten.transpose.int"]["cases"] == 60
+    assert results["programs"]["cases"] == results["ops"]["aten.log.default"]["cases"] == 60
     assert results["programs"]["failed"] == sum(finding["cases"] for finding in first.findings)
-    assert "y1 = transpose(y0" in (first.folder / "junit.xml").read_text()
+    assert "y1 = exp(y0" in (first.folder / "junit.xml").read_text()
     script = first.script(first.findings[0])
     assert script_statuses([script], ONE_REWRITE) == {script: 1}
     assert script_statuses([script], {"REWRITES": ""}) == {script: 0}

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket, _OpNamespace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -36,15 +37,18 @@ def overloads_of(op: Any) -> list[Operator]:
 
 def custom_ops() -> dict[str, Any]:
     """What `torch.library.custom_op` has returned to others than torch itself, by names such as `mylib::scale`."""
-    from torch._library.custom_ops import OPDEFS
-
     return {name: op for name, op in list(OPDEFS.items()) if not op._init_fn.__module__.startswith("torch.")}
+
+
+def is_custom_op(value: object) -> bool:
+    """Whether `torch.library.custom_op` returned it."""
+    return isinstance(value, CustomOpDef)
 
 
 def _definition_of(op: Any) -> Any:
     if isinstance(op, OpOverload | OpOverloadPacket):
         return custom_ops().get(overloads_of(op)[0].name().partition(".")[0])
-    return op if isinstance(op, torch.library.CustomOpDef) else None
+    return op if is_custom_op(op) else None
 
 
 def custom_op_name(op: Any) -> str | None:
@@ -61,7 +65,7 @@ def reduce_custom_op(op: Any) -> Any:
 
     # These two travel by value, so that loading needs only torch.
     def define(namespace: str, name: str, schema: str) -> Any:
-        return torch.library.CustomOpDef(namespace, name, schema, print)
+        return CustomOpDef(namespace, name, schema, print)
 
     def register(op: Any, state: tuple[Any, ...]) -> None:
         op._init_fn, kernels, op._abstract_fn, op._backward_fn, op._setup_context_fn = state
@@ -74,6 +78,15 @@ def reduce_custom_op(op: Any) -> Any:
     }
     state = op._init_fn, kernels, op._abstract_fn, op._backward_fn, op._setup_context_fn
     return define, (op._namespace, op._name, op._schema), state, None, None, register
+
+
+def name_under_ops(value: object) -> str | None:
+    """Such as `ops.aten.add` for `torch.ops.aten.add`. None for what is not reached through `torch.ops`."""
+    if value is torch.ops:
+        return "ops"
+    if isinstance(value, _OpNamespace):
+        return f"ops.{value.name}"
+    return f"ops.{value}" if isinstance(value, OpOverload | OpOverloadPacket) else None
 
 
 def was_written(tensor: torch.Tensor) -> bool:

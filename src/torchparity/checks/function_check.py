@@ -9,6 +9,7 @@ from torchparity.checks.operators import preflight, with_and_without_gradients
 from torchparity.checks.pace import Pace
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import ErrorKind
+from torchparity.judge.verdict import Status
 from torchparity.planning.budget import Budget
 from torchparity.planning.derivation import ready_for_any_target
 from torchparity.planning.function_domain import InDomain
@@ -21,8 +22,8 @@ from torchparity.variations.dtype import retype
 from torchparity.workers.sandbox import Sandbox
 from torchparity.workers.sides import Sides
 
-# What one call with a long dimension may take, and all of them together.
-_SECONDS = {Effort.QUICK: (0.3, 5.0), Effort.NORMAL: (0.5, 20.0), Effort.DEEP: (5.0, 600.0)}
+# What one call with a long dimension may take, and all of those in one band of sizes.
+_SECONDS = {Effort.QUICK: (0.3, 2.0), Effort.NORMAL: (0.5, 7.0), Effort.DEEP: (5.0, 200.0)}
 _BUDGET = Budget(error_shrinks=8, warning_shrinks=4)
 
 
@@ -37,14 +38,17 @@ def check_user_function(examples: list[Call], sides: Sides, settings: Settings) 
     seeds = [smallest_in_domain(example, InDomain(reference)) for example in examples]
     seeds = with_and_without_gradients(seeds) if has_gradients else seeds
     check = OperatorCheck(FUNCTION, seeds, sides.backend, reference, limits, settings, _BUDGET)
-    check.pace = Pace(*_SECONDS[settings.effort])
+    check.pace = pace = Pace(*_SECONDS[settings.effort])
+    planner = Planner(FUNCTION, seeds, settings, reference)
+    planner.is_affordable = pace.is_affordable
     as_given = [
         retype(example._replace(grad=has_gradients), dtype) for example in examples for dtype in settings.dtypes
     ]
     required = ([Case(call, answer)] for call in as_given if (answer := reference.observe([call])[0]).returned)
-    result = check.run(Planner(FUNCTION, seeds, settings, reference).batches(), required)
+    result = check.run(planner.batches(), required)
+    result.counts.add(Status.SKIPPED, Reason.TOO_SLOW_AT_THIS_SIZE, pace.left_out)
     if not has_gradients and any(tensor.kind in ("float", "complex") for _, tensor in examples[0].tensors()):
-        result.counts.not_checked[Reason.NO_SAMPLE_REQUIRES_GRAD] = 1
+        result.counts.not_checked[str(Reason.NO_SAMPLE_REQUIRES_GRAD)] = 1
     yield result
 
 

@@ -65,7 +65,7 @@ def _check(
     if is_custom(op) and samples and facts.has_data and result.counts.checked:
         if with_gradients is seeds and any(any(differentiable(seed)) for seed in seeds):
             reason = Reason.NO_GRADIENTS if custom_facts(op).gradients else Reason.NO_SAMPLE_REQUIRES_GRAD
-            result.counts.not_checked[reason] += 1
+            result.counts.not_checked[str(reason)] += 1
         if fake := sides.fake_backend():
             _add_fake_kernel(result, seeds, fake, small, settings)
     if recorded.calls:
@@ -84,7 +84,7 @@ def _add_fake_kernel(
 ) -> None:
     """`torch.compile` plans with the shapes, dtypes and strides that it gives. It need not refuse anything."""
     if not any(answer.returned for answer in fake.observe_each(seeds)):
-        result.counts.not_checked[Reason.NO_FAKE_KERNEL] += 1
+        result.counts.not_checked[str(Reason.NO_FAKE_KERNEL)] += 1
         return
     quick = replace(settings, effort=Effort.QUICK)
     planned = Planner(result.op, seeds, quick, reference).batches()

@@ -13,6 +13,7 @@ from torchparity.results import Finding
 
 # After this many deaths from one fault, the cases that its trigger covers are no longer run.
 _MOST_DEATHS = 25
+_OFTEN = 8
 # A bare `AssertionError` has fewer.
 _FEWEST_WORDS = 4
 
@@ -114,6 +115,11 @@ class Groups:
             if is_costly and group.trigger.covers(profile_of(call, expected)):
                 return group.trigger.sort.kind
         return None
+
+    def known_wrong(self, call: Call, expected: Observation) -> bool:
+        """Whether an error that has been seen often covers the call."""
+        often = [g for g in self.all if g.cases >= _OFTEN and g.trigger.sort[:2] == ("value", "error")]
+        return any(group.trigger.covers(profile_of(call, expected)) for group in often)
 
     def explaining(self, example: Example) -> Group | None:
         """The finding that a shrunk failure is another example of. None too if it shows that less size is enough."""

@@ -38,7 +38,7 @@ def shorten(current: Callable[[], Call], attempt: Attempt) -> None:
 
 def _between(low: int, high: int) -> int:
     """A power of two if there is one, then its neighbours, and then the middle."""
-    if powers := [2**bits for bits in range(low.bit_length(), (high - 1).bit_length())]:
+    if powers := [1 << bits for bits in range(low.bit_length(), (high - 1).bit_length())]:
         return powers[len(powers) * 2 // 3]
     if high.bit_count() == 1 or (high + 1).bit_count() == 1:
         return high - 1

@@ -33,7 +33,7 @@ _LIMITS = {False: (1500, 120, 30), True: (400, 40, 3)}
 _TRIES_FOR_EVIDENCE = 200
 # A candidate counts as one try more for each so many elements.
 _ELEMENTS_A_TRY = 16_000
-_LARGE, _BISECTED = 64, 2**14
+_LARGE, _BISECTED, _COSTLY = 64, 2**10, 2**14
 
 
 class Shrinker:
@@ -60,7 +60,7 @@ class Shrinker:
         self._on_cpu: dict[Any, Observation] = {}
         # By a call's key. None for one that is no step from the best so far.
         self._trials: dict[Any, Trial | None] = {}
-        self._ran_out = False
+        self._ran_out = self._passes_when_shorter = False
 
     def run(self) -> Example:
         metered, passes = self._backend.is_metered, self._passes
@@ -69,11 +69,10 @@ class Shrinker:
                 minimize(self._best.call, [steps.halves], lambda call, _: self._accept(call, despite_traits=True))
             if metered:
                 minimize(self._best.call, [self._one_element, self._shortcuts], self._accept, once=True)
-            elif (
-                self._best.call.numel > _BISECTED and not self._best.call.private and not lacks_forward(self._best.call)
-            ):
+            elif self._can_bisect():
                 shorten(lambda: root_of(self._best.call), self._accept_root)
-                minimize(self._best.call, passes.in_order(with_shapes=self._best.call.numel <= _BISECTED), self._accept)
+                if self._best.call.numel > _COSTLY:  # or other shapes would use up the tries
+                    minimize(self._best.call, passes.in_order(with_shapes=False), self._accept)
             # Under a budget dtypes go last: on the smallest shapes, their graphs also tell which dtypes fail.
             minimize(self._best.call, passes.in_order(dtypes_last=metered), self._accept)
             proven = self._needed()
@@ -95,9 +94,16 @@ class Shrinker:
         trial = self._try(candidate, upcoming, despite_traits)
         return self._take(trial if trial and trial.fails_like(self._best) else None)
 
+    def _can_bisect(self) -> bool:
+        call = self._best.call
+        return call.numel > _BISECTED and not (call.private or lacks_forward(call))
+
     def _accept_root(self, root: Call) -> bool | None:
         candidate = next(self._passes.through_root(lambda _: iter([root]))(self._best.call), None)
         trial = candidate and self._try(trimmed(candidate))
+        self._passes_when_shorter |= self._passes_validly(trial)
+        if trial and trial.verdict.status is Status.UNSUPPORTED:
+            return None
         return trial and self._take(trial if trial.fails_like(self._best) else None)
 
     def _take(self, trial: Trial | None) -> bool:
@@ -183,6 +189,8 @@ class Shrinker:
         rare = [traits - COMMONPLACE for traits in lost if traits - COMMONPLACE]
         needed = set().union(*(traits for traits in rare if not any(other < traits for other in rare)))
         needed.update(*(traits for traits in lost if len(traits) == 1))
+        if self._passes_when_shorter and best.numel > _LARGE:  # its neighbours may be outside the target's domain
+            needed.add(LONG)
         return {name: phrase for name, phrase in self._traits.items() if name in needed}
 
     def _lost_by(self, neighbour: Trial) -> set[str]:

@@ -121,6 +121,8 @@ class Judge:
         """Without the outputs that would pass, had the CPU been asked in another way."""
         doubted = {d.place for d in differences if d.kind in ("value", "shape") and d.place and not d.place.is_input}
         actual = comparison.actual
+        if comparison.call.op == FUNCTION:  # its reference's samples have shown all that another layout could
+            return differences
         for how, other in second_opinions_of(comparison).rephrasings if doubted else ():
             if other.structure != actual.structure:
                 continue

@@ -38,6 +38,8 @@ _NEIGHBOURS = 1024
 WIDE = Conditions(wide=True)
 _WIDER = {"float": "float64", "complex": "complex128"}
 _FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]
+# No wider dtype shows how many digits a user's reference loses in float64.
+_CUSTOM_FLOAT64_EPS = 2.0**-42
 # No sum or product of these is one of them.
 _UNRELATED = [math.sqrt(number + math.pi) for number in range(61)]
 
@@ -102,7 +104,9 @@ class Rounding:
     def precision(self, dtype: str) -> DType:
         """A result's dtype, with the precision of the narrowest float that went into it."""
         involved = [DTYPES[name] for name in (dtype, *self._input_dtypes)]
-        return DTYPES[dtype]._replace(eps=max(f.eps for f in involved), tiny=max(f.tiny for f in involved))
+        eps = max(facts.eps for facts in involved)
+        eps = eps and max(eps, _CUSTOM_FLOAT64_EPS * is_custom(self._call.op))
+        return DTYPES[dtype]._replace(eps=eps, tiny=max(facts.tiny for facts in involved))
 
     @cached_property
     def _input_dtypes(self) -> list[str]:

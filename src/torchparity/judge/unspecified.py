@@ -409,6 +409,13 @@ TABLE = (
         allows=Allowed.ANY_STRIDES | Allowed.ANY_ZERO_SIGN,
     ),
     Unspecified(
+        "the error of a user's function or operator where its terms cancel",
+        "It is accurate relative to the terms, and to its other elements. A gradient's terms may each be rounded.",
+        when=lambda call: is_custom(call.op),
+        promise=composites.errors_are_small_beside_the_whole,
+        frees=composites.terms_cancel,
+    ),
+    Unspecified(
         "the rounding errors inside a user's function or operator",
         "It has a formula of its own. An element may be off by what rounding in the reference's operators does to it.",
         when=lambda call: is_custom(call.op),

@@ -7,7 +7,7 @@ with each dtype and kind of value. From normal effort on, `coverage` then adds e
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple
@@ -89,6 +89,8 @@ class Planner:
     ) -> None:
         self._op, self._seeds, self._settings, self._reference = op, seeds, settings, reference
         self._with_real_sizes, self._is_function = with_real_sizes, op == FUNCTION
+        #: Asked about each call before the reference is.
+        self.is_affordable: Callable[[Call], bool] = lambda call: True
         self._rng = Random(op)
         self._scale = _SCALE[settings.effort]
         self._seen: set[Any] = set()
@@ -130,6 +132,10 @@ class Planner:
         variations = [v for v in self._variations if self._pools[v.name] or v.axis in (Axis.VALUES, Axis.LAYOUT)]
         if not any(DTYPES[name].kind == "complex" for name in dtypes):
             variations = [variation for variation in variations if variation.name != "conjugate_bit"]
+        if self._with_real_sizes:  # first, since a function's time for large calls may run out
+            common = [name for name in dtypes if name in COMMON] or dtypes
+            sizes = RealSizes(bases.for_real_sizes, common, variations, bool(self._seeds[0].origin), self._rng)
+            yield from self._valid_ones(sizes.drafts())
         covering = Covering(bases, dtypes, variations, self._settings.effort is Effort.DEEP, self._rng)
         for drafts in covering.rounds():
             for batch in self._valid_ones(drafts):
@@ -137,10 +143,6 @@ class Planner:
                     covering.credit(case.levels)
                 yield batch
         yield from self._valid_ones(list(cast_drafts(bases.for_real_sizes, dtypes, self._rng)))
-        if self._with_real_sizes:
-            common = [name for name in dtypes if name in COMMON] or dtypes
-            sizes = RealSizes(bases.for_real_sizes, common, variations, bool(self._seeds[0].origin), self._rng)
-            yield from self._valid_ones(sizes.drafts())
 
     def _valid_ones(self, drafts: list[Draft]) -> Iterator[list[Case]]:
         return self._fulfil([_Request("", iter(drafts), len(drafts), refusals=0, any_will_do=True)])
@@ -301,7 +303,7 @@ class Planner:
             if not meets_preconditions(call) or _is_quadratic(call, draft.root):
                 continue
             chosen = self._settings.dtypes
-            if self._is_function and not is_fair(call, self._seeds):
+            if self._is_function and not (is_fair(call, self._seeds) and self.is_affordable(call)):
                 continue
             # A large backward call holds megabytes, which are not worth keeping.
             key = hash(call.key()) if call.origin and draft.root.numel > _KEPT_WHOLE else call.key()

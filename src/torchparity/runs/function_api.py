@@ -68,7 +68,7 @@ def check_function(
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, f"{_DEFINITION}.py")
             modules = [*filter(None, [own]), *as_list(imports)]
-            settings = make_settings(f"{path}:Kernel", names, effort, seed, timeout, modules, False, None)
+            settings = make_settings(f"{path}:Kernel", as_list(names), effort, seed, timeout, modules, False, None)
             path.write_text(_definition(function, reference, accepts, found, device, settings.dtypes))
             try:
                 with LocalExecutor((settings, str(path)), 1, "torchparity.runs.function_job:FunctionJob") as executor:

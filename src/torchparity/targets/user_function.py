@@ -19,6 +19,8 @@ _libraries: list[torch.library.Library] = []
 
 
 class _Harness(Harness):
+    can_compact = False
+
     def _op(self, call: Call) -> list[str]:
         return ["op = reference"] if call.op == FUNCTION else super()._op(call)
 
@@ -28,7 +30,7 @@ def on_copies(function: Any, device: Any, args: Any) -> Any:
     """The function on contiguous copies of its tensors on the device, with everything brought back."""
     is_list = [isinstance(arg, list | tuple) for arg in args]
     given = [arg if listed else [arg] for arg, listed in zip(args, is_list)]
-    plain = {"copy": True, "memory_format": torch.contiguous_format}
+    plain: Any = {"copy": True, "memory_format": torch.contiguous_format}
     copies = [[x.to(device, **plain) if torch.is_tensor(x) else x for x in items] for items in given]
     result = function(*(items if listed else items[0] for items, listed in zip(copies, is_list)))
     for x, copy in (pair for items, others in zip(given, copies) for pair in zip(items, others)):

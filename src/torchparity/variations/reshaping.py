@@ -9,6 +9,7 @@ from typing import Any
 
 from torchparity.calls import elements, operators, roles
 from torchparity.calls.call import Call, Slot
+from torchparity.calls.custom import FUNCTION
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import Shape, TensorSpec
@@ -86,15 +87,19 @@ def reshape(
         elif refill:
             changes[slot] = refill(tensor, shape)
         elif rng and roles.role(call, slot, tensor) in (Role.DATA, Role.MASK):
-            changes[slot] = tensor.with_shape(shape).with_data(like_values(tensor, rng.randrange(4) + 4 * slot[0]))
+            data = like_values(tensor, rng.randrange(4) + 4 * slot[0], keeps_scale=call.op == FUNCTION)
+            changes[slot] = tensor.with_shape(shape).with_data(data)
         else:
             changes[slot] = tensor.with_shape(shape)
     return keep_sizes(keep_indices(call, (renumbered or call).replace_all(changes), rng))
 
 
-def like_values(tensor: TensorSpec, salt: int) -> bytes:
+def like_values(tensor: TensorSpec, salt: int, keeps_scale: bool = False) -> bytes:
     """Other values from the same range, since the range may be the operator's domain."""
-    return _random_values(tensor.dtype, *_range_of(tensor.data, tensor.dtype), salt % 16)
+    low, high = _range_of(tensor.data, tensor.dtype)
+    if keeps_scale and tensor.kind == "float" and max(map(abs, tensor.first_values(PERIOD)), default=9) < 5:
+        low, high = max(low, -2), min(high, 2)
+    return _random_values(tensor.dtype, low, high, salt % 16)
 
 
 @lru_cache(maxsize=1024)

@@ -95,7 +95,7 @@ class Sides:
 
     def fake_backend(self) -> Backend | None:
         """For the fake kernels of custom operators, once `reference` was asked for one. None if they aren't due."""
-        return self._fake and Backend(self._fake)
+        return Backend(self._fake) if self._fake else None
 
     def reference_for_programs(self, ops: Iterable[str] = (), real_sizes: bool = False) -> Sandbox:
         """One that can run all these operators."""

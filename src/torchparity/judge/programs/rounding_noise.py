@@ -54,8 +54,14 @@ def outputs_of(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], resu
 
 
 class RoundingNoise:
-    def __init__(self, number: int, generator: torch.Generator, with_casts: bool, on_ranks: bool) -> None:
-        """`on_ranks`, any value may be a sum of parts that are larger than it, each of which is rounded."""
+    def __init__(
+        self, number: int, generator: torch.Generator, with_casts: bool, on_ranks: bool, backward_eps: float = 0.0
+    ) -> None:
+        """`on_ranks`, any value may be a sum of parts that are larger than it, each of which is rounded.
+
+        The backward pass rounds at least as coarsely as `backward_eps`.
+        """
+        self._backward_eps = backward_eps
         self._generator, self._with_casts, self._on_ranks = generator, with_casts, on_ranks
         # The errors of one call may be independent, or share a cause such as a mean. Some favour whole numbers.
         self._is_coherent, self._snaps = number % 4 == 3, number % 4 == 2
@@ -93,6 +99,7 @@ class RoundingNoise:
             return
         self._has_rounded, self._has_cast = True, self._has_cast or narrows
         eps = max(_eps(tensor) for tensor in (*floats, *filter(_is_float, inputs)))
+        eps = eps if torch.is_grad_enabled() else max(eps, self._backward_eps)
         accumulator = min(eps, _FLOAT32_EPS)  # half-precision kernels accumulate in float32
         summing = accumulator * math.sqrt(_terms(op, inputs, outputs)) / 4
         nudge, is_pointwise = eps / 2 + accumulator / 2 + summing, signature(str(op)).pointwise

@@ -3,6 +3,7 @@
 import torch
 
 from torchparity.calls.call import Call
+from torchparity.calls.dtypes import DTYPES
 from torchparity.judge.observation import Conditions, Freedom, Observation
 from torchparity.judge.observe import observe
 from torchparity.judge.programs.open_elements import OpenElements
@@ -16,11 +17,13 @@ def observe_varied(call: Call, conditions: Conditions) -> Observation:
         return observe(Cpu(), call, conditions, lambda op, args, kwargs: op(*args, **kwargs))
     number = conditions.random_seed
     generator = torch.Generator().manual_seed(number)
+    # A kernel may take an input's gradient along other paths, and autograd rounds each to the input's dtype.
+    backward_eps = max(DTYPES[name].eps for name in call.dtypes) if call.grad and not call.callee else 0
     vary = (
         OpenElements(number, generator)
         if conditions.freedom is Freedom.OPEN_ELEMENTS
         else RoundingNoise(
-            number, generator, conditions.freedom is Freedom.ROUNDING_AND_CASTS, on_ranks=bool(call.mesh)
+            number, generator, conditions.freedom is Freedom.ROUNDING_AND_CASTS, bool(call.mesh), backward_eps
         )
     )
     return observe(Cpu(), call, conditions, vary)._replace(was_varied=vary.has_varied)

@@ -15,8 +15,8 @@ from torchparity.calls.custom import custom_facts
 from torchparity.calls.dtypes import DTYPES, is_inexact
 from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison, same
 from torchparity.judge.dependence import inputs_where, with_replaced
-from torchparity.judge.observation import Conditions, Freedom, Observation
-from torchparity.judge.rounding import WIDE, rounding_of, widened, with_floats_changed
+from torchparity.judge.observation import Conditions, Freedom, Observation, Snapshot
+from torchparity.judge.rounding import ULPS, WIDE, rounding_of, widened, with_floats_changed
 from torchparity.judge.verdict import Difference, Place
 from torchparity.judge.wording import describe_element, element_probe
 
@@ -24,8 +24,12 @@ from torchparity.judge.wording import describe_element, element_probe
 _HUGE = 2.0**40
 # Masks are often filled with a number like this in the place of infinity.
 _AS_GOOD_AS_INFINITE = 1e4
-# Sampling stops early if an element is off by so many times what the samples allow.
-_FEWEST_SAMPLES, _MOST_SAMPLES, _TIMES_A_SAMPLE, _OUT_OF_REACH = 3, 12, 2, 30
+_FLOAT32_EPS = DTYPES["float32"].eps
+# An element may take on the errors of others up to so many times its size, and so many roundings of those.
+_LARGEST_FACTOR, _ROUNDINGS = 1024, 32
+_MOST_SAMPLES, _TIMES_A_SAMPLE = 12, 2
+# Sampling stops if, after one sample, two or more, an element is off by so many times what they allow.
+_OUT_OF_REACH = (math.inf, 1000, 30)
 _DIRECTIONS = 3
 _TIMES_THE_STEP = 3
 
@@ -48,7 +52,8 @@ def leaves_the_range(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     """Where the reference has no finite answer, overflows on the way, or is given what any formula may overflow on."""
     wild = _wild_inputs(comparison)
     wide = chunk.of(rounding_of(comparison).wide)
-    if not is_inexact(chunk.want.dtype):  # it may be cast from anything
+    # An integer may be cast from anything, and a gradient be masked by a comparison with NaN.
+    if not is_inexact(chunk.want.dtype) or (comparison.is_gradient(chunk.place) and not all(wild.values())):
         return torch.tensor(not all(wild.values()))
     exact = chunk.expected if wide is None else wide
     shows_overflow = ~chunk.actual.isfinite() | (chunk.actual == 0)
@@ -83,6 +88,39 @@ def nan_reaches_its_results(comparison: Comparison) -> Difference | None:
 
 
 @once_per_comparison
+def _with_signs_flipped(comparison: Comparison) -> Observation:
+    return comparison.run(with_floats_changed(comparison.plain_call, lambda values: -values))
+
+
+def errors_are_small_beside_the_whole(comparison: Comparison) -> None:
+    """Settles most elements of a right kernel without another run of the reference."""
+    for place, want, got in comparison.pairs():
+        if want.data != got.data and is_inexact(want.dtype) and not comparison.moves_data():
+            expected, rounding = want.flat(), rounding_of(comparison)
+            size, eps = finite_magnitude(expected), rounding.precision(want.dtype).eps
+            largest = size.clamp(min=1).mul_(_LARGEST_FACTOR).clamp_(max=size.max())
+            # Autograd rounds each path's gradient to the input's dtype before it adds them.
+            typical = largest if comparison.is_gradient(place) else largest.clamp(max=size.mean())
+            tolerance = eps * (ULPS * size + 2 * typical) + _ROUNDINGS * min(eps, _FLOAT32_EPS) * largest
+            comparison.settle(place, (got.flat() - expected).abs() <= tolerance, None)
+
+
+def terms_cancel(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    """As in `1 + tanh(x)` or `softmax - one_hot`. How large the terms are shows at inputs of the other sign."""
+    if not is_inexact(chunk.want.dtype) or (flipped := chunk.of(_with_signs_flipped(comparison))) is None:
+        return torch.tensor(False)
+    eps, largest_input = rounding_of(comparison).precision(chunk.want.dtype).eps, max(comparison.largest_input, 1)
+    size = finite_magnitude(flipped).clamp(max=min(largest_input, _HUGE**3) ** 2)  # an exponential cancels nothing
+    if not comparison.is_gradient(chunk.place):
+        return chunk.error <= chunk.tolerance + ULPS * min(eps, _FLOAT32_EPS) * size
+    if not (size.any() or chunk.expected.any()):  # they always cancel, as for a softmax of one element
+        results = [item.flat() for item in comparison.expected.results if isinstance(item, Snapshot) and item.numel]
+        largest = max(float(finite_magnitude(result).max()) for result in results)
+        size = size + largest * min(largest_input, _LARGEST_FACTOR) * min(comparison.call.numel, _LARGEST_FACTOR)
+    return chunk.error <= chunk.tolerance + 2 * eps * size.max()
+
+
+@once_per_comparison
 def _samples(comparison: Comparison) -> Callable[[int], Observation]:
     """Runs of the reference in which each of its operators errs as a right kernel may."""
     return cache(lambda n: comparison.run(comparison.call, Conditions(0, random_seed=n, freedom=Freedom.ROUNDING)))
@@ -94,8 +132,8 @@ def rounded_on_the_way(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     for number in range(_MOST_SAMPLES if is_inexact(chunk.want.dtype) else 0):
         if (sample := chunk.of(_samples(comparison)(number))) is not None:
             tolerance = torch.maximum(tolerance, _TIMES_A_SAMPLE * finite_magnitude(sample - chunk.expected))
-        excess = (chunk.error / tolerance).nan_to_num(0, math.inf)
-        if excess.max() <= 1 or (number + 1 >= _FEWEST_SAMPLES and excess.max() > _OUT_OF_REACH):
+        excess = (chunk.error / tolerance).nan_to_num(0)
+        if not 1 < excess.max() < _OUT_OF_REACH[min(number, len(_OUT_OF_REACH) - 1)]:
             break
     return chunk.error <= tolerance
 
@@ -104,7 +142,7 @@ def rounded_on_the_way(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
 def _shaken(comparison: Comparison) -> list[list[Observation]]:
     """In float64, with the inputs moved by a rounding or two: in each direction all the way, and half of it."""
     eps = rounding_of(comparison).precision("float64").eps
-    size, call = 2 * eps + 16 * min(eps, DTYPES["float32"].eps), widened(comparison.plain_call)
+    size, call = 2 * eps + 16 * min(eps, _FLOAT32_EPS), widened(comparison.plain_call)
 
     def moved(seed: int, share: float) -> Observation:
         generator = torch.Generator().manual_seed(seed)
@@ -135,4 +173,8 @@ def beside_a_step(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
             height = torch.maximum(
                 height, bend.nan_to_num(0, math.inf).masked_fill(same(far, base) & same(near, base), 0)
             )
+    if comparison.largest_input > _HUGE:  # in a row that is all `finfo.min`, one rounding decides everything
+        moves = height > base.abs() / 100
+        is_open = moves.any() if comparison.is_gradient(chunk.place) else moves
+        height = height.masked_fill(is_open & chunk.actual.isfinite(), math.inf)
     return (height == math.inf) | ((height > 0) & (chunk.error <= chunk.tolerance + _TIMES_THE_STEP * height))

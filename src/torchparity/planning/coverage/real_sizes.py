@@ -1,6 +1,7 @@
 """Calls at the sizes where kernels change their strategy, and at those of real models."""
 
 import itertools
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from random import Random
 
@@ -52,13 +53,13 @@ class RealSizes:
         self._layouts = [v for v in variations if v.name in _USUAL_LAYOUTS]
 
     def drafts(self) -> list[Draft]:
-        """The smallest first: a small failure shrinks fastest, and explains the larger ones."""
+        """Roughly the smallest first: a small failure shrinks fastest, and explains the larger ones."""
         drafts = (
             [*self._ragged(), *self._past_thresholds(), *self._as_in_models(), *self._as_images()]
             if self._bases
             else []
         )
-        return sorted(drafts, key=lambda draft: draft.root.numel)
+        return sorted(shuffled(drafts, self._rng), key=lambda draft: size_band(draft.root))
 
     def _draft(self, base: Dimensions, lengths: list[int], dtype: str | None, values: str = ORDINARY) -> Draft:
         rng = self._rng
@@ -163,6 +164,10 @@ class RealSizes:
             if fitted := base.fitted(lengths, self._others(base, *kept), self._limits):
                 return fitted
         return None
+
+
+def size_band(call: Call) -> int:
+    return bisect((2**14, 2**18), call.numel)
 
 
 def _is_a_window(base: Dimensions, link: Link) -> bool:

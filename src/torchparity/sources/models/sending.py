@@ -30,8 +30,10 @@ class _KeepingFileNames(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle drops the file names from code, and a finding names its lines."""
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, torch.library.CustomOpDef):
+        if torch_internals.is_custom_op(value):
             return _reduce_custom_op(value)
+        if name := torch_internals.name_under_ops(value):
+            return pkgutil.resolve_name, (f"torch:{name}",)
         return (marshal.loads, (marshal.dumps(value),)) if type(value) is CodeType else super().reducer_override(value)
 
 
