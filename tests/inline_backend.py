@@ -16,7 +16,7 @@ from torchparity.workers.backend import Backend
 
 
 class InlineSandbox:
-    facts, timeout = FACTS, 30
+    facts, timeout, history_bytes = FACTS, 30, 0
 
     def __init__(self, make_function=lambda: None):
         self._make_function = make_function

@@ -10,18 +10,34 @@ from conftest import BACKENDS, script_statuses, torchparity
 pytestmark = pytest.mark.xdist_group("faults")
 
 
+# Quick effort finds the others, in a twentieth of the time.
+NEEDING_PAIRS = """
+_softmax.default sum.dim_IntList bmm.default index_select.default avg_pool2d.default maximum.default addmv.default
+bitwise_xor.Tensor mul.Tensor amax.default div.Tensor_mode index.Tensor addmm.default exp.out sub.out mul_.Scalar
+_log_softmax_backward_data.default matmul.default
+""".split()
+EFFORTS = {op: "normal" if op.removeprefix("aten.") in NEEDING_PAIRS else "quick" for op in FAULTS}
+
+
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faults")
-    shutil.copy(BACKENDS / "faulty.py", folder / "planted.py")
-    return torchparity(
-        "check", "planted.py:run", "--op", ",".join(FAULTS), cwd=folder, env={"PYTHONDONTWRITEBYTECODE": "1"}
-    )
+def runs(tmp_path_factory):
+    def check(effort):
+        folder, ops = tmp_path_factory.mktemp("faults"), ",".join(op for op in FAULTS if EFFORTS[op] == effort)
+        shutil.copy(BACKENDS / "faulty.py", folder / "planted.py")
+        options = "--op", ops, "--effort", effort
+        return torchparity("check", "planted.py:run", *options, cwd=folder, env={"PYTHONDONTWRITEBYTECODE": "1"})
+
+    return {effort: check(effort) for effort in ("quick", "normal")}
+
+
+@pytest.fixture(params=["quick", "normal"])
+def run(runs, request):
+    return runs[request.param]
 
 
 @pytest.mark.parametrize("op", FAULTS)
-def test_each_fault_is_one_or_two_findings(run, op):
-    kinds = [finding["kind"] for finding in run.findings if finding["op"] == op]
+def test_each_fault_is_one_or_two_findings(runs, op):
+    kinds = [finding["kind"] for finding in runs[EFFORTS[op]].findings if finding["op"] == op]
     assert KINDS[op] in kinds
     assert len(kinds) <= 2
 
@@ -30,7 +46,7 @@ def test_results_keep_the_contract(run):
     results = run.results
     assert run.status == 1
     assert (results["format"], results["target"], results["seed"]) == (1, "planted.py:run", 0)
-    assert results["ops"].keys() == FAULTS.keys()
+    assert results["ops"].keys() == {op for op in FAULTS if EFFORTS[op] == results["effort"]}
     for counts in results["ops"].values():
         assert counts["cases"] == sum(counts[key] for key in ("passed", "failed", "unsupported", "skipped"))
     for finding in run.findings:

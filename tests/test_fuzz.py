@@ -5,8 +5,20 @@ from conftest import BACKENDS, script_statuses, torchparity
 
 pytestmark = pytest.mark.xdist_group("fuzz")
 REWRITING = f"{BACKENDS}/rewriting.py:Rewriting"
-# Each program holds a logarithm, so a few dozen of them have an exponential after it.
-OPTIONS = (REWRITING, "--programs", 60, "--effort", "quick", "--op", "aten.log.default", "--baseline", "known.txt")
+# Each program holds a logarithm, and with this seed two have an exponential after it.
+OPTIONS = (
+    REWRITING,
+    "--programs",
+    60,
+    "--effort",
+    "quick",
+    "--op",
+    "aten.log.default",
+    "--seed",
+    2,
+    "--baseline",
+    "known.txt",
+)
 ONE_REWRITE = {"REWRITES": "exp_undoes_log"}
 
 

@@ -42,8 +42,10 @@ def test_most_of_aten_is_compared(sweep, swept, catalogue):
     assert sum(facts["core"] for facts in compared) == 193
 
 
-def test_nor_has_it_one_under_pairs_of_variations(check):
-    run = check(f"{BACKENDS}/legal.py:run", "--op", ",".join(f"aten.{name}" for name in OPEN_RESULTS), "--strict")
+@pytest.mark.parametrize(("dtype", "start"), [("float32", 0), ("float16", 1)])
+def test_nor_has_it_one_under_pairs_of_variations_or_at_real_sizes(check, dtype, start):
+    ops = ",".join(f"aten.{name}" for name in OPEN_RESULTS[start::2])
+    run = check(f"{BACKENDS}/legal.py:run", "--op", ops, "--dtype", dtype, "--strict")
     assert run.findings == []
     assert run.status == 0
 

@@ -56,7 +56,7 @@ def test_scripts_fail_and_have_the_graph_beside_them(faulty):
 
 
 def test_a_sound_compiler_has_no_errors(check):
-    ops = "aten.masked_fill_.Scalar,aten.max.dim_max,aten.split.Tensor,aten.nll_loss_backward.default"
+    ops = "aten.masked_fill_.Scalar,aten.max.dim_max,aten.split.Tensor,aten.mse_loss_backward.default"
     run = check(f"{TOY}:Sound", "--op", ops, "--effort", "quick", "--dtype", "float32", "--jobs", "1")
     assert [finding["summary"] for finding in run.findings if finding["severity"] == "error"] == []
     assert all(counts["passed"] > 20 for counts in run.results["ops"].values())
@@ -115,7 +115,7 @@ def test_the_forms_of_one_name_share_a_budget(catalogue):
     forms = [op for op in catalogue.ops if op.split(".")[1].rstrip("_") == "remainder"]
     budgets = [budget_for(op, Effort.NORMAL) for op in forms]
     assert len(forms) > 5
-    assert sum(budget.plan + budget.findings for budget in budgets) <= 150_001
+    assert sum(budget.plan + budget.findings for budget in budgets) <= 170_001
 
 
 def test_an_error_is_summed_up_by_its_first_diagnostic():

@@ -403,7 +403,10 @@ def bfloat16_returns_its_staging_buffer(op, x, end, weight):
 
 @planted("gelu_backward.default", "value")
 def tanh_approximation_gets_the_exact_gradient(op, grad, x, **kwargs):
-    return holding(op(grad, x, **kwargs), op(grad, x))
+    result = op(grad, x, **kwargs)
+    # The CPU's exact kernel dies of arguments that differ in shape, and refuses those that differ in dtype.
+    alike = [each.to(result.dtype) for each in torch.broadcast_tensors(grad, x)]
+    return holding(result, op(*alike)) if kwargs.get("approximate") == "tanh" else result
 
 
 @planted("max_pool2d_with_indices_backward.default", "value")

@@ -217,6 +217,8 @@ def arithmetic(function):
 @alternative(REDUCTIONS, PRODUCTS, NORMS, SOFTMAXES, WINDOWS, LOSSES)
 @arithmetic
 def in_double_precision(call, outputs):
+    if call.get("save_mean") is not None and not all(tensor.is_contiguous() for tensor in call.inputs()):
+        return None  # in float64 the CPU misreads saved statistics that have strides
     return None if call.get("dropout_p") else call.copy(WIDEST).evaluate()
 
 

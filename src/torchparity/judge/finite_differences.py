@@ -98,31 +98,39 @@ def _as_function_of(call: Call, number: int) -> Callable[[torch.Tensor], Any]:
     return function
 
 
+class _Direction(NamedTuple):
+    """What one direction shows. Neither holds if the differences did not converge."""
+
+    agrees: bool
+    difference: Difference | None = None
+
+
+def _along(call: Call, number: int, turn: int) -> _Direction:
+    x, function, measured = build_tensors(call)[number], _as_function_of(call, number), []
+    for step in _STEPS[x.dtype]:
+        try:
+            found = _Slopes(*slopes(function, x, step, turn, torch_internals.grad))
+        except Exception:  # no result depends on it, or the step leaves the function's domain
+            return _Direction(agrees=False)
+        if found.gap <= found.tolerance:
+            return _Direction(agrees=True)
+        measured.append((step, found))
+    step, found = min(measured, key=lambda pair: pair[1].limit(pair[0]))
+    return _Direction(False, _difference(call, number, step, turn, found) if found.gap > found.limit(step) else None)
+
+
 def _judge_input(call: Call, number: int) -> Verdict:
-    """It fails only if every direction shows a gap at some step, and no step closes it."""
-    x, function, worst = build_tensors(call)[number], _as_function_of(call, number), []
-    for turn in range(_DIRECTIONS if x.numel() else 0):
-        measured = {}
-        for step in _STEPS[x.dtype]:
-            try:
-                measured[step] = found = _Slopes(*slopes(function, x, step, turn, torch_internals.grad))
-            except Exception:  # no result depends on it, or the step leaves the function's domain
-                return _NOT_HELD
-            if found.gap <= found.tolerance:
-                break
-        else:
-            step, found = max(measured.items(), key=lambda item: item[1].gap / (item[1].limit(item[0]) or 1e-300))
-            worst.append((step, turn, found) if found.gap > found.limit(step) else None)
-            continue
-        # One direction may miss a wrong element by chance, and then the next would hardly do so too.
-        if turn or x.numel() == 1:
-            return PASSED
-    if not x.numel():
+    """Two directions must say the same, since one may miss a wrong element, or meet a kink, by chance."""
+    if not call.tensors()[number][1].numel:
         return PASSED
-    if len(worst) < _DIRECTIONS - 1 or not all(worst):
-        return _NOT_HELD
-    assert worst[0] is not None
-    return failed(_difference(call, number, *worst[0]))
+    seen: list[_Direction] = []
+    for turn in range(_DIRECTIONS):
+        seen.append(_along(call, number, turn))
+        if sum(direction.agrees for direction in seen) == 2:
+            return PASSED
+        if len(wrong := [direction.difference for direction in seen if direction.difference]) == 2:
+            return failed(wrong[0])
+    return _NOT_HELD
 
 
 def _difference(call: Call, number: int, step: float, turn: int, found: _Slopes) -> Difference:

@@ -49,11 +49,12 @@ def _flaw(place: Place, cause: str, expected: str, actual: str, condition: str) 
     return Difference("value", expected, actual, place=place, probe=probe, condition=condition, cause=cause)
 
 
-def _impossible(call: Call, place: Place, eps: float, actual: torch.Tensor, draws: torch.Tensor) -> Difference | None:
+def _impossible(call: Call, place: Place, dtype: str, actual: torch.Tensor, draws: torch.Tensor) -> Difference | None:
     """A number that the distribution doesn't have."""
     low, high = _limits(call)
-    if eps:  # a bound is rounded to the dtype
-        low, high = low - abs(low) * 2 * eps, high + abs(high) * 2 * eps
+    if eps := DTYPES[dtype].eps:  # a bound is rounded to the dtype
+        tiny = DTYPES[dtype].tiny
+        low, high = low - (abs(low) + tiny * bool(low)) * 2 * eps, high + (abs(high) + tiny * bool(high)) * 2 * eps
     low, high = min(low, float(draws.min())), max(high, float(draws.max()))
     if not (inside := (actual >= low) & (actual <= high)).all():
         bounds = f"((actual >= float('{low}')) & (actual <= float('{high}'))).all()"
@@ -179,9 +180,7 @@ def _check(
     # The elements of these share their random numbers, which the other tests don't allow for.
     if operators.is_in(call.op, operators.ATTENTION | operators.RECURRENT_LAYERS) or draws.isnan().any():
         return None
-    found = _impossible(call, place, DTYPES[want.dtype].eps, actual, draws) or _unwritten(
-        comparison, place, actual, draws
-    )
+    found = _impossible(call, place, want.dtype, actual, draws) or _unwritten(comparison, place, actual, draws)
     is_tested = len(actual) >= _FEWEST and not operators.is_in(call.op, operators.CHANNEL_DROPOUTS)
     comparison.settle(place, is_tested or math.isfinite(_limits(call)[1]) or want.dtype == "bool", None)
     return found or (_implausible(place, actual, draws) if is_tested else None)

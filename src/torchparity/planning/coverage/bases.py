@@ -17,6 +17,7 @@ from torchparity.planning.drafts import Draft
 from torchparity.variations.arguments import flags_and_modes, optionals_omitted
 from torchparity.variations.dtype import retype
 from torchparity.variations.preconditions import meets_preconditions
+from torchparity.variations.reshaping import keep_indices
 from torchparity.variations.shape import batch_shaped_mask
 from torchparity.variations.values import with_every_special_value
 
@@ -53,9 +54,9 @@ class _Candidate(NamedTuple):
             0
         ]
         options = sum(not parameter.is_default(value) for _, parameter, value in self.call.named())
-        is_along_last = not any(name.endswith(("not last", " all")) for name in names)
+        is_along_last = not any(name.endswith((" other", " several", " all")) for name in names)
         *unfit, has_ones = self.awkwardness
-        return unfit, not self.call.grad, -ranks[0], not is_along_last, has_ones, -sum(ranks[:3]), options
+        return unfit, not self.call.grad, ranks[0] < 2, not is_along_last, -ranks[0], has_ones, -sum(ranks[:3]), options
 
 
 def find_bases(seeds: Sequence[Call], varied: Sequence[Call], reference: Runner, rng: Random) -> Bases:
@@ -65,7 +66,7 @@ def find_bases(seeds: Sequence[Call], varied: Sequence[Call], reference: Runner,
         call
         for seed in own[:_SEEDS_WITH_EVERY_FLAG]
         if not lacks_forward(seed.call)
-        for variation in (flags_and_modes, optionals_omitted, batch_shaped_mask)
+        for variation in (flags_and_modes, optionals_omitted, batch_shaped_mask, _along_the_last)
         for call in variation(seed.call, rng)
         if meets_preconditions(call)
     ]
@@ -81,6 +82,12 @@ def find_bases(seeds: Sequence[Call], varied: Sequence[Call], reference: Runner,
     return Bases(
         [dimensions[each] for each in covering], trivial, [dimensions[each] for each in usual if dimensions[each].links]
     )
+
+
+def _along_the_last(call: Call, rng: Random) -> Iterator[Call]:
+    if (position := call.signature.position.get("dim")) is not None and roles.subject(call):
+        is_list = call.signature.parameters[position].type.startswith("List")
+        yield keep_indices(call, call.set(dim=(-1,) if is_list else -1), rng)
 
 
 def _candidates(calls: Sequence[Call], reference: Runner) -> list[_Candidate]:

@@ -128,7 +128,7 @@ def _state(parameter: Parameter, value: Any, rank: int) -> str | None:
     if parameter.type in ("int", "List[int]"):
         items = value if type(value) is tuple else (value,)
         if parameter.name in roles.DIMS:
-            return "all" if not items else "last" if items[-1] in (-1, rank - 1) else "not last"
+            return "all" if not items else "several" if items[1:] else "last" if items[0] in (-1, rank - 1) else "other"
         return ("0 or less", "1", "2 or more")[min(max(*items, 0, 0), 2)]
     if parameter.is_default(value):
         return "omitted"

@@ -20,6 +20,8 @@ _LIMITS = Limits(elements=2**20 + 2**18, work=2**24 + 2**23)
 _LIMITS_IF_BACKWARD = Limits(elements=2**18 + 2**16, work=2**23)
 # Each is the lower end of a range of ragged lengths.
 _POWERS = (64, 128, 256, 512, 1024, 2048, 4096)
+# Odd, or even and still no multiple of a warp.
+_REMAINDERS = (1, 3, 5, 7, 11, 13, 21), (2, 4, 6, 8, 12, 24)
 # Where tiles, 8-bit and 16-bit counters and grids end. Each with what the other dimensions are at most.
 _THRESHOLDS = ((2**8, 20), (2**10, 20), (2**15, 18), (2**16, 17), (2**18, 2))
 _MODEL_DTYPES = ("float32", "float16", "bfloat16")
@@ -31,6 +33,7 @@ _SIDES, _CHANNELS = (7, 14, 28, 56), (32, 64, 64, 96, 128, 256, 512)
 _USUAL_LAYOUTS = ("transposed", "sliced", "stepped", "storage_offset", "channels_last", "transposed_slice")
 _SHARE_WITH_A_LAYOUT = 0.3
 _ROUNDS, _TRIES = 3, 8
+_ENOUGH = 2**18
 
 
 class RealSizes:
@@ -75,21 +78,21 @@ class RealSizes:
         return sorted(others, key=lambda number: -base.position(base.links[number]))
 
     def _ragged(self) -> Iterator[Draft]:
-        """Between the powers of two. A dimension that is worked along has each range in each dtype."""
+        """Between the powers of two. A dimension that is worked along has each range in each dtype, and each sign."""
         rng, in_turn = self._rng, itertools.cycle(self._dtypes)
-        kinds = {dtype: itertools.cycle((ORDINARY, "all_positive", "", "all_negative")) for dtype in self._dtypes}
         for number, base in enumerate(self._bases[: 1 if self._is_pointwise else _ROUNDS]):
-            # Odd, or even and still no multiple of a vector.
-            remainders = [(1, 3, 5, 7, 11, 13, 21), (2, 4, 6, 8, 12, 24)][: 1 if number or self._is_pointwise else 2]
+            principal = base.principal()[: 1 if number else 2]
             for long, power in itertools.product(range(len(base.links)), _POWERS):
-                is_principal = long in base.principal()[: 1 if number else 2]
-                dtypes = self._dtypes if is_principal else [next(in_turn)]
-                for dtype, choices in itertools.product(dtypes, remainders[: 2 if is_principal else 1]):
-                    lengths = base.lengths(lambda link: rng.choice((2, 3, 3, 4)))
-                    lengths[long] = rng.randrange(power, 2 * power, 32) + rng.choice(choices)
-                    if fitted := base.fitted(lengths, self._others(base, long), self._limits):
-                        values = next(kinds[dtype]) or rng.choice([ORDINARY, *self._values])
-                        yield self._draft(base, fitted, dtype, values)
+                # Idle lanes matter only where elements meet.
+                has_signs = long in principal and not (number or self._is_pointwise)
+                dtypes = self._dtypes if long in principal and number < 2 else [next(in_turn)]
+                for dtype in dtypes:
+                    kinds = ["all_positive", "all_negative"] if has_signs else [rng.choice([ORDINARY, ""])]
+                    for values, remainders in zip(shuffled(kinds, rng), _REMAINDERS):
+                        lengths = base.lengths(lambda link: rng.choice((2, 3, 3, 4)))
+                        lengths[long] = rng.randrange(power, 2 * power, 32) + rng.choice(remainders)
+                        if fitted := base.fitted(lengths, self._others(base, long), self._limits):
+                            yield self._draft(base, fitted, dtype, values or rng.choice([ORDINARY, *self._values]))
 
     def _past_thresholds(self) -> Iterator[Draft]:
         """Each dimension in turn, while the others are past 16 as far as that is affordable."""
@@ -100,7 +103,8 @@ class RealSizes:
             for long, (threshold, most) in itertools.product(range(len(base.links)), _THRESHOLDS):
                 usual = self._model_dtypes[(number + long) % len(self._model_dtypes)]
                 is_cheap = threshold < 2**15
-                if threshold > 2**16 and number:
+                # Later rounds bring other dtypes and flags, which matter most where elements meet.
+                if number and (threshold > 2**16 or (threshold == 2**15 and long not in base.principal())):
                     continue
                 for dtype in dict.fromkeys([usual, next(others)] if is_cheap or threshold == 2**16 else [usual]):
                     tile = most if is_cheap or dtype == usual else 3
@@ -111,12 +115,13 @@ class RealSizes:
 
     def _as_in_models(self) -> Iterator[Draft]:
         """Several dimensions large at once. Those that count rows take each mix of few, many and very many."""
-        for base in self._bases[: 1 if self._is_pointwise else None]:
+        for number, base in enumerate(self._bases[: 1 if self._is_pointwise else None]):
             rows = [n for n, link in enumerate(base.links) if base.position(link) == 2 and not base.overlapped(link)]
             mixes = list(itertools.product(_ROWS, repeat=len(rows[:2])))
-            dtypes = itertools.cycle(self._model_dtypes)
+            dtypes = itertools.cycle(shuffled(self._model_dtypes, self._rng))
+            has_every_dtype = not self._is_pointwise and (number < _ROUNDS or len(base.call.tensors()) > 1)
             for mix in mixes:
-                for dtype in [next(dtypes)] if self._is_pointwise else self._model_dtypes:
+                for dtype in self._model_dtypes if has_every_dtype else [next(dtypes)]:
                     if lengths := self._model_lengths(base, dict(zip(rows, mix))):
                         yield self._draft(base, lengths, dtype)
 
@@ -140,7 +145,7 @@ class RealSizes:
             return 2 if (first, 0) in link.dims else side if base.position(link) <= rank - 2 else rng.choice(_CHANNELS)
 
         batch = [number for number, link in enumerate(base.links) if (first, 0) in link.dims]
-        return base.fitted(base.lengths(usual), batch, self._limits)
+        return base.fitted(base.lengths(usual), batch, self._limits._replace(elements=_ENOUGH))
 
     def _model_lengths(self, base: Dimensions, rows: dict[int, tuple[int, ...]]) -> list[int] | None:
         """A draw that is affordable, or else the least of each range."""
@@ -161,8 +166,10 @@ class RealSizes:
             for number, choices in rows.items():
                 lengths[number] = max(choose(choices), base.links[number].least)
             kept = [n for n, link in enumerate(base.links) if base.position(link) <= 2 or link.only_multiples]
-            if fitted := base.fitted(lengths, self._others(base, *kept), self._limits):
-                return fitted
+            # A large batch shows no more than a small one.
+            for limits in (self._limits._replace(elements=_ENOUGH), self._limits):
+                if fitted := base.fitted(lengths, self._others(base, *kept), limits):
+                    return fitted
         return None
 
 
