@@ -12,6 +12,8 @@ def finding(op=FLIP, kind="value", *traits, **fields):
     name = "-".join(["".join(filter(str.isalnum, op + "".join(traits))), kind, *fields.get("dtypes", ())])
     usual = {
         "id": name,
+        "ops": (op,),
+        "cause": name,
         "severity": "error",
         "summary": "it differs",
         "repro": f"repros/{name}.py",

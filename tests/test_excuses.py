@@ -1,5 +1,6 @@
 """For each entry of `judge.unspecified.TABLE`: a legal difference that needs it, and a wrong result beside it."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,14 +11,18 @@ from in_process import InProcess, judge_for, verdict
 
 from torchparity.calls.call import Call
 from torchparity.calls.capture import capture
+from torchparity.calls.custom import FUNCTION, CustomFacts
 from torchparity.calls.placement import Placement
 from torchparity.calls.signature import DEVICE
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge import judge, unspecified
 from torchparity.judge.verdict import Status
+from torchparity.targets.user_function import function_target
 
 NAN, INF = math.nan, math.inf
 T = torch.tensor
+# Numbers that no freed memory holds yet.
+FRESH = itertools.count(9001)
 
 
 class Example(NamedTuple):
@@ -47,6 +52,25 @@ def judged(call, target):
 
 def call(op, *args, **kwargs):
     return capture(f"aten.{op}" if "." in op else f"aten.{op}.default", args, kwargs)
+
+
+REFERENCES = """
+def reference(x, name):
+    return {
+        "doubled": lambda: x + x,
+        "times_a_tail": lambda: torch.nn.functional.gelu(x, approximate="tanh") * x.abs(),
+        "there_and_back": lambda: (x + 1e4) - 1e4,
+        "softmax": lambda: x.softmax(-1),
+        "rounded": lambda: x.round(),
+    }[name]()
+kernel = reference
+"""
+function_target("Tensor x, str name", CustomFacts(masks=frozenset("x")), "cpu", ["float32"], (REFERENCES,), ())
+
+
+def function(name, x):
+    """A call of a user's function, with one of those as its reference."""
+    return capture(FUNCTION, (x, name), {})
 
 
 def changed(change, number=None):
@@ -135,7 +159,9 @@ EXAMPLES = {
     "uninitialised memory": Example(
         call("empty_like", ROW), returning(torch.full_like(ROW, -math.inf)), returning(ROW[:3])
     ),
-    "that a resize adds": Example(call("resize_", ROW, [6]), setting(5, 9), setting(3, 9)),
+    "that a resize adds": Example(
+        call("resize_", ROW, [6]), changed(lambda y: y.index_fill_(0, T(5), next(FRESH))), setting(3, 9)
+    ),
     "whether the result is a view": Example(
         call("reshape", ROW, [2, 2]), changed(torch.clone), changed(lambda y: y.t().contiguous())
     ),
@@ -265,6 +291,15 @@ EXAMPLES = {
         changed(lambda found: (found[0].flip(0), 1 - found[1])),
         changed(lambda values: values.flip(0), 0),
     ),
+    "the strides of a function": Example(
+        function("doubled", torch.ones(2, 3)), changed(lambda y: y.mT.contiguous().mT), changed(lambda y: y[:, :2])
+    ),
+    "where its terms cancel": Example(function("times_a_tail", T([-7.0, 1.0])), adding(0, -1e-5), adding(0, -1e-3)),
+    "the rounding errors inside": Example(function("there_and_back", T([0.3, 0.7])), adding(0, 1e-3), adding(0, 0.3)),
+    "or operator overflows": Example(
+        function("softmax", T([[-INF, -INF], [0.0, -INF]])), setting(0, 0), setting((1, 1), NAN)
+    ),
+    "the side of a step": Example(function("rounded", T([2.5, 2.3])), adding(0, 1), adding(1, 1)),
     "the random stream": Example(
         Call.of("aten.rand.default", (999,), device=DEVICE), changed(lambda y: 1 - y), changed(torch.square)
     ),

@@ -13,10 +13,10 @@ from in_process import CATALOGUE, InProcess
 from inline_backend import InlineSandbox
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from torchparity.calls import program_edits as edits
 from torchparity.calls.build import build_tensors
-from torchparity.calls.program import INPUT, program_of
-from torchparity.calls.program_source import function_lines
+from torchparity.calls.programs import edits
+from torchparity.calls.programs.program import INPUT, program_of
+from torchparity.calls.programs.source import function_lines
 from torchparity.checks.fuzzing import usable_seeds
 from torchparity.checks.limits import Limits
 from torchparity.checks.operator_check import OperatorCheck

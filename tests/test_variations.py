@@ -26,6 +26,11 @@ SEEDS = {op: [from_json(seed) for seed in json.loads(load_catalogue().seeds(f"at
 ALL_SEEDS = [seed for seeds in SEEDS.values() for seed in seeds]
 ROW = TensorSpec.of([1.5, -2, 3], "float32")
 ALL_SEEDS.append(Call.of("aten.neg.out", ROW, out=ROW))  # an out= seed is empty until the planner fits it
+HEADS, PLANE = TensorSpec.of([1, -2], "float32", (2, 2, 3, 4)), TensorSpec.of([1, 0], "bool", (3, 3))
+ALL_SEEDS.append(Call.of("aten.scaled_dot_product_attention.default", HEADS, HEADS, HEADS, PLANE))
+LIBRARY = torch.library.Library("variations", "DEF")
+LIBRARY.define("pick(Tensor self, Tensor index) -> Tensor")
+ALL_SEEDS.append(Call.of("variations.pick.default", ROW, TensorSpec.of([2, 0], "int64")))
 BY_NAME = {variation.name: variation for variation in VARIATIONS}
 AFFORDABLE = [variation for variation in VARIATIONS if not variation.alone]
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchparity.calls import build, literals, program_source
+from torchparity.calls import build, literals
 from torchparity.calls.call import Call
 from torchparity.calls.gradients import differentiable, has_strided_incoming
-from torchparity.calls.program import INPUT, Program
+from torchparity.calls.programs import source as program_source
+from torchparity.calls.programs.program import INPUT, Program
 from torchparity.calls.tensor_spec import TensorSpec
 
 # The names that scripts use for themselves.

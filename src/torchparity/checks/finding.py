@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.operators import family_of
-from torchparity.calls.program import Program, Step
+from torchparity.calls.programs.program import Program, Step
 from torchparity.calls.source import describe_call
 from torchparity.findings import wording
 from torchparity.findings.grouping import Group, telling_words

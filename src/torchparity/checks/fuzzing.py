@@ -10,7 +10,7 @@ from functools import partial
 
 from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json
-from torchparity.calls.program import program_of
+from torchparity.calls.programs.program import program_of
 from torchparity.checks.limits import ProgramAnswer, ProgramTask
 from torchparity.checks.operator_check import OperatorCheck
 from torchparity.errors import TorchparityError

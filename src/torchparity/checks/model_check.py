@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torchparity.calls.call import Call
 from torchparity.calls.capture import with_plain_layouts
-from torchparity.calls.program import program_of
+from torchparity.calls.programs.program import program_of
 from torchparity.calls.user_model import UserModel
 from torchparity.checks import model_findings
 from torchparity.checks.limits import Limits

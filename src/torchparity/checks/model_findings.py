@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchparity.calls.gradients import differentiable
-from torchparity.calls.program import Program
+from torchparity.calls.programs.program import Program
 from torchparity.files import without_folders
 from torchparity.findings import wording
 from torchparity.findings.grouping import sort_of

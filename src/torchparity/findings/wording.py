@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torchparity.calls.call import Call
 from torchparity.calls.gradients import differentiable
-from torchparity.calls.program import Program
-from torchparity.calls.program_source import output_names
+from torchparity.calls.programs.program import Program
+from torchparity.calls.programs.source import output_names
 from torchparity.calls.source import describe_call
 from torchparity.findings.example import Example, Shrunk
 from torchparity.findings.grouping import Group

@@ -5,7 +5,7 @@ from functools import cache
 
 from torchparity.calls.call import Call
 from torchparity.calls.custom import FUNCTION
-from torchparity.calls.program import Program
+from torchparity.calls.programs.program import Program
 from torchparity.judge import outline, refusals, values
 from torchparity.judge.comparison import Allowed, Comparison, snapshot_at
 from torchparity.judge.moved_data import moves_data

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from torchparity.calls.program import INPUT, Program, Step
+from torchparity.calls.programs.program import INPUT, Program, Step
 from torchparity.calls.signature import signature
 from torchparity.results import ONE_OPERATOR, SEVERAL_OPERATORS
 

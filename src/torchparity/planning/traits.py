@@ -11,7 +11,7 @@ from typing import Any
 from torchparity.calls import roles
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.dtypes import DTYPES
-from torchparity.calls.program import Program
+from torchparity.calls.programs.program import Program
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Parameter
 from torchparity.calls.tensor_spec import TensorSpec, contiguous_strides

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from torchparity.calls import program_edits as edits
 from torchparity.calls.call import Call
 from torchparity.calls.placement import Placement
-from torchparity.calls.program import INPUT, Program, Step, Value, call_of, program_of
+from torchparity.calls.programs import edits
+from torchparity.calls.programs.program import INPUT, Program, Step, Value, call_of, program_of
 from torchparity.calls.signature import signature
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.findings.programs.intermediates import Wanted, take_values

@@ -11,7 +11,7 @@ from torchparity.calls import elements, roles
 from torchparity.calls.build import stored_values
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES, is_inexact
-from torchparity.calls.program import Step, call_of, program_of
+from torchparity.calls.programs.program import Step, call_of, program_of
 from torchparity.calls.tensor_spec import Shape, TensorSpec
 from torchparity.planning.traits import SMALL
 from torchparity.variations.arguments import CHOICES

@@ -7,7 +7,7 @@ import torch
 from torchparity.calls.build import build_tensors
 from torchparity.calls.call import Call
 from torchparity.calls.capture import capture_layouts
-from torchparity.calls.program import Value, program_of
+from torchparity.calls.programs.program import Value, program_of
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.variations.preconditions import has_preconditions, meets_preconditions
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torchparity.calls.call import Call
-from torchparity.calls.program import program_of
+from torchparity.calls.programs.program import program_of
 from torchparity.findings import simplifications
 from torchparity.findings.example import Example, Shrunk
 from torchparity.findings.oracle import Oracle, Trial

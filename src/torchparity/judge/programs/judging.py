@@ -6,7 +6,7 @@ import torch
 
 from torchparity.calls import operators
 from torchparity.calls.dtypes import DTYPES
-from torchparity.calls.program import Program
+from torchparity.calls.programs.program import Program
 from torchparity.judge import outline
 from torchparity.judge.comparison import Allowed, Chunk, Comparison, same, snapshot_at
 from torchparity.judge.contents import chunks

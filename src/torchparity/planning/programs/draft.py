@@ -11,7 +11,7 @@ from torchparity.calls import elements, operators, roles
 from torchparity.calls.build import build_tensor
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.dtypes import DTYPES
-from torchparity.calls.program import INPUT, Program, Step, Value
+from torchparity.calls.programs.program import INPUT, Program, Step, Value
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import Shape, TensorSpec
 from torchparity.planning.programs import fitting

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import is_inexact
-from torchparity.calls.program import INPUT, Value, call_of, program_of
-from torchparity.calls.program_edits import with_outputs
+from torchparity.calls.programs.edits import with_outputs
+from torchparity.calls.programs.program import INPUT, Value, call_of, program_of
 from torchparity.judge.observation import USUAL
 from torchparity.judge.observe import observe
 from torchparity.planning.programs import moves

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from torchparity.calls.dtypes import is_inexact
-from torchparity.calls.program import INPUT, Step, Value
+from torchparity.calls.programs.program import INPUT, Step, Value
 from torchparity.calls.signature import DEVICE, Symbol
 from torchparity.planning.programs import vocabulary as words
 from torchparity.planning.programs.draft import Draft

@@ -14,8 +14,8 @@ from torchparity.calls.build import build_tensors
 from torchparity.calls.call import Call
 from torchparity.calls.capture import NotPlainData, capture, capture_layouts, capture_tensor
 from torchparity.calls.gradients import as_inputs
-from torchparity.calls.program import INPUT, Program, Step, Value, call_of, result_tensors
-from torchparity.calls.program_edits import pruned
+from torchparity.calls.programs.edits import pruned
+from torchparity.calls.programs.program import INPUT, Program, Step, Value, call_of, result_tensors
 from torchparity.calls.signature import signature
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.calls.torch_internals import Operator

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from torchparity.calls import build, literals, operators, program_source, roles
+from torchparity.calls import build, literals, operators, roles
 from torchparity.calls.call import Call
 from torchparity.calls.gradients import as_inputs
-from torchparity.calls.program import program_of
+from torchparity.calls.programs import source as program_source
+from torchparity.calls.programs.program import program_of
 from torchparity.calls.roles import Role
 from torchparity.calls.source import call_expression, variable_name
 from torchparity.calls.torch_internals import tensors_in

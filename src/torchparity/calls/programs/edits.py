@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from torchparity.calls.call import Call
-from torchparity.calls.program import INPUT, Program, Step, Value, call_of, program_of
+from torchparity.calls.programs.program import INPUT, Program, Step, Value, call_of, program_of
 from torchparity.calls.tensor_spec import TensorSpec
 
 

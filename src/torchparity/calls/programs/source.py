@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from torchparity.calls import build, literals, torch_internals
-from torchparity.calls.program import INPUT, Program, Step, Value
+from torchparity.calls.programs.program import INPUT, Program, Step, Value
 from torchparity.calls.signature import signature
 from torchparity.calls.tensor_spec import TensorSpec
 

@@ -1,0 +1,1 @@
+"""Programs of several operators as data, with their edits and their source."""
