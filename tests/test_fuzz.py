@@ -5,7 +5,7 @@ from conftest import BACKENDS, script_statuses, torchparity
 
 pytestmark = pytest.mark.xdist_group("fuzz")
 REWRITING = f"{BACKENDS}/rewriting.py:Rewriting"
-# Each program holds a logarithm, and with this seed two have an exponential after it.
+# Each program holds a logarithm, and with this seed one takes it of a negative number and then `exp`.
 OPTIONS = (
     REWRITING,
     "--programs",
@@ -15,7 +15,7 @@ OPTIONS = (
     "--op",
     "aten.log.default",
     "--seed",
-    2,
+    14,
     "--baseline",
     "known.txt",
 )

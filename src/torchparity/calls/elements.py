@@ -16,6 +16,7 @@ import torch
 from torchparity.calls.dtypes import DTYPES
 
 Number = bool | int | float | complex
+_MOST_BYTES_CACHED = 2**14
 # The dtypes that Python packs as torch does, and in a tenth of the time.
 _ARRAY_CODES = {"float32": "f", "float64": "d", "int64": "q", "int32": "i", "int16": "h", "int8": "b", "uint8": "B"}
 
@@ -69,14 +70,22 @@ def _whole(value: Number, lowest: float, highest: float) -> int:
     return 0 if real != real else int(min(max(real, lowest), highest))
 
 
-@lru_cache(maxsize=512)
 def decode(data: bytes, dtype: str) -> tuple[Any, ...]:
+    return (_decode if len(data) <= _MOST_BYTES_CACHED else _decode.__wrapped__)(data, dtype)
+
+
+@lru_cache(maxsize=512)
+def _decode(data: bytes, dtype: str) -> tuple[Any, ...]:
     return tuple(from_bytes(data, dtype).tolist())
 
 
-@lru_cache(maxsize=4096)
 def convert(data: bytes, source: str, dtype: str) -> bytes:
     """Like values in another dtype, chosen to keep a call valid and telling rather than to equal a cast."""
+    return (_convert if len(data) <= _MOST_BYTES_CACHED else _convert.__wrapped__)(data, source, dtype)
+
+
+@lru_cache(maxsize=4096)
+def _convert(data: bytes, source: str, dtype: str) -> bytes:
     old, new = DTYPES[source], DTYPES[dtype]
     if old.kind == new.kind == "float":
         return to_bytes(from_bytes(data, source).double().to(torch_dtype(dtype)))

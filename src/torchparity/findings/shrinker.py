@@ -36,6 +36,11 @@ _ELEMENTS_A_TRY = 16_000
 _LARGE, _BISECTED, _COSTLY = 64, 2**10, 2**14
 
 
+def _without_results(trial: Trial) -> Trial:
+    """Of a call that passed, only the verdict is asked for again."""
+    return trial._replace(expected=trial.expected._replace(results=()), actual=trial.actual._replace(results=()))
+
+
 class Shrinker:
     """Takes the first simpler call that fails in the same way, until there is none or the oracle's budget ends.
 
@@ -123,7 +128,8 @@ class Shrinker:
             trial = self._attempt(call, expected)
             if trial.actual.fatal:
                 self._losses -= 1
-        self._trials[key] = trial
+        is_bulky = trial and not trial.verdict.difference and call.numel > _COSTLY
+        self._trials[key] = _without_results(trial) if trial and is_bulky else trial
         return trial
 
     def _cost(self, call: Call) -> int:

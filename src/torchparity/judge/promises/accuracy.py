@@ -16,6 +16,20 @@ def largest_in(values: torch.Tensor, dims: int) -> torch.Tensor:
     return sizes.amax(tuple(range(-dims, 0)), keepdim=True) if dims > 0 and values.numel() else sizes
 
 
+def _largest_products(comparison: Comparison, shape: tuple[int, ...]) -> torch.Tensor:
+    """For each plane of a convolution. A transform also forms the products that lie outside the result's edges."""
+    source, weight = comparison.argument("input", "self"), comparison.argument("weight")
+    sides, groups = weight.dim() - 2, comparison.call.get("groups", 1)
+    if sides < 1 or not (source.numel() and weight.numel()) or not sides < source.dim() == len(shape):
+        return torch.tensor(0.0)
+    channels = -sides - 1
+    if (shape[channels], source.size(channels)) != (len(weight), weight.size(1) * groups):  # it is transposed
+        return torch.tensor(0.0)
+    by_group = largest_in(source, sides).unflatten(channels, (groups, -1)).amax(channels)
+    filters = largest_in(weight, sides + 1)[:, 0]
+    return finite_magnitude(by_group.repeat_interleave(len(weight) // groups, channels) * filters)
+
+
 def relative_to_the_plane(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     """A plane is one channel of one image, or a whole result of rank 1."""
     call, shape = comparison.call, chunk.want.shape
@@ -25,6 +39,8 @@ def relative_to_the_plane(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     roundings: float = ULPS * min(eps, DTYPES["float32"].eps)
     if operators.is_in(call.op, operators.CONVOLUTIONS):
         largest = largest_in(chunk.want.tensor(), call.get("weight").rank - 2 if len(shape) > 1 else 0)
+        if not (operators.is_backward(call.op) or comparison.is_gradient(chunk.place)):
+            largest = torch.maximum(largest, _largest_products(comparison, shape))
     elif len(shape) < 3:
         largest = largest_in(chunk.want.tensor(), len(shape))
     else:

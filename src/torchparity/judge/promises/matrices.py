@@ -7,10 +7,10 @@ import torch
 
 from torchparity.calls import operators
 from torchparity.calls.dtypes import DTYPES, is_inexact
-from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison
+from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison, snapshot_at
 from torchparity.judge.promises import non_finite
 from torchparity.judge.promises.accuracy import largest_in
-from torchparity.judge.promises.overflow import is_huge, is_tiny
+from torchparity.judge.promises.overflow import is_huge, is_tiny, reached_by_huge
 from torchparity.judge.rounding import ULPS, rounding_of
 
 
@@ -120,7 +120,7 @@ def matrix_is_not_finite(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
         breaks_down = chunk.part(largest_in((~chunk.want.tensor().isfinite()).double(), dims)) > 0
         troubled = troubled | breaks_down
     if chunk.not_finite.any():
-        troubled = troubled | non_finite.depends_on_it(comparison, chunk)
+        troubled = troubled | non_finite.depends_on_it(comparison, chunk) | reached_by_huge(comparison).among(chunk)
     underflow = math.sqrt(DTYPES["float32"].tiny if _eps(comparison) > 1e-10 else DTYPES["float64"].tiny)
     return (troubled & chunk.not_finite) | (extreme & ((chunk.actual == 0) | (chunk.error <= underflow)))
 
@@ -221,6 +221,10 @@ def matrix_is_singular(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     usual = _equation_error(comparison, comparison.expected.results[0].tensor())
     # Without a solution of the CPU's there is nothing to hold the target to.
     is_unsolved = torch.tensor(True) if usual is None else ~of_each_matrix(usual.isfinite(), chunk)
+    # A division by a pivot of zero spoils the rest of that matrix's solution too.
+    got = snapshot_at(comparison.actual, chunk.place)
+    if got and (dims := _matrix_dims(batch.shape[:-2], chunk.want.shape)) is not None:
+        is_unsolved = is_unsolved | (chunk.part(largest_in((~got.tensor().isfinite()).double(), dims)) > 0)
     return singular & (chunk.not_finite | is_unsolved)
 
 

@@ -67,7 +67,10 @@ def complex_extreme(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
 def _within_spread(comparison: Comparison) -> Dependents:
     """A transform spreads it along its own dimensions. The others may spread it over a whole sample or filter."""
     masks = _not_finite(comparison)
-    if not operators.is_in(comparison.call.op, operators.FOURIER_TRANSFORMS):
+    if operators.is_in(comparison.call.op, operators.FOURIER_TRANSFORMS):
+        if (dims := comparison.call.get("dim")) not in (None, ()):
+            masks = {slot: mask.any(dims, keepdim=True) if mask.dim() else mask for slot, mask in masks.items()}
+    else:
         masks = {
             slot: mask.any(list(range(1, mask.dim())), keepdim=True) if mask.dim() > 1 else mask
             for slot, mask in masks.items()

@@ -47,12 +47,20 @@ def _worst_order(comparison: Comparison) -> list[Observation]:
     return comparison.reference.observe([absolute, with_floats_changed(absolute, raised)])
 
 
+def _has_own_weights_and_extremes(comparison: Comparison) -> bool:
+    """Then absolute values need not give the worst order: they change a softmax, and cancel in a transform."""
+    is_weighted = operators.is_in(comparison.call.op, operators.FOURIER_TRANSFORMS | operators.ATTENTION)
+    return is_weighted and comparison.largest_input > accumulator(comparison).highest / 2**10
+
+
 def sum_overflows(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     """Where some order overflows, the result may be infinite or NaN, or the zero that dividing by infinity gives."""
     shows_overflow = chunk.not_finite | (chunk.actual == 0)
     if not is_inexact(chunk.want.dtype) or not shows_overflow.any() or comparison.moves_data():
         return torch.tensor(False)
     overflows = torch.tensor(False)
+    if _has_own_weights_and_extremes(comparison):
+        overflows = chunk.not_finite & reached_by_huge(comparison).among(chunk)
     for run in _worst_order(comparison) if comparison.largest_input > 1 else ():
         if (absolute := chunk.of(run)) is not None:
             overflows = overflows | ~absolute.isfinite()
@@ -62,7 +70,7 @@ def sum_overflows(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
 
 
 @once_per_comparison
-def _reached_by_huge(comparison: Comparison) -> Dependents:
+def reached_by_huge(comparison: Comparison) -> Dependents:
     masks = inputs_where(comparison, lambda values: is_huge(comparison, values))
     names = {slot: comparison.call.parameter(slot).name for slot in masks}
     return Dependents(comparison, {slot: masks[slot] for slot in masks if names[slot] not in ("weight", "bias")})
@@ -85,7 +93,7 @@ def squares_leave_the_range(comparison: Comparison, chunk: Chunk) -> torch.Tenso
     """The result may be that of an infinite sum of squares, or lie between the right one and that of a zero sum."""
     if not is_inexact(chunk.want.dtype):
         return torch.tensor(False)
-    excused = _reached_by_huge(comparison).among(chunk)
+    excused = reached_by_huge(comparison).among(chunk)
     if excused.any():
         shows_overflow = chunk.not_finite | (chunk.actual == 0)
         if (run := _with_infinite_squares(comparison)) and (other := chunk.of(run)) is not None:

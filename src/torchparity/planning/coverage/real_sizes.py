@@ -150,7 +150,9 @@ class RealSizes:
     def _model_lengths(self, base: Dimensions, rows: dict[int, tuple[int, ...]]) -> list[int] | None:
         """A draw that is affordable, or else the least of each range."""
         rng = self._rng
-        has_heads = max(base.position(link) for link in base.links) >= 4
+        # Queries, keys and values all have batch dimensions, while a layer's weights have none.
+        batched = sum(tensor.rank > 2 for _, tensor in base.call.tensors())
+        has_heads = rng.random() < (0, 0.1, 0.5, 1)[min(batched, 3)]
         for choose in (rng.choice, rng.choice, min):
             head = choose(_HEAD_SIZES)
 
