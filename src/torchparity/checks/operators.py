@@ -1,6 +1,5 @@
 """Checking one operator: on cases from PyTorch's samples or a recording, or on a device's first copies."""
 
-import hashlib
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from torchparity.calls.codec import from_json
 from torchparity.calls.custom import custom_facts, is_custom
 from torchparity.calls.gradients import differentiable
 from torchparity.calls.operators import why_never_run
+from torchparity.checks.fake_kernels import add_fake_kernel
 from torchparity.checks.limits import Limits
 from torchparity.checks.operator_check import OperatorCheck
 from torchparity.judge.verdict import Status
@@ -19,8 +19,6 @@ from torchparity.reasons import Reason
 from torchparity.results import Finding, OperatorResult
 from torchparity.settings import Effort, Settings
 from torchparity.sources.recording import MOST_SITES, Entry
-from torchparity.workers.backend import Backend
-from torchparity.workers.sandbox import Sandbox
 from torchparity.workers.sides import Sides
 
 _MOST_BYTES, _MOST_BYTES_IF_LARGE = 1 << 30, 4 << 30
@@ -67,7 +65,7 @@ def _check(
             reason = Reason.NO_GRADIENTS if custom_facts(op).gradients else Reason.NO_SAMPLE_REQUIRES_GRAD
             result.counts.not_checked[str(reason)] += 1
         if fake := sides.fake_backend():
-            _add_fake_kernel(result, seeds, fake, small, settings)
+            add_fake_kernel(result, seeds, fake, small, settings)
     if recorded.calls:
         everywhere = tuple(dict.fromkeys(site for _, sites in recorded.calls for site in sites))
         result.findings = [_with_sites(finding, everywhere) for finding in result.findings]
@@ -77,26 +75,6 @@ def _check(
 def with_and_without_gradients(seeds: list[Call]) -> list[Call]:
     """A kernel may take another path when nothing requires grad."""
     return [seed._replace(grad=grad) for seed in seeds for grad in (True, False)]
-
-
-def _add_fake_kernel(
-    result: OperatorResult, seeds: list[Call], fake: Backend, reference: Sandbox, settings: Settings
-) -> None:
-    """`torch.compile` plans with the shapes, dtypes and strides that it gives. It need not refuse anything."""
-    if not any(answer.returned for answer in fake.observe_each(seeds)):
-        result.counts.not_checked[str(Reason.NO_FAKE_KERNEL)] += 1
-        return
-    quick = replace(settings, effort=Effort.QUICK)
-    planned = Planner(result.op, seeds, quick, reference).batches()
-    valid = ([case for case in batch if case.expected.returned] for batch in planned)
-    found = OperatorCheck(result.op, seeds, fake, reference, Limits(), quick).run(valid)
-    result.internal_error = result.internal_error or found.internal_error
-    for finding in found.findings:
-        identifier, note = hashlib.sha256(f"fake {finding.id}".encode()).hexdigest()[:12], "; in its fake kernel"
-        described = replace(finding, trigger=finding.trigger + note, summary=finding.summary + note)
-        result.findings.append(replace(described, id=identifier, repro=finding.repro.replace(finding.id, identifier)))
-    for status in (Status.PASSED, Status.FAILED):
-        result.counts.add(status, cases=getattr(found.counts, status))
 
 
 def _with_sites(finding: Finding, everywhere: tuple[str, ...]) -> Finding:

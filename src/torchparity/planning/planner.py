@@ -49,7 +49,7 @@ _CROSSINGS = (
     ("dtype_argument", (Axis.DTYPE,)),
 )
 # The variations whose valid calls have flags that the seeds may lack.
-_WITH_OTHER_FLAGS = ("flags_and_modes optionals_omitted other_dims higher_rank lower_rank neutral_integers").split()
+_WITH_OTHER_FLAGS = "flags_and_modes optionals_omitted other_dims higher_rank lower_rank neutral_integers".split()
 _SCALE = {Effort.QUICK: 1 / 10, Effort.NORMAL: 1, Effort.DEEP: 4}
 _KEPT_WHOLE = 2**12
 _BATCH_CASES, _BATCH_ELEMENTS = 256, 2**20
@@ -121,9 +121,8 @@ class Planner:
 
     def _guaranteed(self) -> Iterator[list[Case]]:
         """Every pair of levels, every cast, and each dimension at real sizes."""
-        seeds, varied = (
-            [d.root for name in names for d in self._pools[name]] for names in (["seed"], _WITH_OTHER_FLAGS)
-        )
+        seeds = [draft.root for draft in self._pools["seed"]]
+        varied = [draft.root for name in _WITH_OTHER_FLAGS for draft in self._pools[name]]
         asked = InDomain(self._reference) if self._is_function else self._reference
         if not (bases := find_bases(seeds, varied, asked, self._rng)).for_covering:
             return
