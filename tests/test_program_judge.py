@@ -120,6 +120,12 @@ CASES = {
         lambda x: x.clamp(-128, 127).to(torch.int8) // 4,
         torch.tensor([1000.0, 20.0]),
     ),
+    "a divisor that may be anything, zero too": (
+        lambda x: 0 / x.to(torch.int32),
+        lambda x: 0 / x.where(x < 2**31, 0).to(torch.int32),
+        lambda x: 0 / (x * 0).to(torch.int32),
+        torch.tensor([1e20, 1e9]),
+    ),
     "uninitialised memory": (with_garbage(None), with_garbage(5.0), lambda x: with_garbage(5.0)(x + 1), noise(4)),
     "random numbers": (
         lambda x: (x * (torch.rand(500) > 0.01), x.sin()),

@@ -27,6 +27,8 @@ from torchparity.targets.cpu import Cpu
 _MODERATE = {torch.float16: 16.0}
 _MODERATE_IF_WIDE = 1e12
 _SMALL = 2**12
+# Some results, such as `0 / x` and `x != 0`, change for no other value, and chance seldom draws it.
+_SAMPLE_OF_ZEROS = 4
 
 
 class _ThisProcess:
@@ -136,6 +138,8 @@ class OpenElements:
     def _any(self, like: torch.Tensor) -> torch.Tensor:
         """Integers are now small, so that they may serve as indices, and now extreme."""
         shape, generator = like.shape, self._generator
+        if self._number == _SAMPLE_OF_ZEROS:
+            return torch.zeros_like(like)
         if like.is_floating_point() or like.is_complex():
             scale = math.nan if self._number % 4 == 3 else 10.0 ** (self._number % 4)
             return (scale * torch.randn(shape, generator=generator)).to(like.dtype)
