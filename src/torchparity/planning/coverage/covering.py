@@ -83,6 +83,7 @@ class Covering:
         usual = {flag for base, flags in self._bases.items() if base not in bases.trivial for flag in flags}
         self._trivial_flags = {flag for flags in self._bases.values() for flag in flags} - usual
         self._retyped = cache(lambda base, dtype: retype(base.call, dtype) if dtype else base.call)
+        self._can_have = cache(self._takes_layout)
         has_links = any(base.links for base in self._bases)
         names = {
             Factor.DTYPE: list(dtypes),
@@ -166,10 +167,18 @@ class Covering:
         excluded = set().union(*(self._excluded[level] for level in aim))
         fitting = [base for base, flags in self._bases.items() if aim[0][0] is not Factor.FLAG or aim[0] in flags]
         fitting = [base for base in fitting if base not in self._trivial] or fitting
+        if layout := dict(aim).get(Factor.LAYOUT):  # otherwise all tries may go to ranks that cannot have it
+            fitting = [base for base in fitting if self._can_have(base, layout)] or fitting
         possible = [base for base in fitting if excluded.isdisjoint(self._bases[base])] or fitting
         if self._tries[aim] > 1:  # the best has been tried
             return self._rng.choice(possible)
         return max(possible, key=lambda base: sum(votes[flag] for flag in self._bases[base]) + self._rng.random())
+
+    def _takes_layout(self, base: Dimensions, layout: str) -> bool:
+        if layout == CONTIGUOUS:
+            return True
+        call = first_rewrite([self._variations[layout]], self._sized(base, base.call, SHORT), self._rng)
+        return (Factor.LAYOUT, layout) in levels_of(call)
 
     def _best_level(self, factor: Factor, chosen: list[Level], left: _Missing) -> Level:
         votes = left.votes(chosen, factor)
