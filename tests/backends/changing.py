@@ -30,7 +30,7 @@ def more_integers(op, x):
 
 
 def more_refusals(op, x):
-    if pick(x.storage_offset(), x.storage_offset() or x.dim() == 3, False):
+    if pick(x.storage_offset(), x.storage_offset() or x.numel() % 3 == 0, False):
         raise NotImplementedError
     return op(x)
 
