@@ -70,6 +70,10 @@ class Finding:
     #: The text of the script.
     script: str = field(default="", repr=False)
 
+    def with_note(self, note: str) -> "Finding":
+        """With the note at the end of its trigger and of its summary."""
+        return replace(self, trigger=self.trigger + note, summary=self.summary + note)
+
     @property
     def is_of_a_program(self) -> bool:
         return ONE_OPERATOR in self.example_traits or SEVERAL_OPERATORS in self.example_traits

@@ -119,7 +119,7 @@ def split_arguments(call: Call, convert: Callable[[Any], Any]) -> tuple[tuple[An
     kwargs = {}
     needed = 0
     for parameter, value in zip(call.signature.parameters, call.args):
-        is_default = parameter.has_default and type(value) is type(parameter.default) and value == parameter.default
+        is_default = parameter.is_default(value)
         if not parameter.keyword_only:
             args.append(convert(value))
             needed = needed if is_default else len(args)

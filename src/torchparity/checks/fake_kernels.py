@@ -28,8 +28,8 @@ def add_fake_kernel(
     found = OperatorCheck(result.op, seeds, fake, reference, Limits(), quick).run(valid)
     result.internal_error = result.internal_error or found.internal_error
     for finding in found.findings:
-        identifier, note = hashlib.sha256(f"fake {finding.id}".encode()).hexdigest()[:12], "; in its fake kernel"
-        described = replace(finding, trigger=finding.trigger + note, summary=finding.summary + note)
+        identifier = hashlib.sha256(f"fake {finding.id}".encode()).hexdigest()[:12]
+        described = finding.with_note("; in its fake kernel")
         result.findings.append(replace(described, id=identifier, repro=finding.repro.replace(finding.id, identifier)))
     for status in (Status.PASSED, Status.FAILED):
         result.counts.add(status, cases=getattr(found.counts, status))

@@ -81,8 +81,7 @@ def _with_sites(finding: Finding, everywhere: tuple[str, ...]) -> Finding:
     """With the lines whose own calls failed that way, or else with all of the operator's."""
     note = "; a recorded call fails" if finding.as_recorded else "; no recorded call fails"
     sites = (finding.sites if finding.as_recorded else everywhere)[:MOST_SITES]
-    described = replace(finding, trigger=finding.trigger + note, summary=finding.summary + note)
-    return replace(described, sites=sites, as_recorded=bool(finding.as_recorded))
+    return replace(finding.with_note(note), sites=sites, as_recorded=bool(finding.as_recorded))
 
 
 def preflight(sides: Sides) -> tuple[Limits, OperatorResult | None]:

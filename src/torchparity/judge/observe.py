@@ -154,18 +154,16 @@ class _Case:
     def snapshot(self, tensor: torch.Tensor, number: int) -> Snapshot:
         if number < len(self.specs) and id(tensor) in self.returned:
             return self.returned[id(tensor)]
-        shape, is_cpu = tuple(tensor.shape), tensor.is_cpu
+        shape = tuple(tensor.shape)
         empty = 0 in shape
         owner = self.owners.setdefault(torch_internals.storage_identity(tensor), number)
         return Snapshot(
             elements.dtype_name(tensor.dtype),
             shape,
             tuple([0 if empty or size == 1 else stride or -1 for size, stride in zip(shape, tensor.stride())]),
-            (contents_of(tensor) if is_cpu else None if tensor.is_meta else _contents(tensor))
-            if self.with_data
-            else None,
+            _contents(tensor) if self.with_data and not tensor.is_meta else None,
             None if empty or (owner == number >= len(self.specs)) else (owner, int(tensor.storage_offset())),
-            self.target.device != "cpu" and is_cpu,
+            self.target.device != "cpu" and tensor.is_cpu,
         )
 
     def flatten(self, value: Any, results: list[Any]) -> str:

@@ -324,7 +324,9 @@ class Planner:
         if request.wanted <= 0 or expected.ran_out_of_memory:
             return False
         if expected.returned:
-            if draft.root.numel > 64 and max(result_sizes(expected), default=0) > most_result_elements(draft.root):
+            if draft.root.numel > 64 and max(result_sizes(expected), default=0) > most_result_elements(
+                draft.root.numel
+            ):
                 return False
             request.wanted -= 1
             if request.pooled and expected.stray is None:
@@ -348,9 +350,8 @@ def _is_quadratic(call: Call, root: Call) -> bool:
     one_per_element = (
         operators.is_in(call.op, operators.INDEXING_SINGLE_ELEMENTS) or call.get("num_weights") is not None
     )
-    return size > most_result_elements(root) or (
-        not one_per_element and max(touched, default=0) > 4 * most_result_elements(root)
-    )
+    most = most_result_elements(root.numel)
+    return size > most or (not one_per_element and max(touched, default=0) > 4 * most)
 
 
 def _in_batches(drawn: list[tuple[_Request, Draft]]) -> Iterator[list[tuple[_Request, Draft]]]:

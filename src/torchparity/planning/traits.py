@@ -101,11 +101,10 @@ def _of_tensor(
     if tensor.numel == 0:
         yield "empty", f"an empty {label}"
     if role is Role.DATA:
-        yield from _of_values(label, tensor.first_values(_VALUES_LOOKED_AT), DTYPES[tensor.dtype].tiny)
+        values, facts = tensor.first_values(_VALUES_LOOKED_AT), DTYPES[tensor.dtype]
+        yield from _of_values(label, values, facts.tiny)
         # In a narrower float, ordinary values are that near each other.
-        if DTYPES[tensor.dtype].size > 2 and _has_near_ties(
-            tensor.first_values(_VALUES_LOOKED_AT), DTYPES[tensor.dtype].eps
-        ):
+        if facts.size > 2 and _has_near_ties(values, facts.eps):
             yield "near ties", f"near ties in {label}"
         if tensor.drift and tensor.numel >= 20:
             yield "large values", f"large values in {label}"

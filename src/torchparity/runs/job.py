@@ -22,10 +22,8 @@ from torchparity.workers.sides import Sides
 
 class Job:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._sides = (
-            settings,
-            Sides(settings, real_sizes=settings.calls is not None, with_fake_kernels=not settings.is_fuzzing),
-        )
+        self._settings = settings
+        self._sides = Sides(settings, real_sizes=settings.calls is not None, with_fake_kernels=not settings.is_fuzzing)
         self._is_used = False
 
     def prepare(self) -> Ready:

@@ -98,7 +98,7 @@ class WatchJob:
         finding = write_finding(Group(example, trigger_of(example), cases=1), self._sides.backend)
         if example.was_seen_once:  # the program did get a wrong result
             note = _ONLY_IN_THE_PROGRAM
-            finding = replace(finding, severity="error", trigger=finding.trigger + note, summary=finding.summary + note)
+            finding = replace(finding.with_note(note), severity="error")
         name = finding.repro.removesuffix(".py") + PRIVATE_SUFFIX
         return Ruling(finding, {name: private_values(example)} if example.trial.call.private else {})
 

@@ -41,9 +41,9 @@ class Limits(NamedTuple):
     work: int
 
 
-def most_result_elements(call: Call) -> int:
+def most_result_elements(largest_argument: int) -> int:
     """Beyond this a long dimension is multiplied by another, and the call is not planned."""
-    return max(2**17, 4 * call.numel)
+    return max(2**17, 4 * largest_argument)
 
 
 def result_sizes(answer: Observation) -> list[int]:
@@ -177,7 +177,7 @@ class Dimensions:
             )
             for r, size in enumerate(self._results)
         )
-        is_small = max(results, default=0) <= min(max(2**17, 4 * largest), limits.elements)
+        is_small = max(results, default=0) <= min(most_result_elements(largest), limits.elements)
         if operators.is_in(self.call.op, operators.RECURRENT_GATES) and max(real, default=0) > _MOST_STEPS:
             return False
         return is_small and largest <= limits.elements and self._work(real) <= limits.work

@@ -82,7 +82,7 @@ def _size_class(call: Call) -> str:
     if shapes and not next(iter(shapes)):
         return ZERO_DIM
     longest = max((size for shape in shapes for size in shape), default=1)
-    return next(name for name, least in _LEAST_LENGTHS if max(longest, 0) >= least)
+    return next(name for name, least in _LEAST_LENGTHS if longest >= least)
 
 
 def _layouts_of(tensor: TensorSpec) -> list[str]:
