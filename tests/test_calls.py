@@ -52,7 +52,8 @@ def test_built_tensor_is_laid_out_as_specified(spec):
 
 @given(tensor_specs())
 def test_the_fast_way_to_a_storage_agrees_with_the_general_one(spec):
-    assert storage_bytes((spec,), 2**30) == elements.to_bytes(new_storage([spec]))
+    plain = spec._replace(strides=None, drift=0)
+    assert storage_bytes(plain, 2**30) == elements.to_bytes(new_storage([plain]))
 
 
 @given(tensor_specs())

@@ -73,7 +73,7 @@ def describe(call):
         "offset": x.storage_offset() % 2 == 1,
         "stepped": x.numel() > 1 and min(x.stride()) > 1,
         "transposed": x.dim() > 1 and min(x.shape[-2:]) > 1 and x.stride(-2) == 1,
-        "channel slice": x.dim() == 4 and x.stride(1) == 1 and x.stride(3) > x.size(1) > 1,
+        "channel slice": x.dim() in (4, 5) and x.stride(1) == 1 and x.stride(-1) > x.size(1) > 1,
         "NaN": bool(exact.isnan().any()),
         "large integer": 101 in exact,
         "hundreds": 67 < longest < 1024,

@@ -243,6 +243,51 @@ EXAMPLES = {
         changed(lambda y: y.where(T([False, True]), 1.0 if y[0].isnan() else NAN)),
         setting(1, NAN),
     ),
+    "the error of a GELU": Example(call("gelu", T([-4.5, 0.001])), adding(0, -9e-7), adding(1, 9e-7)),
+    "a float64 batch or group norm": Example(
+        call("native_batch_norm", T([[1.2]], dtype=torch.float64), None, None, None, None, True, 0.1, 1e-5),
+        adding(0, 5e-14, 0),
+        adding(0, 1e-12, 0),
+        Status.SKIPPED,
+    ),
+    "approximation of a special function": Example(
+        call("polygamma", 1, T([1.0, 2.0], dtype=torch.float64)), setting(0, math.pi**2 / 6), adding(0, -1e-8)
+    ),
+    "a float32 constant": Example(
+        call("hardsigmoid_backward", *torch.ones(2, 1, dtype=torch.float64)),
+        setting(0, 1 / 6),
+        adding(0, -5e-9),
+        nearest_call=call("hardsigmoid", torch.ones(1, dtype=torch.float64)),
+    ),
+    "overflows to NaN": Example(
+        call("soft_margin_loss_backward", T([1.0, 1]), T([-1.0, 1]), T([1000.0, 1]), 0),
+        setting(0, -1000),
+        setting(0, 0),
+        nearest_call=call("acos", T([1000.0, 0.5])),
+    ),
+    "within a rounding of the largest": Example(
+        call("softplus_backward", T([3.4e38, 1e38]), T([0.0, 0]), 1, 20), setting(0, INF), setting(1, INF)
+    ),
+    "a softmax's gradient": Example(
+        call("_softmax_backward_data", T([[INF, 1], [1, 2]]), torch.full((2, 2), 0.5), 1, torch.float32),
+        setting((0, 1), NAN),
+        setting((1, 1), NAN),
+    ),
+    "attention to a query or key": Example(
+        call("scaled_dot_product_attention", T([[[[INF], [1.0]]]]), torch.zeros(1, 1, 1, 1), torch.ones(1, 1, 1, 1)),
+        changed(lambda y: y.where(T([[False], [True]]), NAN)),
+        setting((0, 0, 1), NAN),
+    ),
+    "fused attention's gradients": Example(
+        call(
+            "_scaled_dot_product_flash_attention_for_cpu_backward",
+            *(torch.ones(1, 2, 1, 1), T([[[[INF]], [[1.0]]]]), torch.ones(1, 2, 1, 1), torch.ones(1, 2, 1, 1)),
+            *(T([[[[0.0]], [[1.0]]]]), torch.zeros(1, 2, 1), 0.0, False),
+            scale=0.0,
+        ),
+        setting((0, 0), NAN, 0),
+        adding((0, 1), 1e-4, 2),
+    ),
     "the moments of infinite data": Example(
         call("var_mean.correction", T([[INF, 1, 2], [1, 2, 3]]), [1]),
         changed(lambda mean: mean.where(mean.isfinite(), INF if mean[0].isnan() else NAN), 1),
@@ -309,6 +354,29 @@ EXAMPLES = {
 def entry_for(words):
     (entry,) = [entry for entry in unspecified.TABLE if words in entry.what]
     return entry
+
+
+def test_an_infinite_gradient_in_a_gelus_tail_may_stay_infinite_but_not_change_its_sign():
+    tail = call("gelu_backward", T([INF]), T([-7.3]), approximate="tanh")
+    assert [bool(judged(tail, setting(0, value)).difference) for value in (-INF, INF)] == [False, True]
+
+
+def test_a_cosh_may_be_right_where_the_cpus_overflows_early():
+    early = call("cosh", torch.full((4096,), 710.0, dtype=torch.float64))
+    exact = math.cosh(710)
+    assert [bool(judged(early, setting(5, value)).difference) for value in (exact, exact * 0.999)] == [False, True]
+
+
+def test_a_dropout_may_round_its_scale_otherwise_but_not_drop_another_share():
+    def dropping(share):
+        def dropout(op, x, p, train):
+            mask = torch.rand(x.shape) >= share
+            return (x.float() * mask / (1 - p)).half(), mask
+
+        return dropout
+
+    constant = call("native_dropout", torch.full((2000,), 1.539, dtype=torch.float16), 0.25, True)
+    assert [bool(judged(constant, dropping(share)).difference) for share in (0.25, 0.5)] == [False, True]
 
 
 def test_every_excuse_has_an_example():

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.xdist_group("faults")
 NEEDING_PAIRS = """
 _softmax.default sum.dim_IntList bmm.default index_select.default avg_pool2d.default maximum.default addmv.default
 bitwise_xor.Tensor mul.Tensor amax.default div.Tensor_mode index.Tensor addmm.default exp.out sub.out mul_.Scalar
-_log_softmax_backward_data.default matmul.default
+_log_softmax_backward_data.default matmul.default tanh.default copysign.Tensor scaled_dot_product_attention.default
 """.split()
 EFFORTS = {op: "normal" if op.removeprefix("aten.") in NEEDING_PAIRS else "quick" for op in FAULTS}
 
@@ -40,6 +40,11 @@ def test_each_fault_is_one_or_two_findings(runs, op):
     kinds = [finding["kind"] for finding in runs[EFFORTS[op]].findings if finding["op"] == op]
     assert KINDS[op] in kinds
     assert len(kinds) <= 2
+
+
+def test_no_two_faults_share_a_cause(run):
+    ops = {found["id"]: found["op"] for found in run.findings}
+    assert [cause for cause in run.results["causes"] if len({ops[found] for found in cause["findings"]}) > 1] == []
 
 
 def test_results_keep_the_contract(run):

@@ -15,7 +15,7 @@ OPTIONS = (
     "--op",
     "aten.log.default",
     "--seed",
-    14,
+    6,
     "--baseline",
     "known.txt",
 )

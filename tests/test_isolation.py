@@ -77,12 +77,12 @@ def test_a_race_is_reported_with_its_frequency(check, backend):
 def test_a_stale_cache_is_shrunk_to_two_calls(check, backend):
     target = backend("return op(args[0], plans.setdefault((args[0].shape, len(args[1])), args[1]))", top="plans = {}")
     run = check(target, *FLIP)
-    assert {finding["kind"]: finding["traits"] for finding in run.findings} == {
-        key: ["earlier call"] for key in ("value", "raises", "accepts")
-    }
+    # It also raises, if the first call of some shape happens to be an invalid one.
+    assert {finding["kind"] for finding in run.findings} - {"raises"} == {"value", "accepts"}
+    assert all(finding["traits"] == ["earlier call"] for finding in run.findings)
     scripts = [run.script(finding) for finding in run.findings]
     assert all(script_statuses(scripts).values())
-    assert [script.read_text().count("def earlier") for script in scripts] == [1, 1, 1]
+    assert {script.read_text().count("def earlier") for script in scripts} == {1}
 
 
 def test_a_target_that_starts_threads_is_never_forked_after_loading(check, backend):

@@ -131,7 +131,8 @@ def test_a_cut_hands_on_what_the_removed_steps_computed(programs):
     for call in pure[:30]:
         last = edits.with_outputs(call, [max(call.callee.outputs)])
         for ending in graph_steps.Cuts(InlineSandbox()).endings(last):
-            want, got = (on_cpu(each).results[0].tensor() for each in (last, ending))
+            # What a removed step used is returned too, and comes first.
+            want, got = (on_cpu(each).results[-1].tensor() for each in (last, ending))
             torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-2, atol=1e-2)
 
 

@@ -52,11 +52,11 @@ def test_changes_in_another_interpreter_are_found_and_new_operators_set_apart(ch
     ops = "aten.flip.default,aten.trace.default"
     run = check(f"python:{python}", "--op", ops, "--dtype", "int16,int32", "--effort", "quick", "--jobs", "1")
     assert [(f["op"], f["kind"], f["dtypes"]) for f in run.findings] == [
-        ("aten.trace.default", "crash", ["int16"]),
         ("aten.flip.default", "value", ["int16"]),
+        ("aten.trace.default", "crash", ["int16"]),
     ]
     assert run.results["set_apart"] == {"aten.flip.newer": f"only in torch {torch.__version__}"}
-    script = run.script(run.findings[1])
+    script = run.script(run.findings[0])
     assert (
         "Tensor-likes are not equal" in subprocess.run([sys.executable, script], capture_output=True, text=True).stderr
     )

@@ -1,6 +1,7 @@
 """What a run found. Plain data, without torch."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,13 +32,27 @@ class Finding:
     trigger: str
     #: The example's overloads in order: one for a call, and more for a program.
     ops: tuple[str, ...] = ()
-    #: Equal for findings that are likely to have one fault behind them.
+    #: Equal for findings that are likely to have one fault behind them. It says in a few words what that is.
     cause: str = ""
+    #: What is wrong, in words that other operators with the fault would share. Empty if that says nothing.
+    symptom: str = ""
+    #: The overload that it calls and that fails by itself with those arguments, if there is one.
+    through: str = ""
+    #: The function of the target's Python code that raised, as "file:function".
+    raised_in: str = ""
+    #: How far the example's wrong value is from the CPU's.
+    off_by: str = ""
+    #: False if the CPU refuses the example.
+    is_valid: bool = True
+    #: In a program, the position in `ops` of the first whose result differs.
+    first_differing: int | None = None
     #: For `check_model`, how the model's own results differ.
     in_model: str = ""
     #: The trigger as data: the traits that a call needs, and the dtypes that fail (all of them if empty).
     traits: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
+    #: The dtypes in which the example, or a case that is counted with it, was seen to fail.
+    failing_dtypes: tuple[str, ...] = ()
     #: Every trait that the example has, needed or not.
     example_traits: tuple[str, ...] = field(default=(), repr=False)
     #: How many of the run's cases failed this way.
@@ -75,6 +90,10 @@ class Finding:
         return replace(self, trigger=self.trigger + note, summary=self.summary + note)
 
     @property
+    def actual_and_error(self) -> str:
+        return f"{self.actual}, off by {self.off_by}" if self.off_by else self.actual
+
+    @property
     def is_of_a_program(self) -> bool:
         return ONE_OPERATOR in self.example_traits or SEVERAL_OPERATORS in self.example_traits
 
@@ -84,7 +103,7 @@ class Finding:
             *filter(None, [self.in_model]),
             *self.call.splitlines(),
             f"cpu     {self.expected}",
-            f"target  {self.actual}",
+            f"target  {self.actual_and_error}",
             self.trigger,
             *(f"called at {site}" for site in self.sites[:3]),
             *(f"stderr  {line}" for line in self.stderr.splitlines()[-3:]),
@@ -167,14 +186,15 @@ class OperatorResult:
 
 
 SEVERITIES = ("error", "warning")
-# The gravest first.
-KINDS = ("crash", "hang", "mutation", "value", "shape", "type", "alias", "dtype", "raises", "accepts", "stride")
+# The most harmful first: what goes unnoticed, then what stops a program.
+KINDS = ("value", "mutation", "shape", "dtype", "alias", "type", "crash", "hang", "raises", "accepts", "stride")
 
 
-def rank(finding: Finding) -> tuple[Any, ...]:
-    """Errors first; then what a recorded program meets; the gravest kinds; and those with the fewest conditions."""
-    urgency = finding.severity != "error", not finding.as_recorded
-    return *urgency, KINDS.index(finding.kind), len(finding.traits), finding.op, finding.id
+def by_cause(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
+    causes: dict[str, list[Finding]] = {}
+    for finding in findings:
+        causes.setdefault(finding.cause, []).append(finding)
+    return causes
 
 
 @dataclass
@@ -235,7 +255,9 @@ class Results:
         counts = [self.programs] if self.programs else self.ops.values()
         reasons = sum((each.not_checked for each in counts), Counter[str]())
         verdict = f"Errors: {len(self.errors)}. Warnings: {len(self.warnings)}."
-        lines = [*map(str, self.findings), *(f"Not checked: {reason}" for reason, _ in reasons.most_common())]
+        verdict += f" Causes: {len(self.causes)}." if self.findings else ""
+        lines = [str(finding) for findings in self.causes.values() for finding in findings]
+        lines += [f"Not checked: {reason}" for reason, _ in reasons.most_common()]
         return "\n".join(
             [*lines, f"{verdict if self.checked_anything else 'Nothing was checked.'} Target: {self.target}."]
         )
@@ -263,7 +285,8 @@ class Results:
             self.ops.setdefault(finding.op, Counts())
             if (old := by_id.get(finding.id)) is not None:
                 plainest = min(old, finding, key=lambda found: (len(found.script), found.script))
-                finding = replace(plainest, cases=old.cases + finding.cases)
+                dtypes = tuple(sorted({*old.failing_dtypes, *finding.failing_dtypes}))
+                finding = replace(plainest, cases=old.cases + finding.cases, failing_dtypes=dtypes)
             changed.append(finding)
             by_id[finding.id] = finding
         self.findings = list(by_id.values())
@@ -271,12 +294,6 @@ class Results:
         if result.internal_error:
             self.internal_errors[result.op] = result.internal_error
         return changed
-
-    def sort(self) -> None:
-        """Make the order independent of which operator finished first."""
-        self.ops = dict(sorted(self.ops.items()))
-        self.findings.sort(key=rank)
-        self.reference_faults.sort(key=lambda fault: (fault.op, fault.kind, fault.summary, fault.call))
 
     def findings_by_op(self) -> defaultdict[str, list[Finding]]:
         by_op = defaultdict(list)
@@ -287,6 +304,11 @@ class Results:
     def is_failure(self, finding: Finding) -> bool:
         """An error that no baseline knows fails the run, and so does such a warning if the run is strict."""
         return not finding.known and (self.strict or finding.severity == "error")
+
+    @property
+    def causes(self) -> dict[str, list[Finding]]:
+        """Each cause with its findings, the most harmful first."""
+        return by_cause(self.findings)
 
     @property
     def failures(self) -> list[Finding]:

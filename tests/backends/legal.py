@@ -64,9 +64,9 @@ class Refusal(Exception):
     """Shares neither type nor text with any of PyTorch's errors."""
 
 
-def run(op, args, kwargs):
+def run(op, args, kwargs, alternatives=ALTERNATIVES):
     call = Call(op, args, kwargs)
-    replace, snapshot = call.choose(ALTERNATIVES.get(call.family)), None
+    replace, snapshot = call.choose(alternatives.get(call.family)), None
     has_gradients = any(tensor.requires_grad for tensor in tensors_in(call.values))
     if not has_gradients:
         with contextlib.suppress(Exception):

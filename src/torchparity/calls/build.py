@@ -1,8 +1,8 @@
 """Real tensors and arguments from a Call, with every stride, offset and shared storage as it says."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,9 +15,7 @@ from torchparity.calls.tensor_spec import TensorSpec
 
 # What the unused elements of a storage hold.
 GUARD = 77
-# Contents are cached up to this many elements.
-_CACHED = 2048
-# Up to this many they are put together as bytes, which is quicker than torch but takes a second copy.
+# Up to this many elements, contents are put together as bytes, which is quicker than torch but takes a second copy.
 _IN_BYTES = 2**20
 
 
@@ -26,17 +24,16 @@ def guard_bytes(dtype: str, guard: int = GUARD) -> bytes:
     return elements.encode([guard], dtype)
 
 
-def _repeated(spec: TensorSpec, count: int) -> bytes:
-    pattern, length = spec.data or guard_bytes(spec.dtype), count * DTYPES[spec.dtype].size
-    return pattern if len(pattern) == length else (pattern * -(-length // len(pattern)))[:length]
+def _repeated(pattern: bytes, length: int) -> bytes:
+    return (pattern if len(pattern) >= length else pattern * -(-length // len(pattern)))[:length]
 
 
 def stored_values(spec: TensorSpec) -> torch.Tensor:
     """The elements that `spec` stores, flat, with its pattern repeated."""
-    count = math.prod(spec.stored_shape)
+    count, data = math.prod(spec.stored_shape), spec.data or guard_bytes(spec.dtype)
     if count <= _IN_BYTES and not spec.drift:
-        return elements.from_bytes(_repeated(spec, count), spec.dtype)
-    pattern = elements.from_bytes(spec.data or guard_bytes(spec.dtype), spec.dtype)
+        return elements.from_bytes(_repeated(data, count * DTYPES[spec.dtype].size), spec.dtype)
+    pattern = elements.from_bytes(data, spec.dtype)
     rounds = -(-count // len(pattern))
     if spec.drift and rounds > 1:
         wide = {"int": torch.int64, "float": torch.float64, "complex": torch.complex128}[spec.kind]
@@ -62,28 +59,16 @@ def new_storage(specs: Sequence[TensorSpec], guard: int = GUARD) -> torch.Tensor
     return storage
 
 
-def storage_bytes(specs: tuple[TensorSpec, ...], most: int) -> bytes | None:
-    """What `new_storage` holds. None if that is more than `most` bytes."""
-    spec = specs[0]
-    if len(specs) == 1 and spec.strides is None and not spec.drift:
-        guard, count = guard_bytes(spec.dtype), math.prod(spec.shape)
-        if (spec.offset + count + spec.spare) * len(guard) > most:
-            return None
-        return b"".join((guard * spec.offset, _repeated(spec, count), guard * spec.spare))
-    if (size := max(each.storage_size for each in specs)) * DTYPES[spec.dtype].size > most:
+def storage_bytes(spec: TensorSpec, most: int) -> bytes | None:
+    """What `new_storage` holds for a tensor by itself. None if that takes torch, or more than `most` bytes."""
+    guard, count = guard_bytes(spec.dtype), math.prod(spec.shape)
+    if spec.strides is not None or spec.drift or (spec.offset + count + spec.spare) * len(guard) > most:
         return None
-    return _cached_storage_bytes(specs) if size <= _CACHED else elements.to_bytes(new_storage(specs))
-
-
-@lru_cache(maxsize=256)
-def _cached_storage_bytes(specs: tuple[TensorSpec, ...]) -> bytes:
-    return elements.to_bytes(new_storage(specs))
+    return guard * spec.offset + _repeated(spec.data or guard, count * len(guard)) + guard * spec.spare
 
 
 def storage_groups(specs: Sequence[TensorSpec]) -> list[list[int]]:
     """Positions in `specs`, grouped by the storage that they share."""
-    if not any(spec.storage for spec in specs):
-        return [[position] for position in range(len(specs))]
     groups: dict[object, list[int]] = {}
     for position, spec in enumerate(specs):
         groups.setdefault((spec.storage, spec.dtype, spec.host) if spec.storage else position, []).append(position)
@@ -119,7 +104,7 @@ def split_arguments(call: Call, convert: Callable[[Any], Any]) -> tuple[tuple[An
     kwargs = {}
     needed = 0
     for parameter, value in zip(call.signature.parameters, call.args):
-        is_default = parameter.is_default(value)
+        is_default = parameter.has_default and parameter.is_default(value)
         if not parameter.keyword_only:
             args.append(convert(value))
             needed = needed if is_default else len(args)
@@ -131,16 +116,15 @@ def split_arguments(call: Call, convert: Callable[[Any], Any]) -> tuple[tuple[An
 def build_arguments(
     call: Call, tensors: Sequence[torch.Tensor], device: torch.device
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    remaining = iter(tensors)
+    return split_arguments(call, partial(_argument, iter(tensors), device))
 
-    def convert(value: Any) -> Any:
-        kind = type(value)
-        if kind is TensorSpec:
-            return next(remaining)
-        if kind is tuple:
-            return [convert(item) for item in value]
-        if kind is Symbol:
-            return device if value == DEVICE else getattr(torch, value.name)
-        return value
 
-    return split_arguments(call, convert)
+def _argument(tensors: Iterator[torch.Tensor], device: torch.device, value: Any) -> Any:
+    kind = type(value)
+    if kind is TensorSpec:
+        return next(tensors)
+    if kind is tuple:
+        return [_argument(tensors, device, item) for item in value]
+    if kind is Symbol:
+        return device if value == DEVICE else getattr(torch, value.name)
+    return value

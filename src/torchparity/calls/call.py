@@ -1,5 +1,6 @@
 """One call: of an operator, or of a program or model that stands in its place."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -43,11 +44,11 @@ class Call(NamedTuple):
 
     def key(self) -> tuple[Any, ...]:
         """Equal for equal calls only, which `==` is not: it takes 1 for 1.0."""
-        return (self.callee.key if self.callee else self.op, self.grad, self.dynamic, *map(_exact, self.args))
+        args = [value if type(value) is TensorSpec else _exact(value) for value in self.args]
+        return (self.callee.key if self.callee else self.op, self.grad, self.dynamic, *args)
 
     def named(self) -> Iterator[tuple[int, Parameter, Any]]:
-        for position, (parameter, value) in enumerate(zip(self.signature.parameters, self.args)):
-            yield position, parameter, value
+        return zip(itertools.count(), self.signature.parameters, self.args)
 
     def get(self, name: str, default: Any = None) -> Any:
         position = self.signature.position.get(name)

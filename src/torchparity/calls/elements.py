@@ -4,7 +4,7 @@ Bytes hash and compare exactly, where Python numbers confuse 0.0 with -0.0 and 1
 """
 
 import ctypes
-import math
+import sys
 from array import array
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,6 +19,8 @@ Number = bool | int | float | complex
 _MOST_BYTES_CACHED = 2**14
 # The dtypes that Python packs as torch does, and in a tenth of the time.
 _ARRAY_CODES = {"float32": "f", "float64": "d", "int64": "q", "int32": "i", "int16": "h", "int8": "b", "uint8": "B"}
+# The process's memory, by address. A slice of it costs a fifth of a call through ctypes.
+_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
 @cache
@@ -32,20 +34,25 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def bytes_at(address: int, length: int) -> bytes:
+    return _MEMORY[address : address + length].tobytes()
+
+
 def to_bytes(tensor: torch.Tensor) -> bytes:
     """The elements of a CPU tensor in row-major order."""
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.is_contiguous():
         tensor = tensor.contiguous()
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    return bytes_at(tensor.data_ptr(), tensor.nbytes)
 
 
 def from_bytes(data: bytes, dtype: str) -> torch.Tensor:
     """A new one-dimensional tensor, aligned and resizable like any other."""
     element = torch_dtype(dtype)
     tensor = torch.empty(len(data) // element.itemsize, dtype=element)
-    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    address = tensor.data_ptr()
+    _MEMORY[address : address + len(data)] = data
     return tensor
 
 
@@ -87,21 +94,27 @@ def convert(data: bytes, source: str, dtype: str) -> bytes:
 @lru_cache(maxsize=4096)
 def _convert(data: bytes, source: str, dtype: str) -> bytes:
     old, new = DTYPES[source], DTYPES[dtype]
-    if old.kind == new.kind == "float":
-        return to_bytes(from_bytes(data, source).double().to(torch_dtype(dtype)))
+    if old.kind == "float":
+        return to_bytes(_converted_floats(from_bytes(data, source).double(), dtype))
     values = decode(data, source)
+    if (old.kind == "complex") != (new.kind == "complex"):
+        return convert(encode(values, "float64"), "float64", dtype)
     if new.kind == "bool":
-        return encode([value.real > 0 for value in values], dtype)
-    if new.kind == "int" and old.kind != "int":
+        return encode([value > 0 for value in values], dtype)
+    return encode(map(abs, values) if new.lowest == 0 else values, dtype)
+
+
+def _converted_floats(values: torch.Tensor, dtype: str) -> torch.Tensor:
+    new = DTYPES[dtype]
+    if new.kind == "bool":
+        return values > 0
+    if new.kind == "complex":
+        values = torch.complex(values, (values.roll(-1) / 2).nan_to_num(1, 1, 1))
+    elif new.kind == "int":
         # Away from zero: truncation would put a zero in most divisors.
-        values = tuple(_away_from_zero(value.real) for value in values)
-    if new.kind == "int" and new.lowest == 0:
-        values = tuple(abs(value) for value in values)
-    if new.kind == "complex" and old.kind != "complex":
-        following = values[1:] + values[:1]
-        values = tuple(complex(real, imag / 2 if math.isfinite(imag) else 1) for real, imag in zip(values, following))
-    return encode(values, dtype)
-
-
-def _away_from_zero(value: float) -> float:
-    return value if not math.isfinite(value) else math.ceil(value) if value > 0 else math.floor(value)
+        sizes = values.abs().ceil()
+        whole = (sizes.copysign(values) if new.lowest else sizes).nan_to_num(0)
+        if new.size == 8:  # a float cannot hold the highest value
+            return from_bytes(encode(map(int, whole.tolist()), dtype), dtype)
+        values = whole.clamp(new.lowest, new.highest)
+    return values.to(torch_dtype(dtype))

@@ -113,6 +113,7 @@ BATCH_NORMS_WITH_STATISTICS = _families("""
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     _batch_norm_no_update
 """)
+SCALING_THEIR_MEANS = _families("native_batch_norm _native_batch_norm_legit native_group_norm")
 NORMS_WITH_STATISTICS = BATCH_NORMS_WITH_STATISTICS | _families("""
     _batch_norm_with_update _batch_norm_with_update_functional _fused_rms_norm native_group_norm native_layer_norm
 """)
@@ -131,12 +132,32 @@ SUMS_OF_SQUARES = (MOMENTS | MATRIX_NORMS | DISTANCES) | _families("""
     rms_norm triplet_margin_loss
 """)
 
+# Special functions
+
+# Their formulas have `1 + erf(x)`, `1 + tanh(x)` or `1 - tanh(x)²` in them.
+MISH_BACKWARD = _families("mish_backward")
+CANCELLING_AGAINST_ONE = MISH_BACKWARD | _families("gelu gelu_backward special_ndtr")
+# In float64 the CPU's approximations keep only seven to ten digits. Each with its name and first arguments in mpmath.
+APPROXIMATED: dict[str, tuple[str | int, ...]] = {
+    "cosh": ("cosh",),
+    "sinh": ("sinh",),
+    "polygamma": ("psi",),
+    "special_polygamma": ("psi",),
+    "special_airy_ai": ("airyai",),
+    "special_bessel_j0": ("besselj", 0),
+    "special_bessel_j1": ("besselj", 1),
+    "special_bessel_y0": ("bessely", 0),
+    "special_bessel_y1": ("bessely", 1),
+}
+
 # Products
 
 # With a `reduce` argument, only when that asks for a product.
 PRODUCTS = _families("prod cumprod scatter scatter_reduce index_reduce segment_reduce")
 SCALED_QUOTIENTS = _families("addcdiv _foreach_addcdiv")
 SCALED_PRODUCTS = SCALED_QUOTIENTS | _families("addcmul _foreach_addcmul addr")
+# Their `alpha` multiplies the second operand.
+SCALED_SUMS = _families("add sub subtract _foreach_add _foreach_sub")
 SCALED_MATRIX_PRODUCTS = _families("addmm addmv addbmm baddbmm _addmm_activation")
 
 # Transforms, convolutions and interpolation
@@ -293,9 +314,12 @@ RECURRENT_GATES = {"lstm": 4, "mkldnn_rnn_layer": 4, "gru": 3, "rnn_relu": 1, "r
 # Kernels that trust their callers to have checked something. `variations/preconditions.py` says what.
 
 ITEM = _families("_local_scalar_dense")
+ATTENTION_BACKWARD = _families("_scaled_dot_product_flash_attention_for_cpu_backward")
 CPU_FLASH_ATTENTION = _families(
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"
 )
+SEGMENT_REDUCTIONS = _families("segment_reduce _segment_reduce_backward")
+PAIRWISE_DISTANCES = _families("_pdist_forward _pdist_backward")
 PUBLIC_ATTENTION = _families("scaled_dot_product_attention")
 SOFTMAX_BACKWARDS = _families("_softmax_backward_data _log_softmax_backward_data")
 BINARY_CROSS_ENTROPY = _families("binary_cross_entropy")

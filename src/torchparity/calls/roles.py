@@ -29,8 +29,11 @@ _STRUCTURE = frozenset(
     """.split()
 )
 _FLOAT_STRUCTURE = frozenset({"state_steps", "found_inf", "random_samples", "is_target"})
+_NOT_ALWAYS_DATA = _MASKS | _STRUCTURE | _FLOAT_STRUCTURE | {"index", "target"}
 _ON_HOST = frozenset({"batch_sizes", "tensor_indices_or_sections", "scalars", "high"})
 
+# For a call that has no dtype.
+NO_DTYPE = "none"
 DIMS = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "dimension", "axis", "start_dim", "end_dim", "axis0", "axis1"})
 # Lists that repeat the shape of a tensor, or give that of the result.
 SIZES = frozenset({"size", "shape", "sizes", "normalized_shape", "input_sizes", "input_size", "self_sizes"})
@@ -43,12 +46,14 @@ ORDERS = frozenset({"p", "ord"})
 
 
 def role(call: Call, slot: Slot, tensor: TensorSpec) -> Role:
-    parameter = call.parameter(slot)
+    parameter = call.signature.parameters[slot[0]]
     name = parameter.name
     if parameter.is_out:
         return Role.OUT
     if call.op == FUNCTION:
         return _role_in_a_function(name, tensor)
+    if name not in _NOT_ALWAYS_DATA:
+        return Role.DATA
     if name in _MASKS and tensor.dtype in ("bool", "uint8") and (name != "indices" or slot[1] >= 0):
         return Role.MASK
     if name in _FLOAT_STRUCTURE or (tensor.kind == "int" and name in _STRUCTURE):
@@ -113,7 +118,7 @@ def _dims_consumed(index: Any) -> int:
 
 def stays_on_host(call: Call, slot: Slot) -> bool:
     """Devices take these as CPU tensors, because their values decide shapes or launches."""
-    name = call.parameter(slot).name
+    name = call.signature.parameters[slot[0]].name
     is_packing = name in ("lengths", "out1") and operators.is_in(call.op, operators.PACKING)
     return (name in _ON_HOST and call.op != FUNCTION) or is_packing
 
@@ -131,6 +136,14 @@ def dtypes_of(call: Call) -> set[str]:
     """The dtypes that the call computes with, as opposed to those of its indices and masks."""
     found = {tensor.dtype for _, tensor in with_role(call, Role.DATA)}
     return found or {value.name for _, parameter, value in call.named() if parameter.type == "ScalarType" and value}
+
+
+def main_dtype(call: Call) -> str:
+    """The one that a case is counted under: that of its first data tensor, or else one that it names."""
+    for slot, tensor in call.tensors():
+        if role(call, slot, tensor) is Role.DATA:
+            return tensor.dtype
+    return min(dtypes_of(call), default=NO_DTYPE)
 
 
 def has_bad_index(call: Call) -> bool:

@@ -75,7 +75,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def stored_shape(self) -> Shape:
-        if self.strides is None:
+        if self.strides is None or 0 not in self.strides:
             return self.shape
         return tuple(size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides))
 
@@ -117,7 +117,9 @@ class TensorSpec(NamedTuple):
         return self.with_data(elements.encode(values, self.dtype))
 
     def with_data(self, data: bytes) -> "TensorSpec":
-        return self._replace(data=data, drift=0)
+        # The commonest change by far, so it goes without `_replace`.
+        shape, dtype, _, strides, offset, spare, conj, neg, storage, _, host, placements = self
+        return TensorSpec(shape, dtype, data, strides, offset, spare, conj, neg, storage, 0, host, placements)
 
     def with_dtype(self, dtype: str) -> "TensorSpec":
         if dtype == self.dtype:

@@ -127,7 +127,7 @@ def is_composite(operator: Operator) -> bool:
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined,no-any-return]
 
 
 def negative_view(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.codec import from_json
 from torchparity.calls.programs.program import program_of
@@ -48,7 +49,7 @@ class _ProgramCounter(CaseCounter):
             counts.add(verdict.status, verdict.reason.format(verdict.detail) if verdict.reason else "")
             counts.compared += verdict.reason is None
             if verdict.status is not Status.SKIPPED:
-                counts.dtypes.setdefault(case.call.args[0].dtype, Counter())[verdict.status.value] += 1
+                counts.dtypes.setdefault(roles.main_dtype(case.call), Counter())[verdict.status.value] += 1
 
 
 class Fuzzer:

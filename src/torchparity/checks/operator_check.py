@@ -68,7 +68,8 @@ class OperatorCheck:
             self._investigation.conclude()
         for group in self.groups.reported():
             with oracle.surviving_our_bugs():
-                is_known, group.finding = bool(group.finding), group.finding or write_finding(group, self._backend)
+                is_known = bool(group.finding)
+                group.finding = group.finding or write_finding(group, oracle, counter.extent)
                 if group.cases or not is_known:
                     findings.append(counter.extent.measured_finding(replace(group.finding, cases=group.cases)))
         counts = counter.extent.measured_counts(counter.counts, describe_call)

@@ -19,6 +19,7 @@ from torchparity.reasons import Reason
 from torchparity.results import Finding, OperatorResult
 from torchparity.settings import Effort, Settings
 from torchparity.sources.recording import MOST_SITES, Entry
+from torchparity.workers.backend import Preflight
 from torchparity.workers.sides import Sides
 
 _MOST_BYTES, _MOST_BYTES_IF_LARGE = 1 << 30, 4 << 30
@@ -84,10 +85,18 @@ def _with_sites(finding: Finding, everywhere: tuple[str, ...]) -> Finding:
     return replace(finding.with_note(note), sites=sites, as_recorded=bool(finding.as_recorded))
 
 
-def preflight(sides: Sides) -> tuple[Limits, OperatorResult | None]:
+def preflight(sides: Sides, is_fuzzing: bool = False) -> tuple[Limits, OperatorResult | None]:
     if (plan := sides.backend.preflight()) is None:
         return Limits(), None
-    backend, calls, missing = plan
+    limits, result = _run_preflight(plan, sides)
+    # Programs have no lazy bits, which is all that a compiler's own preflight is about.
+    if plan.then and not (result.findings or result.internal_error or is_fuzzing):
+        return _run_preflight(plan.then, sides)
+    return limits, result
+
+
+def _run_preflight(plan: Preflight, sides: Sides) -> tuple[Limits, OperatorResult]:
+    backend, calls, missing, _ = plan
     op = calls[0].op
     reference, settings = sides.reference(op), Settings(backend.facts.name, effort=Effort.QUICK)
     cases = [Case(call, expected) for call, expected in zip(calls, reference.observe(calls)) if expected.returned]

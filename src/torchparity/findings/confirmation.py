@@ -113,6 +113,10 @@ class Confirmer:
                 answers += self._reference.run_until_lost([trial.call] * 40, Conditions(garbage))
         if fault := next(filter(None, map(judge_reference, answers)), None):
             return fault
+        # A kernel that reads memory which it doesn't own dies only where that happens to be unmapped.
+        for other in [answer for answer in answers if answer != answers[0]][:1]:
+            if misread := self._oracle.judged(trial.call, answers[0], other).verdict.reference_fault:
+                return skipped(Reason.CPU_AT_FAULT, misread)
         if not trial.actual.fatal and not self._oracle.judged(trial.call, answers[0], trial.actual).fails_like(trial):
             return _cpu_at_fault("value", "it gives another answer in a new process")
         return None

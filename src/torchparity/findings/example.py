@@ -30,6 +30,11 @@ class Example(NamedTuple):
     # The dtypes in which the example fails, and those in which it is valid and passes.
     failing: tuple[str, ...] = ()
     passing: tuple[str, ...] = ()
+    # Likewise for the rare dtypes, which only the wording uses. None if they were not tried.
+    rare_failing: tuple[str, ...] | None = None
+    rare_passing: tuple[str, ...] = ()
+    # Where no trait is needed, phrases for the arguments that are.
+    telling: tuple[str, ...] = ()
     # Calls that must come first.
     prelude: tuple[Call, ...] = ()
     # If it doesn't always fail.

@@ -7,7 +7,7 @@ fixing one fault never makes the figures of another grow.
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -85,6 +85,12 @@ class Tally:
         call, difference = trial.call, trial.difference
         traits, dtypes = frozenset(traits_of(call, trial.expected)), frozenset(roles.dtypes_of(call))
         self._failures.append(_Failure(difference.kind, difference.severity, traits, dtypes, call.numel, _error(trial)))
+
+    def judged_in(self, dtypes: Collection[str]) -> int:
+        """How many valid cases with elements passed or failed in these dtypes."""
+        judged = (*self._valid[Status.PASSED], *self._valid[Status.FAILED])
+        calls = (call for call, _ in judged if roles.main_dtype(call) in dtypes)
+        return sum(all(tensor.numel for _, tensor in call.tensors()[:1]) for call in calls)
 
     def measured_finding(self, finding: Finding) -> Finding:
         # Traits such as "intermittent" describe the failure, and no call has them.
@@ -202,7 +208,7 @@ class CaseCounter:
         counts, (call, expected, *_) = self.counts, case
         counts.add(verdict.status, verdict.reason.format(verdict.detail) if verdict.reason else "")
         if verdict.status is Status.FAILED or (expected.returned and verdict.status is not Status.SKIPPED):
-            if (dtype := _main_dtype(call)) not in counts.dtypes:
+            if (dtype := roles.main_dtype(call)) not in counts.dtypes:
                 counts.dtypes[dtype] = Counter()
             counts.dtypes[dtype][verdict.status.value] += 1
         if not verdict.reason and expected.returned and not any(0 in tensor.shape for _, tensor in call.tensors()[:1]):
@@ -218,8 +224,3 @@ class CaseCounter:
             ReferenceFault(self._op, fault.kind, fault.actual, describe_call(call), self._fault_counts[sort])
             for sort, (fault, call) in self._faults.items()
         ]
-
-
-def _main_dtype(call: Call) -> str:
-    subject = call.args[0] if call.args else None
-    return subject.dtype if type(subject) is TensorSpec else min(roles.dtypes_of(call), default="none")

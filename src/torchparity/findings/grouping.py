@@ -56,6 +56,8 @@ class Group:
     examples: int = 0
     # The lines of the recorded calls among its failures. None if there is no such call.
     sites: list[str] | None = None
+    # The dtypes of its cases.
+    dtypes: set[str] = field(default_factory=set)
     # Once it has been confirmed and written.
     finding: Finding | None = None
     profile: Profile = field(init=False)
@@ -67,6 +69,16 @@ class Group:
         self.cases += cases
         if sites is not None:
             self.sites = list(dict.fromkeys([*(self.sites or ()), *sites]))
+
+    @property
+    def failing_dtypes(self) -> set[str]:
+        """Those in which its example or one of its cases failed."""
+        return {
+            roles.main_dtype(self.example.trial.call),
+            *self.trigger.failing,
+            *(self.example.rare_failing or ()),
+            *self.dtypes,
+        }
 
     def covers(self, sort: Sort, profile: Profile) -> bool:
         return self.trigger.sort == sort and self.trigger.covers(profile)
@@ -140,6 +152,7 @@ class Groups:
             for old in special_cases:
                 self.all.remove(old)
                 group.count(old.cases, old.sites)
+                group.dtypes |= old.dtypes
                 group.trigger = _widened(group.trigger, old.trigger)
             self.all.append(group)
         group.trigger, group.examples = _widened(group.trigger, trigger), group.examples + 1

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.findings.confirmation import Confirmer
 from torchparity.findings.example import Example, Frequency
@@ -127,6 +128,7 @@ class Investigation:
         self._open.remove(failure)
         if isinstance(outcome, Group):
             outcome.count(1, failure.sites)
+            outcome.dtypes.add(roles.main_dtype(failure.trial.call))
         trial = failure.trial if isinstance(outcome, Group) else failure.trial._replace(verdict=outcome)
         self._count(trial, failure.is_first_of_call)
 

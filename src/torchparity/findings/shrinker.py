@@ -7,13 +7,14 @@ from typing import Any
 from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.capture import trimmed
-from torchparity.calls.dtypes import COMMON
+from torchparity.calls.dtypes import COMMON, RARE
 from torchparity.findings import simplifications as steps
 from torchparity.findings.example import Example, Shrunk
 from torchparity.findings.lengths import shorten
 from torchparity.findings.oracle import Oracle, Trial
 from torchparity.findings.passes import Passes
 from torchparity.findings.search import minimize
+from torchparity.findings.telling_arguments import telling_arguments
 from torchparity.findings.trigger import Profile
 from torchparity.judge.judge import judge_reference
 from torchparity.judge.observation import Observation, Outcome
@@ -82,8 +83,14 @@ class Shrinker:
             minimize(self._best.call, passes.in_order(dtypes_last=metered), self._accept)
             proven = self._needed()
             example = Example(self._best, Shrunk.PARTLY if self._ran_out else Shrunk.FULLY, proven)
-            failing, passing = self._dtypes()
-        needed = self._presumed(proven, failing, example.shrunk) if metered else proven
+            failing, passing = self._dtypes(COMMON)
+            if failing and not metered and self._best.actual.outcome is not Outcome.HUNG:
+                rare_failing, rare_passing = self._dtypes(RARE)
+                example = example._replace(rare_failing=rare_failing, rare_passing=rare_passing)
+            needed = self._presumed(proven, failing, example.shrunk) if metered else proven
+            if needed.keys() <= COMMONPLACE and not (self._best.call.private or lacks_forward(self._best.call)):
+                self._tries = max(self._tries, _TRIES_FOR_EVIDENCE)
+                example = example._replace(telling=telling_arguments(root_of(self._best.call), self._root_passes))
         return example._replace(
             needed=needed, unproven=frozenset(needed) - set(proven), failing=failing, passing=passing
         )
@@ -103,8 +110,19 @@ class Shrinker:
         call = self._best.call
         return call.numel > _BISECTED and not (call.private or lacks_forward(call))
 
+    def _derived(self, root: Call) -> Call | None:
+        return next(self._passes.through_root(lambda _: iter([root]))(self._best.call), None)
+
+    def _root_passes(self, root: Call) -> bool | None:
+        candidate = self._derived(root)
+        trial = candidate and self._try(trimmed(candidate), despite_traits=True)
+        if trial and trial.fails_like(self._best):
+            return False
+        has_another_fault = trial and trial.verdict.difference and trial.expected.returned and trial.actual.returned
+        return bool(has_another_fault or self._passes_validly(trial)) or None
+
     def _accept_root(self, root: Call) -> bool | None:
-        candidate = next(self._passes.through_root(lambda _: iter([root]))(self._best.call), None)
+        candidate = self._derived(root)
         trial = candidate and self._try(trimmed(candidate))
         self._passes_when_shorter |= self._passes_validly(trial)
         if trial and trial.verdict.status is Status.UNSUPPORTED:
@@ -217,19 +235,19 @@ class Shrinker:
         needed |= sizes if shrunk is Shrunk.PARTLY else set()
         return {name: phrase for name, phrase in self._traits.items() if name in needed}
 
-    def _dtypes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    def _dtypes(self, dtypes: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The dtypes in which the example fails, and those in which it passes. Both are empty if it mixes dtypes."""
         call, backend = self._best.call, self._backend
         if len(own := roles.dtypes_of(call)) != 1:
             return (), ()
-        others = {dtype: trimmed(retype(call, dtype)) for dtype in COMMON if dtype not in own}
+        others = {dtype: trimmed(retype(call, dtype)) for dtype in dtypes if dtype not in own}
         others = {dtype: other for dtype, other in others.items() if self._expected(other, despite_traits=True)}
         costly = [other for other in others.values() if not backend.is_prepared(other)]
         if self._oracle.can_afford(len(costly) // 2):  # worth a little debt: this is what tells two findings apart
             backend.prepare(costly)
-        self._tries = max(self._tries, 0) + 25 * len(COMMON)
+        self._tries = max(self._tries, 0) + 25 * len(dtypes)
         if self._best.actual.outcome is not Outcome.HUNG:
-            self._losses = max(self._losses, len(COMMON))
+            self._losses = max(self._losses, len(dtypes))
         failing, passing = [*own], []
         for dtype, other in others.items():
             trial = self._in_dtype(other) if backend.is_prepared(other) else None

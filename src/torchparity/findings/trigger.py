@@ -7,7 +7,6 @@ from torchparity.calls.dtypes import COMMON, DTYPES
 
 # Traits of a failure and not of its call. No call has them, so a trigger with one covers nothing by itself.
 NEEDS_EARLIER_CALL, COMES_AND_GOES, NOT_SHRUNK = "earlier call", "intermittent", "not shrunk"
-_KINDS = {"float": "float", "int": "integer", "complex": "complex", "bool": "bool"}
 
 
 class Sort(NamedTuple):
@@ -64,16 +63,3 @@ class Trigger(NamedTuple):
         kind, severity, stage = self.sort
         text = "|".join((f"{op} {stage}" if stage else op, kind, severity, dtype, *sorted(self.traits)))
         return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-    def describe_dtypes(self) -> str:
-        if not self.failing:
-            return ""
-        if not self.passing and len(self.failing) > 1:
-            return "any dtype"
-        if len(self.passing) <= 2 < len(self.failing) // 2:
-            return "any dtype but " + " and ".join(sorted(self.passing))
-        names = []
-        for kind, word in _KINDS.items():
-            failing = [name for name in DTYPES if name in self.failing and DTYPES[name].kind == kind]
-            names += [f"any {word} dtype"] if self._has_whole(kind) else failing
-        return ", ".join(names)

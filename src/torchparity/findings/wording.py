@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from torchparity.calls.call import Call
+from torchparity.calls.dtypes import COMMON, COMPLEXES, DTYPES, FLOATS, INTEGERS
 from torchparity.calls.gradients import differentiable
 from torchparity.calls.programs.program import Program
 from torchparity.calls.programs.source import output_names
@@ -23,14 +24,18 @@ _IMPLIED = {
     "subnormals": "tiny values",
     "negative zero": "zeros",
 }
+# From this share of the cases on, it says more than the arguments that the others differ in.
+_MOST = 0.75
+_KINDS = {"float": FLOATS, "integer": INTEGERS, "complex": COMPLEXES}
 _NUMBER = re.compile(r"(?<![\w.])[-+]?\d[\d.]*(e[-+]?\d+)?j?")
 
 
-def describe_trigger(group: Group) -> str:
+def describe_trigger(group: Group, judged: int | None = None) -> str:
+    """`judged` is how many valid cases the operator had in the failing dtypes, if it had a plan."""
     example = group.example
-    parts = [_circumstances(group)]
+    parts = [_circumstances(group, judged)]
     if example.shrunk is not Shrunk.NOT_AT_ALL and not example.prelude:
-        parts.append(group.trigger.describe_dtypes())
+        parts.append(_dtypes(group))
     if example.shrunk is Shrunk.PARTLY:
         parts.append("not fully shrunk")
     if example.needs_dirty_memory:
@@ -46,7 +51,7 @@ def describe_frequency(example: Example) -> str | None:
     return example.frequency and f"{example.frequency.failures} of {example.frequency.runs} runs"
 
 
-def _circumstances(group: Group) -> str:
+def _circumstances(group: Group, judged: int | None) -> str:
     example = group.example
     if prelude := example.prelude:
         calls = "an earlier call" if len(prelude) == 1 else f"{len(prelude)} earlier calls"
@@ -56,10 +61,38 @@ def _circumstances(group: Group) -> str:
         return "seen once, and not again in a new process, so its script may pass"
     if example.shrunk is Shrunk.NOT_AT_ALL:
         return "not shrunk" if example.frequency else "not shrunk: no other finding's trigger covers these calls"
-    phrases = _phrases(group)
-    if len(phrases) > 1:
-        phrases[-2:] = [" and ".join(phrases[-2:])]
-    return f"needs {', '.join(phrases)}" if phrases else "needs only arguments like these"
+    phrases, is_valid = _phrases(group), example.trial.expected.returned
+    share = f"{group.cases:,} of {max(judged, group.cases):,} cases" if judged and is_valid else ""
+    if not group.trigger.traits:
+        if share and judged and group.cases >= _MOST * judged:
+            return "every call" if group.cases >= judged else f"most calls ({share})"
+        phrases = list(example.telling) or phrases
+    if phrases:
+        return f"needs {_listed(phrases)}"
+    if not is_valid:
+        return "every call that the CPU refuses with this error"
+    return f"{share}, which no one argument sets apart" if share else "every similar call that was tried"
+
+
+def _listed(phrases: Sequence[str], word: str = "and") -> str:
+    return ", ".join([*phrases[:-2], f" {word} ".join(phrases[-2:])])
+
+
+def _dtypes(group: Group) -> str:
+    """A word such as "any" stands only for dtypes that were all tried. The CPU refuses the example in the others."""
+    example, trigger = group.example, group.trigger
+    if not trigger.failing:
+        return ""
+    failing, passing = {*trigger.failing, *(example.rare_failing or ())}, {*trigger.passing, *example.rare_passing}
+    for tried, every in ((DTYPES, "any dtype"), (COMMON, "any common dtype")):
+        exceptions = [name for name in tried if name in passing - failing]
+        was_tried = (failing | passing).issuperset(COMMON) and (tried is COMMON or example.rare_failing is not None)
+        if was_tried and len(exceptions) <= 2:
+            return f"{every} but {_listed(exceptions)}" if exceptions else every
+    kinds = [word for word, members in _KINDS.items() if failing.issuperset(members)]
+    rest = failing.difference(*(_KINDS[word] for word in kinds))
+    names = [name for name in COMMON if name in rest] if failing & set(COMMON) else sorted(rest)
+    return ", ".join([*([f"any {_listed(kinds, 'or')} dtype"] if kinds else []), *names])
 
 
 def _phrases(group: Group) -> list[str]:

@@ -1,6 +1,5 @@
 """A tensor's elements as bytes, in a form that is cheap to send and to compare at any size."""
 
-import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -41,10 +40,10 @@ Contents = bytes | Blocks
 
 def read_memory(address: int, length: int) -> Contents:
     if length <= WHOLE_UP_TO:
-        return ctypes.string_at(address, length)
+        return elements.bytes_at(address, length)
     distinct: dict[bytes, bytes] = {}
     starts = range(0, length, _BLOCK_SIZE)
-    blocks = (ctypes.string_at(address + start, min(_BLOCK_SIZE, length - start)) for start in starts)
+    blocks = (elements.bytes_at(address + start, min(_BLOCK_SIZE, length - start)) for start in starts)
     return Blocks(tuple(distinct.setdefault(block, block) for block in blocks))
 
 

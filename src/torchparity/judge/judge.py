@@ -105,6 +105,10 @@ class Judge:
         if any(difference.severity == "error" for difference in differences):
             if fault := second_opinions_of(comparison).fault:
                 return skipped(Reason.CPU_AT_FAULT, fault)
+            outlines = [d.place for d in differences if d.kind in ("shape", "dtype") and d.place]
+            if outlines and all(map(second_opinions_of(comparison).changes_its_mind_when_empty, outlines)):
+                fault = Difference("shape", "", "its result has another shape or dtype for an empty input")
+                return skipped(Reason.CPU_AT_FAULT, fault)
             if differences[0].kind == "value" and rounding_of(comparison).lacks_evidence:
                 return skipped(Reason.RESULT_TOO_LARGE)
             differences = self._despite_other_answers(comparison, differences)

@@ -100,6 +100,8 @@ class Observation(NamedTuple):
     left_to_cpu: tuple[str, ...] = ()
     # Whether a run under a `Freedom` met anything to vary.
     was_varied: bool = False
+    # The function of the target's Python code that raised, as "file:function".
+    raised_in: str = ""
 
     @property
     def returned(self) -> bool:

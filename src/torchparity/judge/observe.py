@@ -1,9 +1,11 @@
 """Run one call on a target and record all that it did. Runs inside a worker."""
 
+import os
 import re
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torchparity.calls import build, elements, torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.gradients import as_inputs, by_backward, differentiable, gradients, has_strided_incoming, strided
-from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.calls.tensor_spec import Shape, TensorSpec
 from torchparity.calls.torch_internals import Interceptor, Operator
 from torchparity.judge.contents import WHOLE_UP_TO, Contents, contents_of, differing_positions, read_memory
 from torchparity.judge.observation import Conditions, ErrorKind, Observation, Outcome, Snapshot
@@ -25,6 +27,8 @@ _NOT_IMPLEMENTED = re.compile(
     r"|cannot be called on meta tensors|cannot \w+ a meta tensor"
 )
 _OUT_OF_MEMORY = re.compile("can't allocate|bad_alloc|MemoryError")
+# The modules that every call passes through.
+_PLUMBING = ("torchparity.judge", "torchparity.targets", "torch._ops", "torch._prims_common.wrappers")
 
 # Makes one of a program's operator calls.
 EachCall = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -76,40 +80,49 @@ class _OperatorByOperator:
         return op(*args, **kwargs)
 
 
+class _Storage:
+    """The memory that one or more of a call's tensors are views of."""
+
+    __slots__ = ("before", "flat", "positions")
+
+    def __init__(self, specs: list[TensorSpec], positions: list[int], guard: int) -> None:
+        first = specs[positions[0]]
+        is_simple = guard == build.GUARD and len(positions) == 1
+        #: Those of its tensors, among the call's.
+        self.positions = positions
+        #: What it holds before the call.
+        self.before: Contents
+        if is_simple and (content := build.storage_bytes(first, WHOLE_UP_TO)) is not None:
+            self.flat, self.before = elements.from_bytes(content, first.dtype), content
+        else:
+            self.flat = build.new_storage([specs[position] for position in positions], guard)
+            self.before = _raw_bytes(self.flat)
+
+
 class _Case:
     """The tensors of one call on the target, with what they held before it."""
+
+    left_to_cpu: tuple[str, ...] = ()
 
     def __init__(self, target: Target, call: Call, conditions: Conditions) -> None:
         self.target, self.call = target, call
         self.with_data = conditions.with_data and target.has_data
         self.slots = call.tensors()
-        self.specs = [spec for _, spec in self.slots]
-        self.groups = build.storage_groups(self.specs)
-        self.storages: list[torch.Tensor] = []
-        self.before: list[Contents] = []
-        self.tensors: list[Any] = [None] * len(self.specs)
-        for group in self.groups:
-            specs = tuple([self.specs[position] for position in group])
-            content = build.storage_bytes(specs, WHOLE_UP_TO) if conditions.guard == build.GUARD else None
-            if content is None:
-                storage = build.new_storage(specs, conditions.guard)
-                self.before.append(_raw_bytes(storage))
-            else:
-                self.before.append(content)
-                storage = elements.from_bytes(content, specs[0].dtype)
-            self.storages.append(storage)
+        self.specs = specs = [spec for _, spec in self.slots]
+        self.storages = [_Storage(specs, group, conditions.guard) for group in build.storage_groups(specs)]
+        self.tensors: list[Any] = [None] * len(specs)
         self.owners: dict[int, int] = {}
         # Inputs that came back as results, which need not be read twice.
         self.returned: dict[int, Snapshot] = {}
-        self.left_to_cpu: tuple[str, ...] = ()
 
     def place(self) -> None:
-        for number, group in enumerate(self.groups):
-            if not self.specs[group[0]].host:
-                self.storages[number] = self.target.place(self.storages[number])
-            self.owners[torch_internals.storage_identity(self.storages[number])] = group[0]
-            for position in group:
-                self.tensors[position] = build.view_of(self.storages[number], self.specs[position])
+        for storage in self.storages:
+            first = storage.positions[0]
+            if not self.specs[first].host:
+                storage.flat = self.target.place(storage.flat)
+            self.owners[torch_internals.storage_identity(storage.flat)] = first
+            for position in storage.positions:
+                self.tensors[position] = build.view_of(storage.flat, self.specs[position])
 
     def run(self, each_call: EachCall | None) -> Any:
         call, target = self.call, self.target
@@ -152,25 +165,23 @@ class _Case:
         return [tensor for tensor, needs in zip(self.tensors, differentiable(self.call)) if needs]
 
     def snapshot(self, tensor: torch.Tensor, number: int) -> Snapshot:
-        if number < len(self.specs) and id(tensor) in self.returned:
-            return self.returned[id(tensor)]
         shape = tuple(tensor.shape)
-        empty = 0 in shape
         owner = self.owners.setdefault(torch_internals.storage_identity(tensor), number)
+        is_alone = 0 in shape or owner == number >= len(self.specs)
         return Snapshot(
             elements.dtype_name(tensor.dtype),
             shape,
-            tuple([0 if empty or size == 1 else stride or -1 for size, stride in zip(shape, tensor.stride())]),
+            _strides_that_matter(shape, tensor.stride()),
             _contents(tensor) if self.with_data and not tensor.is_meta else None,
-            None if empty or (owner == number >= len(self.specs)) else (owner, int(tensor.storage_offset())),
+            None if is_alone else (owner, int(tensor.storage_offset())),
             self.target.device != "cpu" and tensor.is_cpu,
         )
 
     def flatten(self, value: Any, results: list[Any]) -> str:
         """Append the items of a result, and return its structure."""
-        if isinstance(value, tuple | list):
-            return f"({', '.join([self.flatten(item, results) for item in value])})"
         if not isinstance(value, torch.Tensor):
+            if isinstance(value, tuple | list):
+                return f"({', '.join([self.flatten(item, results) for item in value])})"
             results.append(value if value is None or type(value) in (bool, int, float, complex) else repr(value))
             return type(value).__name__
         if value.layout is not torch.strided or value.is_nested or elements.dtype_name(value.dtype) not in DTYPES:
@@ -178,29 +189,31 @@ class _Case:
             return f"{value.layout} {value.dtype} tensor"
         if torch_internals.is_zero_tensor(value):
             value = value.clone()
-        results.append(self.snapshot(value, len(self.specs) + len(results)))
-        if results[-1].alias and any(value is tensor for tensor in self.tensors):
-            self.returned[id(value)] = results[-1]
+        results.append(snapshot := self.snapshot(value, len(self.specs) + len(results)))
+        if snapshot.alias and id(value) in map(id, self.tensors):
+            self.returned[id(value)] = snapshot
         return "Tensor"
 
     def inputs_afterwards(self) -> tuple[tuple[Snapshot | None, ...], tuple[int, int] | None]:
         inputs: list[Snapshot | None] = [None] * len(self.specs)
-        stray = None
-        for group, storage, before in zip(self.groups, self.storages, self.before):
-            after = _raw_bytes(storage) if self.with_data else before
+        parameters, stray = self.call.signature.parameters, None
+        for storage in self.storages:
+            group, before = storage.positions, storage.before
+            after = _raw_bytes(storage.flat) if self.with_data else before
+            has_changed = after != before
             for position in group:
                 (slot, spec), tensor = self.slots[position], self.tensors[position]
-                may_have_changed = self.call.parameter(slot).written or _was_moved(spec, tensor)
-                if may_have_changed or (after != before and _differs_within(spec, before, after)):
-                    inputs[position] = self.snapshot(tensor, position)
-            if after != before and stray is None:
+                may_have_changed = parameters[slot[0]].written or _was_moved(spec, tensor)
+                if may_have_changed or (has_changed and _differs_within(spec, before, after)):
+                    inputs[position] = self.returned.get(id(tensor)) or self.snapshot(tensor, position)
+            if has_changed and stray is None:
                 stray = self._stray(group, before, after)
         return tuple(inputs), stray
 
     def _stray(self, group: list[int], before: Contents, after: Contents) -> tuple[int, int] | None:
         specs = [self.specs[position] for position in group]
         first, size = specs[0], DTYPES[specs[0].dtype].size
-        if len(group) == 1 and first.extent == first.numel and not first.overlaps_itself:
+        if len(group) == 1 and (first.strides is None or (first.extent == first.numel and not first.overlaps_itself)):
             start, end = first.offset * size, (first.offset + first.numel) * size
             if before[:start] == after[:start] and before[end:] == after[end:]:
                 return None
@@ -211,6 +224,11 @@ class _Case:
             if len(outside := changed[~inside[changed]]):
                 return group[0], int(outside[0])
         return None
+
+
+@lru_cache(maxsize=1024)
+def _strides_that_matter(shape: Shape, strides: Shape) -> Shape:
+    return tuple(0 if 0 in shape or size == 1 else stride or -1 for size, stride in zip(shape, strides))
 
 
 def covered(views: list[TensorSpec], length: int) -> torch.Tensor:
@@ -268,7 +286,17 @@ def _refusal(error: Exception) -> Observation:
     unsupported = isinstance(error, NotImplementedError) or _NOT_IMPLEMENTED.search(message)
     kind = ErrorKind.NUMERICAL if isinstance(error, torch.linalg.LinAlgError) else None  # type: ignore[attr-defined]
     kind = ErrorKind.OUT_OF_MEMORY if _OUT_OF_MEMORY.search(message) else kind
-    return Observation(Outcome.UNSUPPORTED if unsupported else Outcome.RAISED, message, error_kind=kind)
+    outcome = Outcome.UNSUPPORTED if unsupported else Outcome.RAISED
+    return Observation(outcome, message, error_kind=kind, raised_in=_raised_in(error))
+
+
+def _raised_in(error: Exception) -> str:
+    """The innermost function that does more than pass a call on, or raise what it is given."""
+    found = ""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING) and frame.f_globals is not vars(torch):
+            found = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}"
+    return found
 
 
 def _without_arguments(error: Exception) -> Observation:

@@ -31,7 +31,7 @@ def types(comparison: Comparison) -> Iterator[Difference]:
     for place, want, got in mistyped:
         if place not in comparison.ignored:
             ours, theirs = ("Tensor" if isinstance(item, Snapshot) else repr(item) for item in (want, got))
-            probe = "torch.is_tensor({0}) or type({0})"
+            probe = "'Tensor' if torch.is_tensor({0}) else type({0}).__name__"
             yield Difference("type", ours, theirs, place=place, probe=probe)
 
 

@@ -9,11 +9,12 @@ from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
 from torchparity.calls.capture import capture_tensor
 from torchparity.calls.roles import Role
-from torchparity.calls.tensor_spec import dense_strides
+from torchparity.calls.tensor_spec import TensorSpec, dense_strides
 from torchparity.judge.comparison import Chunk, Comparison, once_per_comparison, same, snapshot_at
-from torchparity.judge.contents import CHUNK, Contents
+from torchparity.judge.contents import CHUNK, Contents, contents_of
 from torchparity.judge.observation import Conditions, Observation, Snapshot
-from torchparity.judge.verdict import Difference
+from torchparity.judge.observe import covered
+from torchparity.judge.verdict import Difference, Place
 from torchparity.sources.siblings import adapt, functional_form
 
 UNINITIALISED = Difference("value", "", "its result depends on uninitialised memory", cause="uninitialised result")
@@ -25,6 +26,11 @@ _VECTORS = 128
 def reads_storage(call: Call) -> bool:
     """Whether the operator's meaning depends on the layout."""
     return operators.is_in(call.op, operators.STORAGE_READERS) or call.signature.is_view
+
+
+def grown(tensor: TensorSpec, size: int) -> TensorSpec:
+    """With that size for each 0."""
+    return tensor.with_shape(tuple(length or size for length in tensor.shape))
 
 
 def is_elementwise(call: Call) -> bool:
@@ -66,6 +72,8 @@ class SecondOpinions:
     def fault(self) -> Difference | None:
         """Whether the CPU's answer as a whole depends on memory that is no part of the call."""
         expected = self._comparison.expected
+        if self._writes_to_a_neighbour():
+            return Difference("mutation", "", "it writes outside a tensor")
         others = [other for other in self._with_other_garbage if not other.ran_out_of_memory]
         if any(_outline(other) != _outline(expected) for other in others):
             return Difference("value", "", "its outcome depends on uninitialised memory", cause="uninitialised outcome")
@@ -78,6 +86,37 @@ class SecondOpinions:
         if _outline(other) != _outline(expected) or (steady and _contents(other) != _contents(expected)):
             return Difference("value", "", "it reads outside a tensor", cause="reads outside")
         return None
+
+    def _writes_to_a_neighbour(self) -> bool:
+        """Whether a read-only argument has changed at elements that no written one of its storage has."""
+        tensors, built = self._call.tensors(), self._comparison.tensors
+        written = [spec for slot, spec in tensors if self._call.parameter(slot).written and spec.storage]
+        for (slot, spec), after in zip(tensors, self._comparison.expected.inputs):
+            neighbours = [other for other in written if other.storage == spec.storage]
+            if neighbours and after and after.shape == spec.shape and spec not in neighbours:
+                own = covered(neighbours, max(each.storage_size for each in (spec, *neighbours)))
+                is_apart = not own.as_strided(spec.shape, spec.stride, spec.offset).any()
+                if is_apart and after.data != contents_of(built[slot]) and not self._resizes_an_argument():
+                    return True
+        return False
+
+    def _resizes_an_argument(self) -> bool:
+        pairs = zip(self._call.tensors(), self._comparison.expected.inputs)
+        return any(after and after.shape != spec.shape for (_, spec), after in pairs)
+
+    def changes_its_mind_when_empty(self, place: Place) -> bool:
+        """Whether the target's shape and dtype are the CPU's at any other length of what is empty, as they must be."""
+        call, got = self._call, snapshot_at(self._comparison.actual, place)
+        empty = [(slot, t) for slot, t in call.tensors() if not t.numel and not call.parameter(slot).is_out]
+        if not (got and empty) or "dynamic_output_shape" in call.signature.tags:
+            return False
+        twins = [call.replace_all({slot: grown(tensor, size) for slot, tensor in empty}) for size in (2, 3)]
+        first, second = (snapshot_at(answer, place) for answer in self._comparison.reference.observe(twins))
+        if not (first and second and first.dtype == got.dtype and len(first.shape) == len(second.shape)):
+            return False
+        return got.shape == tuple(
+            a if a == b else 0 if (a, b) == (2, 3) else -1 for a, b in zip(first.shape, second.shape)
+        )
 
     def undefined(self, chunk: Chunk) -> torch.Tensor:
         """The elements that change with what fresh memory holds."""

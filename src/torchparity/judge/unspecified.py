@@ -13,8 +13,10 @@ from torchparity.calls.custom import FUNCTION, is_custom
 from torchparity.judge.comparison import Allowed, Chunk, Comparison
 from torchparity.judge.promises import (
     accuracy,
+    attention,
     casts,
     composites,
+    cpu_errors,
     distributed,
     duplicates,
     factorisations,
@@ -239,6 +241,37 @@ TABLE = (
         frees=accuracy.relative_to_the_points,
     ),
     Unspecified(
+        "the error of a GELU, or of a Mish's gradient, in its tail",
+        "Their definitions cancel `erf` or `tanh` against 1, so they are accurate relative to that 1.",
+        ops.CANCELLING_AGAINST_ONE,
+        frees=accuracy.cancels_beside_one,
+    ),
+    Unspecified(
+        "the error of a float64 batch or group norm of constant data",
+        "The input and its mean may each be scaled and rounded before they cancel.",
+        ops.SCALING_THEIR_MEANS,
+        when=accuracy.is_training_in_float64,
+        frees=accuracy.mean_is_scaled_apart,
+    ),
+    Unspecified(
+        "the digits that the CPU's approximation of a special function lacks",
+        "In float64 it keeps seven to ten. A result must be at least as near to mpmath's.",
+        ops.APPROXIMATED,
+        frees=cpu_errors.nearer_to_the_exact_function,
+    ),
+    Unspecified(
+        "the digits that a float32 constant costs the CPU in float64",
+        "Where its result for inputs of 1 is a rounded float32, a pointwise result may differ by that rounding.",
+        when=lambda call: call.signature.pointwise and not call.grad,
+        frees=cpu_errors.float32_constant,
+    ),
+    Unspecified(
+        "a number where the CPU's formula overflows to NaN",
+        "Its inputs are finite, and with smaller ones the NaN is there in float32 and not in float64.",
+        frees=cpu_errors.nan_from_overflow,
+        reason=Reason.CPU_AT_FAULT,
+    ),
+    Unspecified(
         "a weighted mean whose weights cancel to working precision",
         "Rounding alone decides the divisor.",
         ops.WEIGHTED_LOSSES,
@@ -268,9 +301,16 @@ TABLE = (
     ),
     Unspecified(
         "whether a scaled product or quotient leaves its dtype's range on the way",
-        "Its three factors may be multiplied in any order.",
-        ops.SCALED_PRODUCTS,
+        "Its factors may be multiplied in any order, and need not be fused with the addition.",
+        ops.SCALED_PRODUCTS | ops.SCALED_SUMS,
+        lambda call: not ops.is_in(call.op, ops.SCALED_SUMS) or abs(call.get("alpha", 1)) > 1,
         frees=overflow.scaled_product_leaves_the_range,
+    ),
+    Unspecified(
+        "whether a backward kernel overflows on a gradient within a rounding of the largest number",
+        "It may multiply that by a factor which is just over 1 before it divides. A finite result must be right.",
+        when=lambda call: ops.is_backward(call.op) and "grad_output" in call.signature.position,
+        frees=overflow.gradient_is_at_the_limit,
     ),
     Unspecified(
         "complex arithmetic on infinities, NaN and extremes",
@@ -313,6 +353,27 @@ TABLE = (
         ops.MOMENTS | ops.NORM_BACKWARDS | ops.MATRIX_NORMS,
         frees=non_finite.infinite_or_nan,
         reason=Reason.NOT_FINITE,
+    ),
+    Unspecified(
+        "whether a softmax's gradient is infinite or NaN",
+        "`y * (dy - sum)` is infinite where `y * dy - y * sum` subtracts infinities.",
+        ops.SOFTMAX_BACKWARDS,
+        frees=non_finite.infinite_or_nan,
+        reason=Reason.NOT_FINITE,
+    ),
+    Unspecified(
+        "attention to a query or key with NaN or infinity",
+        "The CPU's fused kernel takes a row of NaN scores for a masked one. The rows that they reach may be NaN.",
+        ops.ATTENTION,
+        frees=non_finite.score_is_nan,
+        reason=Reason.NOT_FINITE,
+    ),
+    Unspecified(
+        "the errors of fused attention's gradients that come from its scores",
+        "The weights are computed again, and are as uncertain as the scores' terms are large. A head with a score that "
+        "is not finite may be NaN.",
+        ops.ATTENTION_BACKWARD,
+        frees=attention.weights_are_computed_again,
     ),
     Unspecified(
         "the error of an element far smaller than others of its matrix",
@@ -416,9 +477,9 @@ TABLE = (
         frees=composites.terms_cancel,
     ),
     Unspecified(
-        "the rounding errors inside a user's function or operator",
+        "the rounding errors inside a user's function or operator, or inside attention's gradients in float64",
         "It has a formula of its own. An element may be off by what rounding in the reference's operators does to it.",
-        when=lambda call: is_custom(call.op),
+        when=lambda call: is_custom(call.op) or composites.is_attention_with_no_wider_twin(call),
         frees=composites.rounded_on_the_way,
     ),
     Unspecified(

@@ -16,6 +16,8 @@ from torchparity.workers.sandbox import Sandbox
 
 # Elements after every tensor, to show a write past its end.
 SPARE = 4
+# The CPU's answers without data, by what decides their shapes.
+KnownResults = dict[object, Observation]
 
 
 def root_of(call: Call) -> Call:
@@ -24,8 +26,8 @@ def root_of(call: Call) -> Call:
     return call.origin or (functional and adapt(call, functional)) or call
 
 
-def derive(op: str, roots: list[Call], reference: Sandbox) -> list[Call | None]:
-    """The call of `op` that each root leads to, or None if it leads to none."""
+def derive(op: str, roots: list[Call], reference: Sandbox, known: KnownResults | None = None) -> list[Call | None]:
+    """The call of `op` that each root leads to, or None if it leads to none. `known` is read and added to."""
     wanted = stem(op)
     sound = [root if meets_preconditions(root) else None for root in roots]
     forwards = [root for root in sound if root and stem(root.op) != wanted]
@@ -39,10 +41,28 @@ def derive(op: str, roots: list[Call], reference: Sandbox) -> list[Call | None]:
             calls.append(found if isinstance(found, Call) else None)
     if functional := functional_form(op):
         calls = [call if call is None or call.op == functional else adapt(call, functional) for call in calls]
-        results = iter(reference.observe([call for call in calls if call], Conditions(with_data=False)))
+        results = iter(_shapes_of_results([call for call in calls if call], reference, {} if known is None else known))
         calls = [call and _with_outputs(op, call, next(results)) for call in calls]
     calls = [call if call is None or call.op == op else adapt(call, op) for call in calls]
     return [call and ready_for_any_target(call) for call in calls]
+
+
+def _shapes_of_results(calls: list[Call], reference: Sandbox, known: KnownResults) -> list[Observation]:
+    """A call that differs from a valid one only in its values is not run, unless values decide the shapes."""
+    keys = [_without_values(call) for call in calls]
+    unknown = [number for number, key in enumerate(keys) if key not in known]
+    answers = dict(zip(unknown, reference.observe([calls[number] for number in unknown], Conditions(with_data=False))))
+    known |= {keys[number]: answer for number, answer in answers.items() if answer.returned}
+    return [answers.get(number) or known[key] for number, key in enumerate(keys)]
+
+
+def _without_values(call: Call) -> object:
+    key = call.key()
+    if "dynamic_output_shape" in call.signature.tags:
+        return key
+    return tuple(
+        [(item.shape, item.dtype) if type(item) is TensorSpec and item.kind != "int" else item for item in key]
+    )
 
 
 def ready_for_any_target(call: Call) -> Call:
@@ -50,10 +70,11 @@ def ready_for_any_target(call: Call) -> Call:
     changes: dict[Slot, Any] = {
         slot: tensor._replace(spare=tensor.spare or SPARE, host=tensor.host or roles.stays_on_host(call, slot))
         for slot, tensor in call.tensors()
+        if not tensor.spare or roles.stays_on_host(call, slot)
     }
     if "device" in call.signature.position and call.get("self") is None:
         changes[call.signature.position["device"], -1] = DEVICE  # a factory would otherwise run on the CPU
-    return call.replace_all(changes)
+    return call.replace_all(changes) if changes else call
 
 
 def _with_outputs(op: str, functional: Call, observation: Observation) -> Call | None:

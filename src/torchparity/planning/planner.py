@@ -6,6 +6,7 @@ with each dtype and kind of value. From normal effort on, `coverage` then adds e
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,14 +16,14 @@ from typing import Any, NamedTuple
 from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
 from torchparity.calls.custom import FUNCTION
-from torchparity.calls.dtypes import COMMON, DTYPES, FLOATS
+from torchparity.calls.dtypes import COMMON, COMPLEXES, DTYPES, FLOATS
 from torchparity.judge.observation import Observation, Outcome
 from torchparity.planning.coverage.bases import cast_drafts, find_bases
 from torchparity.planning.coverage.covering import Covering
 from torchparity.planning.coverage.dimensions import most_result_elements, result_sizes
 from torchparity.planning.coverage.levels import ORDINARY, Level, levels_of
 from torchparity.planning.coverage.real_sizes import RealSizes
-from torchparity.planning.derivation import derive, lacks_forward, root_of
+from torchparity.planning.derivation import KnownResults, derive, lacks_forward, ready_for_any_target, root_of
 from torchparity.planning.drafts import Draft, first_rewrite
 from torchparity.planning.function_domain import InDomain, is_fair, suits_functions
 from torchparity.settings import Effort, Settings
@@ -79,6 +80,8 @@ class _Request:
     any_will_do: bool = False
     # Whether later stages may build on its valid cases.
     pooled: bool = False
+    # Each round draws more for each case that is still wanted.
+    rounds: int = 4
 
 
 class Planner:
@@ -94,6 +97,7 @@ class Planner:
         self._rng = Random(op)
         self._scale = _SCALE[settings.effort]
         self._seen: set[Any] = set()
+        self._known_results: KnownResults = {}
         self._pools: dict[str, list[Draft]] = defaultdict(list)
         self._variations = [
             variation
@@ -111,7 +115,13 @@ class Planner:
             yield from self._fulfil([self._starting_calls(("int64", "float64", "complex64"))])
         if not self._pools["seed"]:
             return
-        yield from self._fulfil([self._single(variation) for variation in self._variations])
+        dtypes = [variation for variation in self._variations if variation.name in DTYPES]
+        yield from self._fulfil([self._single(variation) for variation in dtypes])
+        if not any(self._pools[name] for name in COMPLEXES):
+            self._variations = [variation for variation in self._variations if variation.name != "conjugate_bit"]
+        yield from self._fulfil(
+            [self._single(variation) for variation in self._variations if variation.name not in DTYPES]
+        )
         self._rng = Random(f"{self._op} {self._settings.seed}")
         if self._settings.effort > Effort.QUICK:
             yield from self._fulfil(list(self._structural_pairs()))
@@ -129,8 +139,6 @@ class Planner:
         dtypes = [name for name in DTYPES if self._pools[name]]
         # What applied to no seed applies to no base, unless it needs a higher rank or another dtype.
         variations = [v for v in self._variations if self._pools[v.name] or v.axis in (Axis.VALUES, Axis.LAYOUT)]
-        if not any(DTYPES[name].kind == "complex" for name in dtypes):
-            variations = [variation for variation in variations if variation.name != "conjugate_bit"]
         if self._with_real_sizes:  # first, since a function's time for large calls may run out
             common = [name for name in dtypes if name in COMMON] or dtypes
             sizes = RealSizes(bases.for_real_sizes, common, variations, bool(self._seeds[0].origin), self._rng)
@@ -150,7 +158,7 @@ class Planner:
         return max(1, round(draws * self._scale))
 
     def _starting_calls(self, dtypes: Iterable[str]) -> _Request:
-        roots = [root_of(seed) for seed in self._seeds]
+        roots = [seed.origin or ready_for_any_target(root_of(seed)) for seed in self._seeds]
         roots = [retype(root, dtype) for root in roots for dtype in dtypes] or roots
         wanted = 8 if self._settings.effort is Effort.QUICK else len(roots)
         return _Request("seed", map(Draft, roots), wanted, refusals=4, pooled=True)
@@ -162,7 +170,7 @@ class Planner:
         values = variation.name if variation.axis is Axis.VALUES else ORDINARY
         return (Draft(root, values=values) for root in variation.rewrite(base.root, self._rng))
 
-    def _in_turn(self, variation: Variation, bases: list[Draft]) -> Iterator[Draft]:
+    def _in_turn(self, variation: Variation, bases: Iterable[Draft]) -> Iterator[Draft]:
         """One rewrite of each base, then another of each. Gives up early where the variation has nothing to offer."""
         streams = []
         for tried, base in enumerate(bases):
@@ -177,18 +185,23 @@ class Planner:
             streams = [stream for stream, draft in drafts if draft is not None]
             yield from (draft for _, draft in drafts if draft is not None)
 
-    def _request(self, variation: Variation, bases: list[Draft], wanted: int) -> _Request:
-        refusals = wanted if variation.invalid else wanted // 3
+    def _request(self, variation: Variation, bases: Iterable[Draft], wanted: int) -> _Request:
+        # At least one, since the reference has run it anyway, and a missing check shows only on an invalid call.
+        refusals = wanted if variation.invalid else max(wanted // 3, 1)
         drafts = self._in_turn(variation, bases)
-        return _Request(variation.name, drafts, wanted, refusals, variation.invalid, not variation.alone)
+        # Few changes of structure are valid. If a dtype, a layout or a value is refused thrice, that is the answer.
+        rounds = 4 if variation.axis in _STRUCTURAL or self._settings.effort > Effort.QUICK else 2
+        return _Request(variation.name, drafts, wanted, refusals, variation.invalid, not variation.alone, rounds)
 
     def _single(self, variation: Variation) -> _Request:
         first, *others = self._pools["seed"]
-        bases = [first, *shuffled(others, self._rng)]
+        bases = itertools.chain([first], _lazily_shuffled(others, self._rng))
         wanted = variation.draws if variation.alone else self._count(variation.draws)
         if variation.direct and variation.axis is Axis.DTYPE:
             # The first seed has every optional tensor, and so gets the whole table of pairs.
-            drafts = itertools.chain(self._vary(variation, first), self._in_turn(variation, bases[1:]))
+            drafts = itertools.chain(
+                self._vary(variation, first), self._in_turn(variation, shuffled(others, self._rng))
+            )
             return _Request(variation.name, drafts, wanted, wanted, any_will_do=True)
         return self._request(variation, bases, wanted)
 
@@ -266,20 +279,23 @@ class Planner:
     def _fulfil(self, requests: list[_Request]) -> Iterator[list[Case]]:
         """Draw until each request has its valid cases, in a few rounds."""
         is_measured = self._settings.effort > Effort.QUICK
+        cases: list[Case] = []
         for surplus in (1, 2, 3, 4):
-            drawn = [
-                (r, draft) for r in requests if r.wanted > 0 for draft in itertools.islice(r.drafts, r.wanted * surplus)
-            ]
+            requests = [request for request in requests if request.wanted > 0 and surplus <= request.rounds]
+            drawn = [(r, draft) for r in requests for draft in itertools.islice(r.drafts, r.wanted * surplus)]
             for batch in _in_batches(drawn):
                 pending = self._finish([(request, draft) for request, draft in batch if request.wanted > 0])
                 observations = self._observe([call for _, _, call in pending])
-                cases = [
+                cases += [
                     Case(call, expected, None, levels_of(call, draft.values) if is_measured else ())
                     for (request, draft, call), expected in zip(pending, observations)
-                    if self._admit(request, Draft(draft.root, call), expected)
+                    if self._admit(request, draft.root, call, expected)
                 ]
-                if cases:
+                if cases and is_measured:  # a quick plan's rounds are so small that they go together
                     yield cases
+                    cases = []
+        if cases:
+            yield cases
 
     def _observe(self, calls: list[Call]) -> list[Observation]:
         """A call that ran out of memory gets a new worker, since earlier calls may have used it up."""
@@ -291,7 +307,8 @@ class Planner:
         return observations
 
     def _finish(self, drawn: list[tuple[_Request, Draft]]) -> list[tuple[_Request, Draft, Call]]:
-        derived = iter(derive(self._op, [draft.root for _, draft in drawn if draft.call is None], self._reference))
+        roots = [draft.root for _, draft in drawn if draft.call is None]
+        derived = iter(derive(self._op, roots, self._reference, self._known_results))
         finished = []
         for request, draft in drawn:
             if (call := draft.call or next(derived)) is None:
@@ -314,8 +331,16 @@ class Planner:
                 request.wanted = 0
         return finished
 
-    def _admit(self, request: _Request, draft: Draft, expected: Observation) -> bool:
-        if self._is_function and not expected.returned:  # nothing says that the kernel must refuse it too
+    def _admit(self, request: _Request, root: Call, call: Call, expected: Observation) -> bool:
+        if expected.returned:
+            request.wanted -= 1
+            size = root.numel
+            if size > 64 and max(result_sizes(expected), default=0) > most_result_elements(size):
+                return False
+            if request.pooled and request.wanted >= 0 and expected.stray is None:
+                self._pools[request.name].append(Draft(root, call))
+            return True  # even if it is one too many: planning it cost more than checking it will
+        if self._is_function:  # nothing says that the kernel must refuse it too
             request.wanted -= request.any_will_do
             return False
         if expected.fatal:
@@ -323,15 +348,6 @@ class Planner:
             return True
         if request.wanted <= 0 or expected.ran_out_of_memory:
             return False
-        if expected.returned:
-            if draft.root.numel > 64 and max(result_sizes(expected), default=0) > most_result_elements(
-                draft.root.numel
-            ):
-                return False
-            request.wanted -= 1
-            if request.pooled and expected.stray is None:
-                self._pools[request.name].append(draft)
-            return True
         if expected.outcome is Outcome.UNSUPPORTED and request.name in DTYPES:
             request.wanted = 0
             return True
@@ -340,10 +356,13 @@ class Planner:
         return request.refusals >= 0
 
 
+def _lazily_shuffled(drafts: list[Draft], rng: Random) -> Iterator[Draft]:
+    yield from shuffled(drafts, rng)
+
+
 def _is_quadratic(call: Call, root: Call) -> bool:
-    """Whether a long dimension is multiplied by another, in an argument or by indexing long rows many times."""
-    size, subject = call.numel, roles.subject(call)
-    if size < 1000 or subject is None:
+    """Whether a long dimension is multiplied by another, in an argument, by broadcasting or by indexing."""
+    if (size := call.numel) < 1000 or (subject := roles.subject(call)) is None:
         return False
     rows = ((index.numel, roles.index_bound(call, slot)) for slot, index in roles.with_role(call, roles.Role.INDEX))
     touched = [count * subject.numel // bound for count, bound in rows if bound]
@@ -351,6 +370,9 @@ def _is_quadratic(call: Call, root: Call) -> bool:
         operators.is_in(call.op, operators.INDEXING_SINGLE_ELEMENTS) or call.get("num_weights") is not None
     )
     most = most_result_elements(root.numel)
+    if call.signature.pointwise and not operators.is_foreach(call.op):
+        aligned = itertools.zip_longest(*(tensor.shape[::-1] for _, tensor in call.tensors()), fillvalue=1)
+        size = max(size, math.prod(map(max, aligned)))
     return size > most or (not one_per_element and max(touched, default=0) > 4 * most)
 
 

@@ -161,6 +161,10 @@ def _of_placements(label: str, parameter: str, tensor: TensorSpec, along: set[in
             yield "empty shard", f"an empty shard of {label}"
 
 
+def value_traits(tensor: TensorSpec) -> list[str]:
+    return [name for name, _ in _of_values("", tensor.first_values(_VALUES_LOOKED_AT), DTYPES[tensor.dtype].tiny)]
+
+
 def _of_values(label: str, values: tuple[Any, ...], tiny: float) -> Iterator[tuple[str, str]]:
     reals = [part for value in values for part in ((value.real, value.imag) if type(value) is complex else (value,))]
     sizes = [abs(real) for real in reals if math.isfinite(real)]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterable, Iterator
 
+from torchparity.findings.causes import arrange
 from torchparity.reports.folder import OutputFolder
 from torchparity.results import Counts, OperatorResult, Results
 from torchparity.runs.configuration import Configuration
@@ -60,7 +61,7 @@ class Collector:
 
     def sorted_results(self) -> Results:
         self.results.seconds = self.seconds
-        self.results.sort()
+        arrange(self.results)
         return self.results
 
     def write(self) -> None:

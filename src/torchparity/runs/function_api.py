@@ -15,6 +15,7 @@ import torch
 from torchparity.calls.custom import FUNCTION
 from torchparity.calls.dtypes import COMMON, DTYPES
 from torchparity.errors import TorchparityError
+from torchparity.findings.causes import arrange
 from torchparity.reasons import Reason
 from torchparity.reports.wording import describe_our_bug, why_unchecked
 from torchparity.results import Results
@@ -83,7 +84,7 @@ def check_function(
             replace(each, script=each.script.replace(heading, ascii(label)[1:-1]).replace(settings.target, device))
             for each in results.findings
         ]
-        results.sort()
+        arrange(results)
         results.seconds = time.monotonic() - started
         if folder:
             for finding in results.findings:

@@ -30,7 +30,7 @@ class Job:
         given, code = self._sides.given_seeds(), self._sides.loaded_code()
         # Of a compiler's preflight, programs need nothing: they have no lazy bits.
         is_needed = self._sides.backend.facts.has_own_memory or not self._settings.is_fuzzing
-        limits, result = preflight(self._sides) if is_needed else (Limits(), None)
+        limits, result = preflight(self._sides, self._settings.is_fuzzing) if is_needed else (Limits(), None)
         self._is_used = result is not None
         faults = result if result and (result.findings or result.internal_error) else None
         return Ready(str(torch.__version__), limits, faults, given, code)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchparity.errors import TorchparityError
+from torchparity.findings.causes import arrange
 from torchparity.reports.folder import OutputFolder
 from torchparity.reports.sharing import remove_folders
 from torchparity.reports.wording import describe_our_bug
@@ -65,7 +66,7 @@ def check_model(
         for result in by_operator:
             results.add(result)
         results.findings = [_with_script(found, target) if found.op == MODEL else found for found in results.findings]
-        results.sort()
+        arrange(results)
         results.seconds = time.monotonic() - started
         if folder:
             options: dict[str, Any] = {

@@ -6,17 +6,19 @@ sides. The target's `Harness` lays those parts out.
 
 import io
 import math
+import platform
 import re
 from typing import NamedTuple
 
 import torch
 
-from torchparity.calls import build
+from torchparity.calls import build, literals
 from torchparity.calls.gradients import gradients, has_strided_incoming, strided
 from torchparity.calls.source import tensor_names
 from torchparity.errors import describe_exit
 from torchparity.findings.example import Example
 from torchparity.findings.oracle import Trial
+from torchparity.findings.wording import describe_answers
 from torchparity.judge.comparison import snapshot_at
 from torchparity.judge.verdict import Place
 from torchparity.judge.wording import unravel
@@ -33,17 +35,28 @@ _IN_A_CHILD = [
     f'    sys.exit(None if b"{_RETURNED}" in child.stdout else "the process ended during the call")',
 ]
 _BY_KIND = {
-    "type": "torch.is_tensor({0})",
+    "type": "'Tensor' if torch.is_tensor({0}) else type({0}).__name__",
     "shape": "{0}.shape",
     "dtype": "{0}.dtype",
     "stride": "[stride for stride, size in zip({0}.stride(), {0}.shape) if size > 1]",
 }
+_LOOKED_AT = {
+    "type": "the type of ",
+    "shape": "the shape of ",
+    "dtype": "the dtype of ",
+    "stride": "the strides of ",
+}
 
 
-def write_script(example: Example, harness: Harness, timeout: float, heading: list[str]) -> str:
-    is_program = example.trial.call.callee is not None
-    harness = harness.for_programs() if is_program else harness
-    parts, opening = _parts(example, harness, timeout), list(map(_comment, heading))
+def write_script(example: Example, harness: Harness, timeout: float, heading: list[str], public: str | None) -> str:
+    """`public` is a function that reaches the call's operator. The script calls that, if the target allows it."""
+    call, is_program = example.trial.call, example.trial.call.callee is not None
+    harness = harness.for_call(call)
+    calls_public = bool(public and harness.can_call(public) and not example.prelude)
+    versions = "" if harness.versions in _platform() else harness.versions  # Inductor's is torch's own
+    setting = [_platform(), versions, f"{public} reaches this operator" if public and not calls_public else ""]
+    parts = _parts(example, harness, timeout)
+    opening = list(map(_comment, [*heading, "; ".join(filter(None, setting))]))
     if example.trial.actual.fatal and example.trial.actual.message.endswith(describe_exit(0)):
         opening += _IN_A_CHILD
         parts = parts._replace(on_target=[*parts.on_target, f'print("{_RETURNED}")'])
@@ -52,7 +65,14 @@ def write_script(example: Example, harness: Harness, timeout: float, heading: li
         lines = [line for line in lines if line]
         if len(opening) + len(lines) > _MOST_LINES:
             lines = [line for line in harness.lines(parts._replace(compact=True)) if line]
+    if public and calls_public:
+        overload = re.compile(re.escape(literals.operator(call.op)) + r"(?!\w)")
+        lines = [overload.sub(public, line) for line in lines]
     return "\n".join([*opening, *lines]) + "\n"
+
+
+def _platform() -> str:
+    return f"torch {torch.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
 
 
 def script_with_the_model(heading: list[str], severity: str) -> str:
@@ -67,7 +87,7 @@ def script_with_the_model(heading: list[str], severity: str) -> str:
         "    results = torchparity.check_model(model, args, kwargs, **options)",
         f"assert not results.{severity}s, str(results)",
     ]
-    return "\n".join([*map(_comment, heading), *lines]) + "\n"
+    return "\n".join([*map(_comment, [*heading, _platform()]), *lines]) + "\n"
 
 
 def private_values(example: Example) -> bytes:
@@ -146,7 +166,7 @@ def probe_for(trial: Trial) -> Probe:
     subject, condition = name(difference.place), difference.condition or "actual == expected"
     if difference.condition and trial.call.private:
         condition = "eval(private['condition'])"
-    assertion = f'assert {condition}, f"expected {{expected}}, got {{actual}}"'
+    assertion = f"assert {condition}, {_message(trial, subject)}"
     if difference.probe:
         items = "result" if trial.expected.structure.startswith("(") else "[result]"
         return Probe(difference.probe.format(subject, first=next(iter(names), ""), items=items), assertion)
@@ -154,12 +174,25 @@ def probe_for(trial: Trial) -> Probe:
         return _for_values(trial, subject)
     if difference.kind == "alias":
         shares = f"{subject}.untyped_storage() is {name(difference.other)}.untyped_storage()"
-        return Probe(f"{shares} and ({subject}.storage_offset(),)", assertion)
+        view = f'f"a view of {name(difference.other)} at offset {{{subject}.storage_offset()}}"'
+        return Probe(f'{view} if {shares} else "no view of {name(difference.other)}"', assertion)
     if difference.kind == "type" and difference.place is None:
         items = "(result if isinstance(result, (tuple, list)) else [result])"
-        types = f"[torch.is_tensor(item) or type(item) for item in {items}]"
-        return Probe(f"isinstance(result, (tuple, list)), {types}", assertion)
+        types = f"['Tensor' if torch.is_tensor(item) else type(item).__name__ for item in {items}]"
+        return Probe(f"{types}[slice(None) if isinstance(result, (tuple, list)) else 0]", assertion)
     return Probe(_BY_KIND[difference.kind].format(subject), assertion)
+
+
+def _message(trial: Trial, subject: str) -> str:
+    """The source of what a failed assertion says."""
+    difference = trial.difference
+    expected, actual = describe_answers(trial)
+    if difference.kind == "mutation":
+        return f"{f'the CPU {expected}, but the target {actual}: '!a} + str(actual)"
+    if difference.condition:
+        return f"{f'{subject} should be {expected}, but the target gives '!a} + str(actual)"
+    what = f"{_LOOKED_AT.get(difference.kind, '')}{subject}"
+    return f'f"{what}: {{expected}} on the CPU, but {{actual}} on the target"'
 
 
 def _for_values(trial: Trial, subject: str) -> Probe:

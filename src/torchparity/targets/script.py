@@ -97,6 +97,13 @@ class Harness:
         self.finished_result = "result" if device in ("cpu", "meta") else "repr(result)"
         self.cpu_arguments, self.target_arguments = f"(op{on_cpu})", f"({script.function}{on_target})"
 
+    def for_call(self, call: Call) -> "Harness":
+        return self.for_programs() if call.callee else self
+
+    def can_call(self, public_function: str) -> bool:
+        """Whether the target treats it as the operator that it reaches, so that a script may call it instead."""
+        return self._script.function == "op"
+
     def for_programs(self) -> "Harness":
         """The harness for a script in which `op` is a program."""
         script = self._script

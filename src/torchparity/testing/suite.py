@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from torchparity.baselines.gate import Gate
 from torchparity.errors import TorchparityError
+from torchparity.findings.causes import arrange
 from torchparity.reports.wording import describe_failure, describe_our_bug, excuses, printable, why_unchecked
 from torchparity.results import Results
 from torchparity.runs.executor import LocalExecutor, Ready
@@ -81,7 +82,7 @@ class Session:
         except BaseException:
             self.close()  # after a timeout or Ctrl-C, the next test would get this one's answer
             raise
-        results.sort()
+        arrange(results)
         results.complete = True
         self._gate.apply(results, asdict(settings), partial(rerun, settings, 1, None, Listener()))
         self._can_check[op] = results.ops[op].checked

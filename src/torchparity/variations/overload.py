@@ -1,5 +1,6 @@
 """The overload axis. Each overload has its own seeds; these vary what only some forms have."""
 
+import itertools
 from collections.abc import Iterator
 from random import Random
 
@@ -26,6 +27,17 @@ def out_has_another_shape(call: Call, rng: Random) -> Iterator[Call]:
         return out.plain().with_shape((rng.choice((out.numel, out.numel + 2, 1)),))
 
     return each_and_all(call, roles.with_role(call, Role.OUT), rng, reshaped)
+
+
+@variation(Axis.OVERLOAD, draws=12, direct=True)
+def output_is_an_input(call: Call, rng: Random) -> Iterator[Call]:
+    """As in `sub(x, y, out=y)`. A kernel that writes before it has read everything loses that input."""
+    tensors = [(slot, tensor) for slot, tensor in roles.with_role(call, Role.DATA, Role.OUT) if not tensor.host]
+    written = [(slot, tensor) for slot, tensor in tensors if call.parameter(slot).written]
+    inputs = [(slot, tensor) for slot, tensor in tensors if not call.parameter(slot).written]
+    for (slot, output), (other, source) in shuffled(itertools.product(written[:3], inputs[:6]), rng):
+        if (output.shape, output.dtype) == (source.shape, source.dtype) and call.signature.pointwise:
+            yield call.replace_all(dict.fromkeys((slot, other), source._replace(storage=1)))
 
 
 @variation(Axis.OVERLOAD, draws=6)

@@ -4,6 +4,7 @@ The CPU runs a call that breaks one of these without complaint, often on memory 
 no meaning, so none is planned.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -126,6 +127,10 @@ def _transform_fits_the_signal(call: Call) -> bool:
     return length is None or bool(shape[dims[-1]] == length // 2 + 1)
 
 
+def _is_a_matrix(call: Call) -> bool:
+    return bool(call.get("self").rank == 2)
+
+
 def _is_one_element(call: Call) -> bool:
     return bool(call.get("self").numel <= 1)
 
@@ -142,10 +147,32 @@ def _heads_are_dense(call: Call) -> bool:
     return all(tensor.numel and tensor.stride[-1:] == (1,) for tensor in tensors)
 
 
+def _indices_are_in_their_plane(call: Call) -> bool:
+    """A dilated window that misses the input gives one that isn't, and the CPU's backward adds to the next plane."""
+    rank = operators.look_up(call.op, operators.POOLING_BACKWARD_DIMS) or 0
+    plane = math.prod(call.get("self").shape[-rank:])
+    return all(index < plane for index in call.get("indices").values)
+
+
+def _segments_are_inside(call: Call) -> bool:
+    """Offsets are never checked, and the backward kernel writes wherever they point."""
+    data, offsets = call.get("data"), call.get("offsets")
+    if (bounds := offsets or call.get("lengths")) is None or not 0 < bounds.rank <= data.rank:
+        return True
+    if bounds.shape[:-1] != data.shape[: bounds.rank - 1] or not bounds.shape[-1]:
+        return False
+    size, width, values = data.shape[bounds.rank - 1], bounds.shape[-1], list(bounds.values)
+    is_short = offsets or all(sum(values[start : start + width]) <= size for start in range(0, len(values), width))
+    return bool(is_short) and all(0 <= value <= size for value in values)
+
+
 # These hold for a backward kernel too, whatever its forward call was.
 _BY_FAMILY: dict[frozenset[str], Callable[[Call], bool]] = {
     operators.ITEM: _is_one_element,
+    operators.PAIRWISE_DISTANCES: _is_a_matrix,
     operators.CPU_FLASH_ATTENTION: _heads_are_dense,
+    frozenset(operators.POOLING_BACKWARD_DIMS): _indices_are_in_their_plane,
+    operators.SEGMENT_REDUCTIONS: _segments_are_inside,
     operators.SOFTMAX_BACKWARDS: _input_dtype_is_the_gradients,
     operators.BINARY_CROSS_ENTROPY: _one_target_per_input,
 }

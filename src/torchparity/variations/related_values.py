@@ -22,7 +22,7 @@ _LONGEST_ROW = 5000
 @special_values(draws=4, shares=(1,))
 def near_ties(dtype: DType) -> Sequence[Number]:
     """They differ in their last bits, which a comparison in a narrower dtype loses."""
-    steps = (0, 1, 2, 3, 5)
+    steps = range(24 if dtype.size > 2 else 6)  # enough that the first element is seldom an extreme
     if dtype.eps:
         return [1.5 + step * dtype.eps for step in steps]
     return [int(dtype.highest // 2) + step for step in steps] if dtype.kind == "int" else ()

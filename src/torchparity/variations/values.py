@@ -42,12 +42,13 @@ def sprinkle(tensor: TensorSpec, pieces: Sequence[bytes], rng: Random, shares: S
         return None
     size = DTYPES[tensor.dtype].size
     count = min(tensor.numel, max(PERIOD, len(tensor.data) // size))
-    share = rng.choice(shares)
+    share, draws = rng.choice(shares), rng.randbytes(count)
     if share == 1:
-        return tensor.with_data(b"".join(rng.choices(pieces, k=count)))
-    first = rng.choice((0, (tensor.numel - 1) % count, rng.randrange(count)))
-    positions = (first, *rng.choices(range(count), k=int(count * share)))
-    return _overwritten(tensor, count, zip(positions, rng.choices(pieces, k=len(positions))))
+        return tensor.with_data(b"".join([pieces[draw % len(pieces)] for draw in draws]))
+    limit = 256 * share
+    chosen = [(position, pieces[draw % len(pieces)]) for position, draw in enumerate(draws) if draw < limit]
+    certain = rng.choice((0, (tensor.numel - 1) % count, rng.randrange(count)))
+    return _overwritten(tensor, count, [*chosen, (certain, rng.choice(pieces))])
 
 
 def _overwritten(tensor: TensorSpec, count: int, pieces: Iterable[tuple[int, bytes]]) -> TensorSpec:

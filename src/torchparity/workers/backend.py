@@ -36,6 +36,8 @@ class Preflight(NamedTuple):
     backend: "Backend"
     calls: list[Call]
     missing_dtypes: frozenset[str] = frozenset()
+    # Another, which is run if these show nothing.
+    then: "Preflight | None" = None
 
 
 class Backend:

@@ -249,7 +249,11 @@ def start(target: Target, name: str) -> None:
     except Exception as error:
         _require_room(scratch)
         cause = diagnostics.summary(error, "")
-        remedy = " Check that the C++ compiler works, or name another in CXX." if name.startswith("inductor") else ""
+        remedy = (
+            " Check that the C++ compiler works, or name another in CXX."
+            if name in ("inductor", "inductor:cpu")
+            else ""
+        )
         raise TorchparityError(f"The target {name} cannot compile even x + 1: {cause}.{remedy}") from error
     _worker = CompileWorker(target, scratch)
 

@@ -68,11 +68,15 @@ class CompilerBackend(Backend):
 
     def preflight(self) -> Preflight | None:
         """A compiler that ignores the negative or conjugate bit would fail every operator for that one reason."""
-        if self.facts.has_own_memory or not self._compiler.has_layouts:
-            return super().preflight()
+        copies = super().preflight()
+        if not self._compiler.has_layouts:
+            return copies
         real, complex_ = TensorSpec.of([1], "float32"), TensorSpec.of([1j], "complex64")
         tensors = (real, real._replace(neg=True), complex_._replace(conj=True))
-        return Preflight(self, [Call.of("aten.clone.default", tensor) for tensor in tensors])
+        missing = copies.missing_dtypes if copies else frozenset()
+        clones = [Call.of("aten.clone.default", tensor) for tensor in tensors if tensor.dtype not in missing]
+        bits = Preflight(self, clones, missing)
+        return copies._replace(then=bits) if copies else bits
 
     def fit(self, call: Call) -> Call:
         call = call._replace(grad=call.grad and self.facts.has_gradients_of(call))

@@ -1,11 +1,14 @@
 """Two ways to start a worker: fork one from a warm server, or spawn a new interpreter."""
 
 import gc
+import importlib
 import os
 import signal
 import socket
 import subprocess
+import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn, Protocol
@@ -21,6 +24,10 @@ from torchparity.workers.worker import Recipe
 START_VARIABLE = "TORCHPARITY_START"
 # Loading a target may compile kernels or open a device.
 LOAD_TIMEOUT = 300.0
+# These take seconds to import, and open no device.
+_COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "torch._functorch", "sympy")
+# What a server loads before it forks: these modules, or with None the whole target.
+Preload = Sequence[str] | None
 
 
 class Launcher(Protocol):
@@ -72,7 +79,9 @@ class Spawner:
 class ForkServer:
     """A process that has run no operator, and forks workers on request in a few milliseconds."""
 
-    def __init__(self, recipe: Recipe, preload: bool) -> None:
+    def __init__(self, recipe: Recipe, preload: Preload) -> None:
+        # If the target is a compiler, the modules of torch's own that loading it took. `is_safe` finds them out.
+        self.modules: list[str] = []
         self._control, theirs = process.channel_pair()
         if interpreter_of(recipe.target):
             self._process = _spawn(recipe, __name__, (theirs,), subprocess.DEVNULL)
@@ -90,7 +99,8 @@ class ForkServer:
         try:
             if not self._control.poll(LOAD_TIMEOUT):
                 raise TorchparityError(f"The target did not load within {LOAD_TIMEOUT:.0f} seconds.")
-            return bool(self._control.recv())
+            is_safe, self.modules = self._control.recv()
+            return bool(is_safe)
         except (EOFError, OSError):
             return False  # a worker will die the same way, and its output is kept
 
@@ -124,15 +134,18 @@ class ForkServer:
             os.waitpid(self._pid, 0)
 
 
-def _run_server(recipe: Recipe, preload: bool, control: Connection) -> NoReturn:
+def _run_server(recipe: Recipe, preload: Preload, control: Connection) -> NoReturn:
     try:
         process.become_disposable()
         quiet = os.open(os.devnull, os.O_WRONLY)
         os.dup2(quiet, 1)
         os.dup2(quiet, 2)
-        loaded = worker.load(recipe) if preload else None
+        _import_all(preload or ())
+        loaded = worker.load(recipe) if preload is None else None
         on_device = isinstance(loaded, tuple) and loaded[1].has_own_memory
-        control.send(not on_device and _can_fork())
+        is_compiler = isinstance(loaded, tuple) and loaded[1].compiler
+        modules = [name for name in sys.modules if is_compiler and name.startswith(_COMPILER_MODULES)]
+        control.send((not on_device and _can_fork(), modules))
         gc.freeze()  # a collection in a worker would copy every page that it looks at
         child, status = 0, None
         while True:
@@ -148,6 +161,12 @@ def _run_server(recipe: Recipe, preload: bool, control: Connection) -> NoReturn:
                 status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     finally:
         os._exit(0)
+
+
+def _import_all(modules: Sequence[str]) -> None:
+    for name in modules:
+        with suppress(ImportError):  # it was made on the fly, and has no file
+            importlib.import_module(name)
 
 
 def _fork_worker(recipe: Recipe, loaded: worker.Loaded | None, control: Connection) -> int:
@@ -185,10 +204,12 @@ def new_launcher(recipe: Recipe) -> Launcher:
         raise unknown(f"{START_VARIABLE} value", choice, ("auto", "spawn"))
     if choice == "spawn" or not _can_fork():
         return Spawner(recipe)
+    if (whole := ForkServer(recipe, None)).is_safe():
+        return whole
+    whole.close()
     # A target that opens a device or starts threads is loaded in each worker instead, after the fork.
-    for preload in (True, False):
-        server = ForkServer(recipe, preload)
-        if server.is_safe():
+    for modules in dict.fromkeys([tuple(whole.modules), ()]):
+        if (server := ForkServer(recipe, modules)).is_safe():
             return server
         server.close()
     return Spawner(recipe)

@@ -5,6 +5,7 @@ import fcntl
 import gc
 import os
 import resource
+import select
 import signal
 import socket
 import sys
@@ -91,6 +92,13 @@ def channel_pair() -> tuple[Connection, int]:
     """Our end of a channel, and the descriptor of the other."""
     ours, theirs = socket.socketpair()
     return Connection(ours.detach()), theirs.detach()
+
+
+def is_readable(channel: Connection, seconds: float) -> bool:
+    """`channel.poll`, without the selector that it builds each time."""
+    waiting = select.poll()
+    waiting.register(channel, select.POLLIN)
+    return bool(waiting.poll(1000 * seconds))
 
 
 def scratch_file() -> int:

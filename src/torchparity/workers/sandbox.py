@@ -129,7 +129,7 @@ class Sandbox:
 
     def _await_reply(self, channel: Connection, timeout: float) -> Any:
         progress, deadline = 0, time.monotonic() + timeout
-        while not channel.poll(_POLL_SECONDS):
+        while not process.is_readable(channel, _POLL_SECONDS):
             process.cap_log(self._log)
             if self._launcher.status() is not None and not channel.poll():
                 return self._death()  # a child of the worker keeps the channel open

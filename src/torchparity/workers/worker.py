@@ -66,7 +66,7 @@ def _observe_here(call: Call, conditions: Conditions) -> Observation:
 
         return observe_varied(call, conditions)
     observation = observe(_target, call, conditions)
-    if not observation.returned and _target.device not in ("cpu", "meta") and not device_works(_target):
+    if _target.device not in ("cpu", "meta") and not observation.returned and not device_works(_target):
         # After a device-side assert every later call fails too. The case counts as a refusal.
         raise _LastAnswer(observation._replace(outcome=Outcome.RAISED))
     return observation

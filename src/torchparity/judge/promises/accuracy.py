@@ -3,10 +3,15 @@
 import torch
 
 from torchparity.calls import operators
+from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES, is_inexact
 from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison
 from torchparity.judge.observation import Observation
 from torchparity.judge.rounding import ULPS, WIDE, rounding_of, widened
+from torchparity.judge.verdict import Place
+
+# Well past where a tanh rounds to 1.
+_TANH_IS_ONE = 20
 
 
 def largest_in(values: torch.Tensor, dims: int) -> torch.Tensor:
@@ -70,6 +75,43 @@ def relative_to_the_points(comparison: Comparison, chunk: Chunk) -> torch.Tensor
     roundings: float = (ULPS + call.get("x1").shape[-1] ** 0.5) * 2 * DTYPES[chunk.want.dtype].eps
     scale = torch.hypot(first, second)
     return (chunk.actual >= 0) & (((chunk.actual / scale) ** 2 - (chunk.exact / scale) ** 2).abs() <= roundings)
+
+
+def cancels_beside_one(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    """A few ULPs of the 1 in `1 + erf(x)`, times what the formula then multiplies it by."""
+    call = comparison.call
+    if DTYPES[chunk.want.dtype].kind != "float" or call.grad:
+        return torch.tensor(False)
+    x = chunk.part(comparison.argument("self")).double()
+    factor = (x < 0).double()
+    if operators.is_in(call.op, operators.MISH_BACKWARD):
+        factor = x.clamp(0, _TANH_IS_ONE)
+    elif call.get("approximate") == "tanh" and operators.is_backward(call.op):  # 1 - tanh² is scaled by a cubic
+        size = x.abs().clamp(max=_TANH_IS_ONE)
+        factor = factor + size * (1 + size**2 / 7)
+    error = factor * ULPS / 2 * min(rounding_of(comparison).precision(chunk.want.dtype).eps, DTYPES["float32"].eps)
+    if operators.is_backward(call.op):
+        gradient = chunk.part(comparison.argument("grad_output"))
+        # A slope that cancels to zero makes NaN of an infinite gradient, and one that doesn't keeps it infinite.
+        is_either = gradient.isinf() & (x < 0) & chunk.expected.isnan() & (chunk.actual == -gradient) & x.isfinite()
+        return is_either | (chunk.error <= chunk.tolerance + finite_magnitude(error * gradient))
+    if "approximate" in call.signature.position:
+        error = error * x
+    return chunk.error <= chunk.tolerance + finite_magnitude(error)
+
+
+def is_training_in_float64(call: Call) -> bool:
+    return bool(call.get("training") or call.get("group")) and call.get("input").dtype == "float64"
+
+
+def mean_is_scaled_apart(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    """The CPU computes `x * scale - mean * scale`, which for a constant channel leaves the rounding of each."""
+    x, factors = comparison.argument("input"), comparison.expected.results[2].tensor()
+    if chunk.place != Place(False, 0) or x.dim() < 2 or not factors.numel() or x.shape[1] % factors.shape[-1]:
+        return torch.tensor(False)
+    scale, weight = factors.repeat_interleave(x.shape[1] // factors.shape[-1], -1), comparison.argument("weight")
+    scale = (scale if weight is None else scale * weight).view(*scale.shape, *[1] * (x.dim() - 2))
+    return chunk.error <= chunk.tolerance + DTYPES["float64"].eps * chunk.part(finite_magnitude(x * scale))
 
 
 def weights_cancel(comparison: Comparison, chunk: Chunk) -> torch.Tensor:

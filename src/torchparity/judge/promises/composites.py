@@ -10,7 +10,8 @@ from functools import cache
 
 import torch
 
-from torchparity.calls.call import Slot
+from torchparity.calls import operators
+from torchparity.calls.call import Call, Slot
 from torchparity.calls.custom import custom_facts
 from torchparity.calls.dtypes import DTYPES, is_inexact
 from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison, same
@@ -118,6 +119,11 @@ def terms_cancel(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
         largest = max(float(finite_magnitude(result).max()) for result in results)
         size = size + largest * min(largest_input, _LARGEST_FACTOR) * min(comparison.call.numel, _LARGEST_FACTOR)
     return chunk.error <= chunk.tolerance + 2 * eps * size.max()
+
+
+def is_attention_with_no_wider_twin(call: Call) -> bool:
+    """A saturated softmax's gradient is all rounding, and in float64 no wider run shows the CPU's own."""
+    return operators.is_in(call.op, operators.PUBLIC_ATTENTION) and call.grad and call.get("query").dtype == "float64"
 
 
 @once_per_comparison

@@ -107,6 +107,17 @@ def sampled_nowhere(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     return _reached_by_coordinates(comparison).among(chunk)
 
 
+@once_per_comparison
+def _reached_by_scores(comparison: Comparison) -> Dependents:
+    masks, call = _not_finite(comparison), comparison.call
+    return Dependents(comparison, {s: mask for s, mask in masks.items() if call.parameter(s).name in ("query", "key")})
+
+
+def score_is_nan(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    is_nan = chunk.actual.isnan()
+    return is_nan & _reached_by_scores(comparison).among(chunk) if is_nan.any() else is_nan
+
+
 def scaled_by_zero_or_infinity(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     call = comparison.call
     if not math.isfinite(abs(call.get("alpha"))):
@@ -114,7 +125,7 @@ def scaled_by_zero_or_infinity(comparison: Comparison, chunk: Chunk) -> torch.Te
     if call.get("alpha") != 0:
         return torch.tensor(False)
     factors = {slot: mask for slot, mask in _not_finite(comparison).items() if call.parameter(slot).name != "self"}
-    skipped = chunk.of(comparison.run(with_replaced(comparison, factors, lambda _: 0))) if factors else None
+    skipped = chunk.of(comparison.run(with_replaced(comparison, factors, lambda _: 0)))
     if skipped is None or (product := chunk.of(comparison.run(call.set(alpha=1)))) is None:
         return torch.tensor(False)
     tolerance = rounding_of(comparison).few_ulps(chunk.want.dtype, skipped)

@@ -44,6 +44,8 @@ def _worst_order(comparison: Comparison) -> list[Observation]:
         return sizes.where(~is_huge(comparison, sizes), (4 * sizes).clamp(max=0.99 * accumulator(comparison).highest))
 
     absolute = with_floats_changed(comparison.plain_call, finite_magnitude)
+    if operators.is_in(absolute.op, operators.SCALED_MATRIX_PRODUCTS) and 0 < abs(absolute.get("alpha")) < 1:
+        absolute = absolute.set(alpha=1)
     return comparison.reference.observe([absolute, with_floats_changed(absolute, raised)])
 
 
@@ -105,6 +107,20 @@ def squares_leave_the_range(comparison: Comparison, chunk: Chunk) -> torch.Tenso
         lost = (other - chunk.exact).abs() + (other.abs() < 1e-300) * math.sqrt(accumulator(comparison).tiny)
         excused = excused | (chunk.error <= lost) | (~other.isfinite() & chunk.exact.isfinite())
     return excused
+
+
+@once_per_comparison
+def _reached_by_the_largest_gradients(comparison: Comparison) -> Dependents:
+    limit, call = 0.99 * accumulator(comparison).highest, comparison.call
+    masks = inputs_where(comparison, lambda values: (values.abs() > limit) & values.isfinite())
+    return Dependents(comparison, {slot: masks[slot] for slot in masks if call.parameter(slot).name == "grad_output"})
+
+
+def gradient_is_at_the_limit(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    overflowed = ~chunk.actual.isfinite() & chunk.expected.isfinite()
+    if not overflowed.any() or comparison.moves_data():
+        return torch.tensor(False)
+    return overflowed & _reached_by_the_largest_gradients(comparison).among(chunk)
 
 
 def is_a_product(call: Call) -> bool:

@@ -139,12 +139,16 @@ def _beyond_its_limits(comparison: Comparison, want: Snapshot, actual: torch.Ten
     return _flaw(Place(False, 0), "limits", expected, f"{float(actual[at]):g}", condition)
 
 
-def _implausible(place: Place, actual: torch.Tensor, draws: torch.Tensor) -> Difference | None:
+def _implausible(place: Place, actual: torch.Tensor, draws: torch.Tensor, eps: float) -> Difference | None:
     """The Kolmogorov-Smirnov test against the CPU's draws. The margin is for coarse floats."""
     pooled, ordered = draws.flatten().sort().values, actual.sort().values
     points = torch.cat([pooled[:: max(1, len(pooled) // 512)], ordered[:: max(1, len(ordered) // 512)]])
-    usual = torch.searchsorted(pooled, points, right=True) / len(pooled)
     share = torch.searchsorted(ordered, points, right=True) / len(ordered)
+    # A value that many elements share, as after a dropout, may be rounded the other way.
+    slack = 2 * eps * points.abs().nan_to_num(0, 0, 0)
+    usual = share.clamp(
+        *(torch.searchsorted(pooled, points + side, right=True) / len(pooled) for side in (-slack, slack))
+    )
     allowed = _KOLMOGOROV * math.sqrt(1 / len(actual) + 1 / len(pooled)) + 0.02
     if (gap := (usual - share).abs()).max() <= allowed:
         return None
@@ -183,7 +187,7 @@ def _check(
     found = _impossible(call, place, want.dtype, actual, draws) or _unwritten(comparison, place, actual, draws)
     is_tested = len(actual) >= _FEWEST and not operators.is_in(call.op, operators.CHANNEL_DROPOUTS)
     comparison.settle(place, is_tested or math.isfinite(_limits(call)[1]) or want.dtype == "bool", None)
-    return found or (_implausible(place, actual, draws) if is_tested else None)
+    return found or (_implausible(place, actual, draws, DTYPES[want.dtype].eps) if is_tested else None)
 
 
 def numbers_are_plausible(comparison: Comparison) -> Difference | None:

@@ -81,7 +81,11 @@ class WatchJob:
                 outcome = Example(trial, frequency=Frequency(1, 1))
         if oracle.internal_error:
             raise TorchparityError(oracle.internal_error)
-        yield Ruling(verdict=outcome) if isinstance(outcome, Verdict) else self._ruling(outcome)
+        yield (
+            Ruling(verdict=outcome)
+            if isinstance(outcome, Verdict)
+            else self._ruling(outcome, Oracle(self._sides.backend, reference, []))
+        )
 
     def _with_made_up_values(self, entry: Entry, real: Trial, reference: Sandbox) -> Example | None:
         """An example that holds nothing of the user's, if the fault doesn't need their values."""
@@ -94,8 +98,8 @@ class WatchJob:
                     return group.example
         return None
 
-    def _ruling(self, example: Example) -> Ruling:
-        finding = write_finding(Group(example, trigger_of(example), cases=1), self._sides.backend)
+    def _ruling(self, example: Example, oracle: Oracle) -> Ruling:
+        finding = write_finding(Group(example, trigger_of(example), cases=1), oracle)
         if example.was_seen_once:  # the program did get a wrong result
             note = _ONLY_IN_THE_PROGRAM
             finding = replace(finding.with_note(note), severity="error")

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from torchparity.findings.causes import arrange
 from torchparity.live.watching.log import STACK_SUFFIX, Log
 from torchparity.reports.folder import OutputFolder
 from torchparity.reports.sharing import remove_folders
@@ -17,8 +18,8 @@ def report(log: Log, folder: OutputFolder | None) -> None:
     """To stderr, since stdout is the program's."""
     results, private_files, path = log.results, log.private_files, folder.path if folder else None
     remove_folders(results, path)
-    results.ops = dict(sorted(results.ops.items()))
     lines = [line for finding in results.findings for line in _describe(finding, results, path)]
+    arrange(results)  # only now: the terminal has them in the order in which the program met them
     lines += [f"Your tensors' real values are in {path / name}. Don't share it." for name in private_files if path]
     lines += _not_compared(results)
     lines += [f"torchparity failed on {op}: {why.splitlines()[-1]}" for op, why in results.internal_errors.items()]
@@ -43,7 +44,12 @@ def report(log: Log, folder: OutputFolder | None) -> None:
 def _describe(finding: Finding, results: Results, folder: Path | None) -> Iterator[str]:
     site = f"  at {finding.sites[0]}" if finding.sites else ""
     yield f"{finding.severity:{len(_INDENT)}}{finding.op}  {finding.kind}{site}"
-    details = [finding.call, f"cpu  {finding.expected}", f"{results.target}  {finding.actual}", finding.trigger]
+    details = [
+        finding.call,
+        f"cpu  {finding.expected}",
+        f"{results.target}  {finding.actual_and_error}",
+        finding.trigger,
+    ]
     details += [str(folder / finding.repro)] if folder else []
     yield from (_INDENT + line for line in [*details, *finding.attachments[STACK_SUFFIX].splitlines()])
 

@@ -44,7 +44,9 @@ class _Candidate(NamedTuple):
     def awkwardness(self) -> tuple[bool, ...]:
         tensors = [tensor for _, tensor in self.call.tensors()]
         is_complex, has_ones = any(t.kind == "complex" for t in tensors), any(1 in t.shape for t in tensors)
-        return self.is_trivial, self.call.numel > _MOST_ELEMENTS, is_complex, has_ones
+        # It would stand for the ranks from 4 on, and yet has no channels-last layout.
+        has_high_rank = any(t.rank > 5 for t in tensors)
+        return self.is_trivial, self.call.numel > _MOST_ELEMENTS, is_complex, has_high_rank, has_ones
 
     @property
     def unusualness(self) -> tuple[object, ...]:

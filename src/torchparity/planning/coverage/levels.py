@@ -9,7 +9,6 @@ from typing import Any
 
 from torchparity.calls import roles
 from torchparity.calls.call import Call
-from torchparity.calls.roles import Role
 from torchparity.calls.signature import Parameter
 from torchparity.calls.tensor_spec import Shape, TensorSpec
 from torchparity.variations.arguments import CHOICES, FIXED
@@ -50,7 +49,7 @@ def levels_of(call: Call, values: str = ORDINARY) -> tuple[Level, ...]:
     layouts = {name for _, tensor in call.tensors() for name in _layouts_of(tensor)} or {CONTIGUOUS}
     return (
         *flags_of(root),
-        *((Factor.DTYPE, dtype) for dtype in _main_dtype(root)),
+        *((Factor.DTYPE, dtype) for dtype in {roles.main_dtype(root)} - {roles.NO_DTYPE}),
         (Factor.SIZE, _size_class(root)),
         (Factor.VALUES, values),
         *((Factor.LAYOUT, name) for name in sorted(layouts)),
@@ -68,11 +67,6 @@ def combinations_of(levels: tuple[Level, ...], count: int) -> Iterator[Combinati
     for chosen in itertools.combinations(by_factor, count):
         if not needs_size or any(alike[0][0] is Factor.SIZE for alike in chosen):
             yield from itertools.product(*chosen)
-
-
-def _main_dtype(call: Call) -> list[str]:
-    first = [tensor.dtype for _, tensor in roles.with_role(call, Role.DATA)[:1]]
-    return first or sorted(roles.dtypes_of(call))[:1]
 
 
 def _size_class(call: Call) -> str:

@@ -201,7 +201,8 @@ class Compiler(Target):
         }
         merges = type(self)._link is Compiler._link
         abilities = self._has_layouts, self._has_numbers, self._has_packs, type(self)._route is Compiler._route
-        return CompilerFacts(*abilities, self._costs, merges, self._refuses_by_aborting, routes, versions)
+        rewritten = internals.names_that_dynamo_rewrites()
+        return CompilerFacts(*abilities, self._costs, merges, self._refuses_by_aborting, routes, versions, rewritten)
 
 
 class TracingOnly(Compiler):

@@ -63,3 +63,5 @@ class CompilerFacts(NamedTuple):
     refuses_by_aborting: bool
     routes: dict[Mode, Route]
     versions: str
+    # Functions and methods that its tracer turns into other operators than eager mode does.
+    rewritten: frozenset[str]

@@ -126,7 +126,7 @@ def configure_inductor() -> None:
 
 def remember_simplified_indices() -> None:
     """Inductor has sympy simplify the same index again for each loop around it, which is a third of its time."""
-    import sympy  # type: ignore[import-untyped]
+    import sympy
 
     sympy.simplify = lru_cache(maxsize=1 << 14, typed=True)(sympy.simplify)
 
@@ -147,6 +147,15 @@ def graphs_compiled() -> int:
     from torch._dynamo.utils import counters
 
     return int(counters["stats"]["unique_graphs"])
+
+
+def names_that_dynamo_rewrites() -> frozenset[str]:
+    """Such as `addcdiv`, which it splits into a division and an addition."""
+    from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
+
+    functions = (getattr(function, "__name__", "") for function in TorchInGraphFunctionVariable._get_handlers())
+    methods = (name.removeprefix("method_") for name in dir(TensorVariable) if name.startswith("method_"))
+    return frozenset((*functions, *methods))
 
 
 def dynamo_backends() -> list[str]:

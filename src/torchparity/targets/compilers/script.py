@@ -19,6 +19,9 @@ class CompilerHarness(Harness):
         self.cpu_arguments = "(eager, 'cpu')" if on_device else "(eager)"
         self.target_arguments = f"(compiled, {device!r})" if on_device else "(compiled)"
 
+    def can_call(self, public_function: str) -> bool:
+        return public_function.rpartition(".")[2] not in self._compiler.rewritten
+
     def lines(self, parts: ScriptParts) -> list[str]:
         call, route = parts.call, self._compiler.routes[mode_of(parts.call)]
         model = model_for(call, not self._compiler.has_layouts, self._device)
