@@ -1,5 +1,6 @@
 """The output folder: its lock, the last run's verdict, unfinished runs, and what an edited target does to a resume."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -117,14 +118,14 @@ def test_the_lock_holds_within_a_process_and_is_not_inherited(tmp_path):
 
 
 def test_every_unfinished_run_is_kept(tmp_path):
-    notes = []
+    notes, with_cause = [], dataclasses.replace(WARNING, cause="stride warning in flip")
     for number in (1, 2):
         made_up_run(tmp_path, tasks_done=1)
         journal = (tmp_path / "journal.jsonl").read_bytes()
         with folder_for_check(tmp_path, False, notes.append):
             kept = tmp_path / f"unfinished-run-{number}"
         assert f"--resume --out {kept}" in notes[-1]
-        assert ((kept / "journal.jsonl").read_bytes(), read_results(kept).findings) == (journal, [WARNING])
+        assert ((kept / "journal.jsonl").read_bytes(), read_results(kept).findings) == (journal, [with_cause])
     with folder_for_check(tmp_path, True, notes.append):
         assert "nothing to resume" in notes[-3] and "unfinished-run-1" in notes[-2]
 

@@ -82,8 +82,8 @@ def test_a_users_file_is_never_replaced(tmp_path, caplog):
 def test_the_report_command(tmp_path):
     old, new = write(tmp_path / "old", results(finding())), write(tmp_path / "new", results())
     run = torchparity("report", old, new, cwd=tmp_path)
-    assert (run.status, "mine in old  1 error" in run.output, "mine in new  0 errors" in run.output) == (0, True, True)
-    assert "mine in new" in (tmp_path / "torchparity-report.html").read_text()
+    assert (run.status, "old  1 error" in run.output, "new  0 errors" in run.output) == (0, True, True)
+    assert '"label":"new"' in (tmp_path / "torchparity-report.html").read_text()
     (tmp_path / "mine.html").write_text("mine")
     (new / "results.json").write_text('{"format": 1, "tar')
     for arguments, message in [

@@ -5,6 +5,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from torchparity.reports.wording import count
 from torchparity.results import PROGRAM, OperatorResult
 from torchparity.runs.run import Listener
 
@@ -37,8 +38,8 @@ class ProgressDisplay(Listener):
             self._done, self._cases = self._done + 1, self._cases + result.counts.cases
         elif result.op == PROGRAM:
             self._done += result.counts.cases
-        cases = f" {self._cases:,} cases," if self._cases else ""
-        state = f"{self._unit},{cases} {len(self._findings):,} findings"
+        cases = f" {count(self._cases, 'case')}," if self._cases else ""
+        state = f"{self._unit},{cases} {count(len(self._findings), 'finding')}"
         if self._bar:
             self._bar.update(self._task, completed=self._done, description=state)
         elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:

@@ -46,6 +46,9 @@ def to_document(results: Results) -> dict[str, Any]:
         "seconds": round(results.seconds, 1),
         "ops": {op: vars(counts) for op, counts in results.ops.items()},
         "findings": list(map(_finding_document, results.findings)),
+        "causes": [
+            {"cause": name, "findings": [found.id for found in alike]} for name, alike in results.causes.items()
+        ],
         "reference_faults": list(map(asdict, results.reference_faults)),
         "programs": vars(results.programs) if results.programs else None,
         "baseline": asdict(results.baseline) if results.baseline else None,

@@ -46,4 +46,7 @@ def _add_outcome(case: Element, results: Results, op: str, findings: list[Findin
 
 
 def _in_full(findings: list[Finding]) -> str:
-    return "\n".join(f"{describe_finding(finding)}\n    {printable(finding.repro)}" for finding in findings)
+    return "\n".join(
+        "\n    ".join([describe_finding(found), printable(found.repro), printable(f"cause: {found.cause}")])
+        for found in findings
+    )

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from torchparity.reports.wording import MARK, caveat, coverage, extent, headline, not_checked, printable
-from torchparity.results import Finding, Results
+from torchparity.reports.wording import MARK, caveat, count, coverage, extent, headline, not_checked, printable
+from torchparity.results import Finding, Results, by_cause
 
-_MOST_ITEMS, _LONGEST_TEXT = 10, 160
+_MOST_ITEMS, _MOST_OPERATORS, _LONGEST_TEXT = 10, 4, 160
 
 
 def _code(text: str) -> str:
@@ -21,9 +21,18 @@ def _finding(finding: Finding) -> str:
     return (
         f"{_code(finding.op)} **{finding.kind}** {finding.severity}, {_code(finding.trigger)}\n"
         f"  - {_code('; '.join(finding.call.splitlines()))}\n"
-        f"  - cpu {_code(finding.expected)}, target {_code(finding.actual)}\n"
+        f"  - cpu {_code(finding.expected)}, target {_code(finding.actual_and_error)}\n"
         f"  - {_code(finding.repro)}"
     )
+
+
+def _cause(findings: list[Finding]) -> str:
+    """Its most harmful finding in full, and the operators of the others."""
+    first, *others = findings
+    names = [_code(op) for op in dict.fromkeys(finding.op for finding in others)]
+    more = f" and {len(names) - _MOST_OPERATORS:,} more" if len(names) > _MOST_OPERATORS else ""
+    also = f"\n  - and {count(len(others), 'more finding')}, in {', '.join(names[:_MOST_OPERATORS])}{more}"
+    return _finding(first) + (also if others else "")
 
 
 def _section(title: str, items: list[str], is_folded: bool = False) -> Iterator[str]:
@@ -53,9 +62,11 @@ def render_markdown(results: Results) -> str:
             items = [f"{_code(op)}: {_code(part)}" for op, how in changes.items() for part in how.split("; ")]
             parts += _section(title, items)
     for severity in ("error", "warning"):
-        fresh = [_finding(found) for found in results.findings if found.severity == severity and not found.known]
-        title = f"New {severity}s" if outcome else f"{severity.title()}s"
-        parts += _section(title, fresh, is_folded=severity == "warning" and not results.strict)
+        fresh = by_cause(found for found in results.findings if found.severity == severity and not found.known)
+        title = f"Causes of {'new ' if outcome else ''}{severity}s"
+        parts += _section(
+            title, list(map(_cause, fresh.values())), is_folded=severity == "warning" and not results.strict
+        )
     if outcome:
         discoveries = [_finding(finding) for finding in results.findings if finding.discovered]
         parts += _section("Discovered beyond the baseline's cases", discoveries)

@@ -41,6 +41,7 @@ def _finding(finding: Finding, out: Path | None) -> Finding:
     script, imports = _IMPORTED_PATH.subn(relative, "".join(lines))
     script = script.replace("\nimport torch\n", "\nimport os, torch\n", 1) if imports and out else script
     texts = {
-        name: without_folders(getattr(finding, name)) for name in ("summary", "call", "expected", "actual", "stderr")
+        name: without_folders(getattr(finding, name))
+        for name in ("summary", "call", "expected", "actual", "stderr", "symptom", "cause")
     }
     return replace(finding, script=script, **texts)  # type: ignore[arg-type]

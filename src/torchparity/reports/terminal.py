@@ -9,37 +9,17 @@ from rich.text import Text
 
 from torchparity.calls.dtypes import DTYPES
 from torchparity.reasons import Reason
-from torchparity.reports.wording import caveat, count, coverage, extent, headline, not_checked, one_line
-from torchparity.results import BaselineOutcome, Finding, Results
+from torchparity.reports.wording import caveat, count, count_causes, coverage, extent, headline, not_checked, one_line
+from torchparity.results import BaselineOutcome, Finding, Results, by_cause
 
 _MOST_IN_FULL = 5
-_MOST_IN_BRIEF = 6
+_MOST_IN_BRIEF = 5
 _MOST_REASONS = 4
 _MOST_CHANGES = 5
 _MOST_STEPS = 8
 _INDENT = " " * 9
 _LABEL_WIDTH = 13
 _STYLES = {"error": "bold red", "warning": "yellow"}
-
-
-def fold(findings: list[Finding]) -> list[list[Finding]]:
-    """Findings that share a trigger, across operators. Without a trigger, only the forms of one operator fold."""
-    folds: dict[object, list[Finding]] = {}
-    for finding in findings:
-        name = finding.op.split(".")[1].strip("_")
-        key = finding.severity, finding.kind, finding.traits or name, finding.dtypes
-        folds.setdefault(finding.cause if finding.is_of_a_program else key, []).append(finding)
-    return list(folds.values())
-
-
-def _varied_first(folds: list[list[Finding]]) -> list[list[Finding]]:
-    """Within a severity, the kinds take turns, so that one kind doesn't fill the screen."""
-    turn: Counter[tuple[str, str]] = Counter()
-    order = []
-    for position, (first, *_) in enumerate(folds):
-        order.append((first.severity != "error", turn[first.severity, first.kind], position))
-        turn[first.severity, first.kind] += 1
-    return [folds[position] for _, _, position in sorted(order)]
 
 
 def _some_operators(ops: list[str]) -> str:
@@ -61,27 +41,31 @@ class _Summary:
         for number, line in enumerate(lines):
             self._line((("" if number else label).ljust(_LABEL_WIDTH), style), line)
 
-    def _heading(self, fold: list[Finding], ending: str = "") -> None:
-        first = fold[0]
-        others = list(dict.fromkeys(finding.op.removeprefix("aten.") for finding in fold[1:]))
+    def _heading(self, cause: list[Finding], ending: str = "") -> None:
+        first = cause[0]
+        others = list(dict.fromkeys(finding.op.removeprefix("aten.") for finding in cause if finding.op != first.op))
         more = f" and {len(others) - 2} more" if len(others) > 2 else ""
         also = f"  also {', '.join(others[:2])}{more}" if others else ""
+        through = f", through {first.through.removeprefix('aten.')}" if first.through else ""
         severity = (first.severity.ljust(len(_INDENT)), _STYLES[first.severity])
-        self._line(severity, (first.op, "bold"), f"  {first.kind}{ending}", (also, "dim"))
+        self._line(severity, (first.op, "bold"), f"  {first.kind}{through}{ending}", (also, "dim"))
 
-    def _in_full(self, fold: list[Finding]) -> None:
-        first = fold[0]
+    def _answers(self, finding: Finding, on_one_line: bool = False) -> None:
         target = self._results.target if len(self._results.target) <= 12 else "target"
-        self._heading(fold, f", at stage {first.stage}" if first.stage else "")
+        cpu, other, actual = ("cpu  ", "dim"), (f"{target}  ", "dim"), finding.actual_and_error
+        if on_one_line or len(finding.expected) + len(actual) + len(target) + 22 <= self._width:
+            self._line(_INDENT, cpu, finding.expected, "      ", other, actual)
+        else:
+            self._line(_INDENT, cpu, finding.expected)
+            self._line(_INDENT, other, actual)
+
+    def _in_full(self, cause: list[Finding]) -> None:
+        first = cause[0]
+        self._heading(cause, f", at stage {first.stage}" if first.stage else "")
         steps = first.call.splitlines()
         for step in steps if len(steps) <= _MOST_STEPS else [*steps[: _MOST_STEPS - 1], "..."]:
             self._line(_INDENT, step)
-        cpu, other = ("cpu  ", "dim"), (f"{target}  ", "dim")
-        if len(first.expected) + len(first.actual) + len(target) + 22 <= self._width:
-            self._line(_INDENT, cpu, first.expected, "      ", other, first.actual)
-        else:
-            self._line(_INDENT, cpu, first.expected)
-            self._line(_INDENT, other, first.actual)
+        self._answers(first)
         if first.stderr:
             self._line(_INDENT, ("stderr  ", "dim"), first.stderr.splitlines()[-1])
         self._line(_INDENT, first.trigger)
@@ -89,19 +73,24 @@ class _Summary:
             self._line(_INDENT, ("called at  ", "dim"), ", ".join(first.sites))
         self._line(_INDENT, (str(self._folder / first.repro), "cyan"), whole=True)
 
-    def findings(self) -> None:
-        folds = _varied_first(fold([found for found in self._results.findings if found.discovered or not found.known]))
-        for entry in folds[:_MOST_IN_FULL]:
-            self._in_full(entry)
-        brief = folds[_MOST_IN_FULL : _MOST_IN_FULL + _MOST_IN_BRIEF]
-        for entry in brief:
-            first = entry[0]
-            steps = ", ".join(op.split(".")[1] for op in first.ops)
-            self._heading(entry, f": {steps}; {first.trigger}" if first.ops[1:] else f": {first.trigger}")
-        if rest := [found for entry in folds[_MOST_IN_FULL + len(brief) :] for found in entry]:
-            kinds = ", ".join(f"{number} {kind}" for kind, number in Counter(f.kind for f in rest).most_common())
-            self._line(f"and {len(rest):,} more: {kinds}")
-        if folds:
+    def _in_brief(self, cause: list[Finding]) -> None:
+        first = cause[0]
+        steps = ", ".join(op.split(".")[1] for op in first.ops)
+        self._heading(cause, f": {steps}; {first.trigger}" if first.ops[1:] else f": {first.trigger}")
+        self._answers(first, on_one_line=True)
+
+    def causes(self) -> None:
+        """Each by its most harmful finding."""
+        findings = [found for found in self._results.findings if found.discovered or not found.known]
+        causes = list(by_cause(findings).values())
+        if len(findings) > 1:
+            self._line((f"{count_causes(findings)}, the most harmful first:", "bold"))
+        for number, cause in enumerate(causes[: _MOST_IN_FULL + _MOST_IN_BRIEF]):
+            (self._in_full if number < _MOST_IN_FULL else self._in_brief)(cause)
+        if rest := causes[_MOST_IN_FULL + _MOST_IN_BRIEF :]:
+            kinds = Counter(cause[0].kind for cause in rest).most_common()
+            self._line(f"and {count(len(rest), 'more cause')}: ", ", ".join(f"{n} {kind}" for kind, n in kinds))
+        if causes:
             self._line()
 
     def not_checked(self) -> None:
@@ -171,7 +160,7 @@ class _Summary:
 
 def print_summary(results: Results, folder: Path) -> None:
     summary = _Summary(results, folder, Console(highlight=False))
-    summary.findings()
+    summary.causes()
     summary.no_lowering()
     summary.not_checked()
     if results.baseline:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from torchparity.results import Counts, Finding, Results
+from torchparity.results import SEVERITIES, Counts, Finding, Results, by_cause
 
 # Near the top of each report. A file without it is the user's, and is never replaced.
 MARK = "<!-- Written by torchparity, which replaces this file. -->"
@@ -42,6 +42,16 @@ def headline(results: Results) -> str:
         parts += [f"{number:,} {how}" for how, number in findings.items() if number]
         parts += [f"{count(number, 'operator')} {how}" for how, number in operators.items() if number]
     return ", ".join(parts)
+
+
+def count_causes(findings: list[Finding]) -> str:
+    """Such as "12 causes of 40 errors and 1 cause of 3 warnings"."""
+    by_severity = {severity: [found for found in findings if found.severity == severity] for severity in SEVERITIES}
+    return " and ".join(
+        f"{count(len(by_cause(alike)), 'cause')} of {count(len(alike), severity)}"
+        for severity, alike in by_severity.items()
+        if alike
+    )
 
 
 def extent(results: Results) -> str:
