@@ -42,7 +42,7 @@ def check(*options: str) -> Run:
             try:
                 for process in (parent, *parent.children(recursive=True)):
                     peaks[process.pid] = max(peaks.get(process.pid, 0), peak_megabytes(process.pid))
-                parent.wait(0.25)
+                parent.wait(0.5)
                 break
             except (psutil.TimeoutExpired, psutil.NoSuchProcess):
                 if parent.poll() is not None:

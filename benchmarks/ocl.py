@@ -72,10 +72,6 @@ def loss_backward(gradient, x, target, total):
     return aten.nll_loss_backward(gradient, x, target, None, 1, -100, total)
 
 
-def loss_arguments() -> tuple[Any, ...]:
-    return torch.tensor(1.0), data(16 * K, K), index(16 * K, K), torch.tensor(16.0 * K)
-
-
 def masked_rows(label: str, x: Callable[[], torch.Tensor], share: float = 0.5) -> Iterator[Row]:
     def both() -> tuple[torch.Tensor, torch.Tensor]:
         return (tensor := x()), mask(*tensor.shape, share=share)
@@ -86,19 +82,34 @@ def masked_rows(label: str, x: Callable[[], torch.Tensor], share: float = 0.5) -
     yield Row(f"nonzero, {label}", torch.nonzero, lambda: (torch.Tensor.mul_(*both()),))
 
 
-def workloads() -> Iterator[Row]:
-    yield Row("index_select, 1M rows of 1M x 64", select(0), lambda: (data(M, 64), index(M, M)), 512 * M)
-    yield Row("index_select, last dimension", select(1), lambda: (data(M, 64), index(64, 64)), 512 * M)
-    yield Row("x[index], 4M of 4M", lambda x, i: x[i], lambda: (data(4 * M), index(4 * M, 4 * M)))
-    yield Row("index_put_, 4M into 100k", accumulate, lambda: (data(100_000), index(4 * M, 100_000), data(4 * M)))
-    rows = 256 * K
-    yield Row("index_add_, 256k rows", add_rows, lambda: (data(100_000, 64), index(rows, 100_000), data(rows, 64)))
-    yield Row("embedding_dense_backward", embedding_backward, lambda: (data(rows, 64), index(rows, 100_000)))
-    yield from list(masked_rows("16M", lambda: data(16 * M)))[:3]
-    yield Row("nonzero, 16M", torch.nonzero, lambda: (mask(16 * M),))
-    yield Row("flip, 16k x 1024", lambda x: x.flip(1), lambda: (data(16 * K, K),), 128 * M)
-    yield Row("max.dim, 16k x 1024", lambda x: x.max(1), lambda: (torch.randn(16 * K, K),), 64 * M)
-    yield Row("nll_loss_backward, 16k x 1024", loss_backward, loss_arguments, 64 * M)
+def workloads(width: int, long_width: int, spare: int) -> Iterator[Row]:
+    """Rows of `width` or `long_width` elements. `spare` moves each count off its power of two."""
+    many, rows, lines, flat, pairs = (
+        64 * M // width + spare,
+        256 * K + spare,
+        16 * K + spare,
+        16 * M + spare,
+        4 * M + spare,
+    )
+    table, matrix = 8 * many * width, 4 * lines * long_width
+
+    def sums() -> tuple[Any, ...]:
+        return data(rows, width), index(rows, 100_000)
+
+    def loss() -> tuple[Any, ...]:
+        return torch.tensor(1.0), data(lines, long_width), index(lines, long_width), torch.tensor(16.0 * K)
+
+    yield Row(f"index_select, rows of {width}", select(0), lambda: (data(many, width), index(many, many)), table)
+    yield Row("index_select, last dimension", select(1), lambda: (data(many, width), index(width, width)), table)
+    yield Row("x[index], 4M of 4M", lambda x, i: x[i], lambda: (data(pairs), index(pairs, pairs)))
+    yield Row("index_put_, 4M into 100k", accumulate, lambda: (data(100_000), index(pairs, 100_000), data(pairs)))
+    yield Row("index_add_, 256k rows", add_rows, lambda: (data(100_000, width), *reversed(sums())))
+    yield Row("embedding_dense_backward", embedding_backward, sums)
+    yield from list(masked_rows("16M", lambda: data(flat)))[:3]
+    yield Row("nonzero, 16M", torch.nonzero, lambda: (mask(flat),))
+    yield Row(f"flip, 16k x {long_width}", lambda x: x.flip(1), lambda: (data(lines, long_width),), 2 * matrix)
+    yield Row(f"max.dim, 16k x {long_width}", lambda x: x.max(1), lambda: (torch.randn(lines, long_width),), matrix)
+    yield Row(f"nll_loss_backward, 16k x {long_width}", loss_backward, loss, matrix)
 
 
 def others() -> Iterator[Row]:
@@ -187,6 +198,9 @@ def copy_bandwidth() -> float:
 def tiny_calls() -> None:
     x, rows, i, m = map(on_device, (data(8, 8), data(8, 8), index(8, 8), mask(8, 8)))
     calls = {
+        "add_": lambda x: x.add_(rows),
+        "add": lambda x: x + rows,
+        "mm": lambda x: x @ rows,
         "index_select": lambda x: x.index_select(0, i),
         "x[index]": lambda x: x[i],
         "index_add_": lambda x: x.index_add_(0, i, rows),
@@ -211,7 +225,11 @@ def main() -> None:
         f"{device.name} ({device.platform}), {torch.get_num_threads()} threads; a copy moves {bandwidth / 1e9:.0f} GB/s"
     )
     words = sys.argv[1:] or [""]
-    for group, rows in (("workloads", workloads()), ("others", others())):
+    for group, rows in (
+        ("odd sizes", workloads(72, 1001, 3)),
+        ("round sizes", workloads(64, K, 0)),
+        ("others", others()),
+    ):
         if chosen := [row for row in rows if any(word in f"{group} {row.name}" for word in words)]:
             print(f"{group.capitalize():38}    ATen        ocl")
             ratios = [measure(row, bandwidth) for row in chosen]

@@ -4,7 +4,7 @@ pip install '.[ocl-cpu]' transformers    # or '.[ocl]' beside an OpenCL driver
 python examples/train_on_ocl.py          # downloads about 350 MB the first time
 """
 
-import warnings
+import os
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -36,7 +36,7 @@ def train(device: str) -> list[float]:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", torch.ocl.FallbackWarning)  # embeddings, masks and the loss have kernels
+    os.environ["TORCHPARITY_OCL_FALLBACK"] = "error"  # nothing may run on the CPU instead
     expected, actual = train("cpu"), train("ocl")
     for step, (on_cpu, on_ocl) in enumerate(zip(expected, actual), 1):
         print(f"step {step}: cpu {on_cpu:.6f}  ocl {on_ocl:.6f}")

@@ -1,6 +1,7 @@
-"""Each kernel against the CPU, on drawn shapes, layouts and dtypes. `test_device.py` runs this in each configuration.
+"""Each kernel that moves or indexes data against the CPU, on drawn shapes, layouts and dtypes.
 
-Values are small whole numbers, so that every order of summation gives the same bits.
+`test_device.py` runs this in each configuration. Values are small whole numbers, so that every order of
+summation gives the same bits.
 """
 
 import math
@@ -8,51 +9,16 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-
-import torchparity.ocl  # noqa: F401
+from sides import agree, examples, numbers, seeds, without_the_fallback  # noqa: F401
 
 aten = torch.ops.aten
-drawn = settings(
-    max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-seeds = st.integers(0, 2**31)
+drawn = examples(40)
 # One dtype of each size. Large shapes are shared out between work-groups, or are long enough for whole cache lines.
 dtypes = st.sampled_from([torch.uint8, torch.float16, torch.float32, torch.int64, torch.complex128])
 large = st.sampled_from([[70_001], [1030, 67], [3, 24_001], [24_001, 3], [40, 33, 64]])
 shapes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 5, 17, 65]), min_size=1, max_size=3) | large
-
-
-@pytest.fixture(autouse=True)
-def without_the_fallback(monkeypatch):
-    monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "error")
-
-
-def laid_out(values):
-    """The values on both sides, in a random order of dimensions, perhaps stepped, after an offset."""
-    strides, stride = [0] * values.dim(), 1 + int(torch.rand(()) < 0.25)
-    for dim in torch.randperm(values.dim()).tolist() if torch.rand(()) < 0.4 else reversed(range(values.dim())):
-        strides[dim], stride = stride, stride * max(values.shape[dim], 1)
-    offset = int(torch.randint(4, ()))
-    storage = torch.ones(offset + stride + 3, dtype=values.dtype)
-    storage.as_strided(values.shape, strides, offset).copy_(values)
-    return [side.as_strided(values.shape, strides, offset) for side in (storage, storage.to("ocl"))]
-
-
-def numbers(shape, dtype, high=4):
-    return torch.randint(high, tuple(shape)).to(dtype)
-
-
-def agree(function, *tensors):
-    """The results, and afterwards every storage, whole."""
-    host, device = zip(*map(laid_out, tensors))
-    expected, actual = function(*host), function(*device)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
-    for ours, theirs in zip(device, host):
-        count = theirs.untyped_storage().nbytes() // theirs.element_size()
-        whole = [side.as_strided((count,), (1,), 0).cpu() for side in (ours, theirs)]
-        torch.testing.assert_close(*whole, rtol=0, atol=0, equal_nan=True)
 
 
 @drawn
@@ -188,6 +154,8 @@ def test_results_that_are_streamed_past_the_cache():
     agree(lambda x: (x[1:].flip(0), x[3:].clone(), torch.full_like(x, 2)), x)
     rows = x[:3_300_000].view(-1, 48)
     agree(lambda x, i, j: (x[i], x[:, j]), rows, torch.randperm(len(rows)), torch.randperm(48))
+    odd = x[:3_300_000].view(-1, 75)
+    agree(lambda x, i, j: (x[i], x[:, j]), odd, torch.randperm(len(odd)), torch.randperm(75))
 
 
 @pytest.mark.parametrize("width", [1, 40])

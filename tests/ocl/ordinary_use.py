@@ -7,6 +7,8 @@ import os
 import pickle
 import threading
 import warnings
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -39,8 +41,9 @@ def losses(device, optimiser, steps=4):
         yield loss.item()
 
 
-@pytest.mark.parametrize("optimiser", [torch.optim.AdamW, torch.optim.RMSprop])
-def test_a_model_trains_with_the_cpus_losses(optimiser):
+@pytest.mark.parametrize("optimiser", [torch.optim.AdamW, torch.optim.RMSprop, partial(torch.optim.AdamW, fused=True)])
+def test_a_model_trains_with_the_cpus_losses(optimiser, monkeypatch):
+    monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "error")
     assert list(losses("ocl", optimiser)) == pytest.approx(list(losses("cpu", optimiser)), rel=1e-4)
 
 
@@ -130,7 +133,8 @@ def test_the_accelerator_module_stands_for_the_device():
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.LSTMCell])
-def test_recurrent_layers_and_their_gradients(layer):
+def test_recurrent_layers_and_their_gradients(layer, monkeypatch):
+    monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "error")
     on_cpu, x = layer(3, 2), torch.randn(4, 3)
     on_ocl = copy.deepcopy(on_cpu).to("ocl")
     on_cpu(x)[0].sum().backward()
@@ -138,18 +142,66 @@ def test_recurrent_layers_and_their_gradients(layer):
     torch.testing.assert_close(*([p.grad.cpu() for p in side.parameters()] for side in (on_ocl, on_cpu)))
 
 
-def test_the_fallback_warns_once_or_raises(monkeypatch):
-    x = torch.ones(2, device="ocl")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        x.cosh().cosh()
-    assert [(w.category, "aten.cosh" in str(w.message)) for w in caught] == [(torch.ocl.FallbackWarning, True)]
+def test_the_fallback_counts_or_raises(monkeypatch):
+    x, before = torch.ones(2, device="ocl"), torch.ocl.fallbacks().get("aten.i0.default", 0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        x.i0().i0()
+    assert torch.ocl.fallbacks()["aten.i0.default"] == before + 2
     monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "error")
-    with pytest.raises(NotImplementedError, match=r"aten\.cosh"):
-        x.cosh()
+    for call in (x.i0, x.cfloat().cosh):
+        with pytest.raises(NotImplementedError, match=r"aten\.(i0|cosh)"):
+            call()
     monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "never")
     with pytest.raises(ValueError, match="warn, error"):
-        x.cosh()
+        x.i0()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_and_loss_scaling(dtype, monkeypatch):
+    monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "error")
+    torch.manual_seed(0)
+    layer, x = nn.Linear(8, 4).to("ocl"), torch.randn(3, 8).to("ocl")
+    optimiser, scaler = torch.optim.SGD(layer.parameters(), 0.1), torch.amp.GradScaler("ocl", 4.0, growth_interval=1)
+    for factor, scale, is_skipped in ((float("inf"), 2, True), (1, 4, False)):
+        with torch.autocast("ocl", dtype):
+            y, before = layer(x), layer.weight.clone()
+            assert (y.dtype, y.softmax(1).dtype, y.sum(dtype=dtype).dtype) == (dtype, torch.float32, dtype)
+        torch.testing.assert_close(y.float(), layer(x), atol=0.03, rtol=0)
+        optimiser.zero_grad()
+        scaler.scale(y.float().sum() * factor).backward()
+        scaler.step(optimiser), scaler.update()
+        assert (scaler.get_scale(), torch.equal(layer.weight, before)) == (scale, is_skipped)
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_a_transformer_encoder_in_evaluation_with_a_padding_mask(options, monkeypatch):
+    monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "error")
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options), 2).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[3], [5]])
+    with torch.no_grad():
+        expected = encoder(x, src_key_padding_mask=padding)
+        actual = encoder.to("ocl")(x.to("ocl"), src_key_padding_mask=padding.to("ocl")).cpu()
+        torch.testing.assert_close(actual[~padding], expected[~padding])
+        attention, y = encoder.layers[0].self_attn, x.to("ocl")
+        on_ocl = attention(y, y, y, key_padding_mask=padding.to("ocl"))
+        torch.testing.assert_close(on_ocl, attention.cpu()(x, x, x, key_padding_mask=padding), check_device=False)
+
+
+def test_generators_and_events():
+    start, end = torch.ocl.Event(enable_timing=True), torch.ocl.Event(enable_timing=True)
+    start.record()
+    first, second = (torch.Generator("ocl").manual_seed(3) for _ in range(2))
+    draws = [torch.randn(4, device="ocl", generator=each).tolist() for each in (first, second, first)]
+    assert draws[0] == draws[1] != draws[2]
+    assert all(isinstance(each, torch.Generator) for each in (first, torch.default_generator))
+    end.record()
+    assert start.elapsed_time(end) > 0
+
+
+def test_sending_a_tensor_to_another_process_says_what_to_do():
+    with pytest.raises(RuntimeError, match=r"Send tensor\.cpu\(\)"):
+        ForkingPickler.dumps(torch.ones(2, device="ocl"))
 
 
 def test_only_out_is_resized():
@@ -212,7 +264,6 @@ def test_a_forked_child_raises_instead_of_hanging():
         lambda: torch.ones(2, device="ocl") + torch.ones(2),
         lambda: torch.ones(2, device="ocl").index_select(0, torch.tensor([0])),
         lambda: torch.eye(2).to("ocl").to_sparse(),
-        lambda: torch.Generator("ocl"),
         lambda: torch.empty(2**60, dtype=torch.uint8, device="ocl"),
         lambda: torch.ocl.use_device("no such device"),
     ],

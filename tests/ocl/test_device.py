@@ -13,11 +13,16 @@ NATIVE = (
     "index,index_put,index_copy,index_add,index_select,index_fill,masked_fill,masked_select,masked_scatter,nonzero,flip,"
     "embedding,nll_loss,aten.max.dim,aten.min.dim_min,constant_pad_nd,aten.fill_.Scalar"
 )
+# One of each way to make an operator of a generated kernel. Their complex cases fall back.
+GENERATED = (
+    "aten.remainder_.Tensor,aten.lt.Scalar_out,aten.amax.out,aten.scatter_add.default,aten.avg_pool2d_backward.default,"
+    "aten.scaled_dot_product_attention.default"
+)
 # Operators that fall back: with `out=` tensors, in place, on a list, writing what their schema doesn't say, and with a
 # generic kernel that takes a device's memory for the host's.
 FALLING_BACK = (
-    "aten.sort.values,aten.aminmax.out,aten.add.out,aten.add_.Tensor,aten._foreach_add_.List,"
-    "aten.native_batch_norm.default,aten.range.out_"
+    "aten.kthvalue.values,aten.gcd.out,aten.gcd_.default,aten._histogramdd_bin_edges.default,"
+    "aten.batch_norm_update_stats.default,aten.range.out_"
 )
 
 
@@ -30,13 +35,30 @@ def python(*arguments, **settings):
 
 def passes(*names, options=(), **settings):
     paths = [HERE / f"{name}.py" for name in names]
-    process = python("-m", "pytest", "-q", "-x", "--noconftest", "-p", "no:cacheprovider", *options, *paths, **settings)
+    process = python(
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "--noconftest",
+        "--show-capture=no",
+        "-p",
+        "no:cacheprovider",
+        *options,
+        *paths,
+        **settings,
+    )
     assert process.returncode == 0, process.stdout[-4000:] + process.stderr[-2000:]
 
 
 @pytest.mark.parametrize(("memory", "schedule"), [("auto", "cpu"), ("buffer", "gpu")])
 def test_ordinary_use_and_kernels(memory, schedule):
-    passes("ordinary_use", "host_side", "kernel_properties", memory=memory, schedule=schedule)
+    passes("ordinary_use", "host_side", "kernel_properties", "generated_kernels", memory=memory, schedule=schedule)
+
+
+@pytest.mark.parametrize(("memory", "schedule"), [("auto", "cpu"), ("buffer", "gpu")])
+def test_torch_compile(memory, schedule):
+    passes("compiling", memory=memory, schedule=schedule)
 
 
 def test_ordinary_use_with_the_maps_of_a_discrete_gpu():
@@ -47,7 +69,7 @@ def test_kernels_on_a_second_runtime():
     count = "import runpy, sys; print(len(runpy.run_path(sys.argv[1])['find_devices']()))"  # without importing torch
     if int(python("-c", count, files("torchparity") / "ocl" / "devices.py").stdout) < 2:
         pytest.skip("only one OpenCL device is installed")
-    passes("kernel_properties", device="1")
+    passes("kernel_properties", "generated_kernels", device="1")
 
 
 def assert_all_pass(run):
@@ -58,6 +80,16 @@ def assert_all_pass(run):
 def test_the_checker_finds_nothing_with_the_fallback_off(check):
     options = "--op", NATIVE, "--effort", "quick", "--strict", "--jobs", 1
     assert_all_pass(check("ocl", *options, env={"TORCHPARITY_OCL_FALLBACK": "error"}))
+
+
+def test_the_checker_finds_nothing_in_generated_kernels(check):
+    assert_all_pass(check("ocl", "--op", GENERATED, "--effort", "quick", "--strict", "--jobs", 1))
+
+
+def test_fallbacks_are_summed_up_in_one_warning():
+    process = python("-c", "import torch, torchparity.ocl; x = torch.ones(2, device='ocl'); x.i0().i0().digamma()")
+    (warning,) = (line for line in process.stderr.splitlines() if "FallbackWarning" in line)
+    assert "aten.i0.default (2), aten.digamma.default (1)" in warning
 
 
 def test_the_checker_finds_nothing_in_the_fallback_with_the_maps_of_a_discrete_gpu(check):

@@ -15,11 +15,14 @@ import torch
 
 from torchparity.ocl import tensors
 from torchparity.ocl.layout import Layout, Shape, contiguous, dense, layout_of
+from torchparity.ocl.schemas import has_unwrapped_number
 from torchparity.ocl.tensors import CPU
 from torchparity.ocl.torch_internals import Operator
 
 # A refused call of up to this many elements is repeated at its real size, so that the error names the real shapes.
 _MOST_REPEATED_ELEMENTS = 2**26
+_MOST_REAL_ELEMENTS = 2**17
+_META = torch.device("meta")
 
 
 class Size(int):
@@ -27,7 +30,7 @@ class Size(int):
 
 
 class AllTrue(Layout):
-    """A mask that selects everything, where zeros would let the CPU return before a check."""
+    """A tensor without zeros, where they would let the CPU return before a check, or make it divide by zero."""
 
 
 def _as_layouts(value: Any) -> Any:
@@ -39,16 +42,21 @@ def _as_layouts(value: Any) -> Any:
 
 def dry_run(op: Operator, *args: Any, **kwargs: Any) -> tuple[Layout, ...]:
     """Raise what the CPU would, or return the layouts of its results, where their sizes are sizes of arguments."""
-    if kwargs:
-        return _cached_dry_run(op, tuple(kwargs), *map(_as_layouts, (*args, *kwargs.values())))
-    return _cached_dry_run(op, (), *map(_as_layouts, args))
+    return _cached_dry_run(op, torch.get_default_dtype(), tuple(kwargs), *map(_as_layouts, (*args, *kwargs.values())))
+
+
+def dry_run_at_real_sizes(op: Operator, *args: Any, **kwargs: Any) -> tuple[Layout, ...]:
+    """For an operator that computes with sizes. A call that the CPU would take long over runs on the meta device."""
+    values = tuple(map(_as_layouts, (*args, *kwargs.values())))
+    is_small = max(map(math.prod, _shapes_in(values))) <= _MOST_REAL_ELEMENTS
+    return _run_cached(op, torch.get_default_dtype(), tuple(kwargs), CPU if is_small else _META, *values)
 
 
 def outputs(op: Operator, *args: Any, **outs: torch.Tensor) -> list[torch.Tensor]:
     """The tensors that a call writes its results to: new ones, or `outs`, resized."""
     if outs:
         return list(map(tensors.output, dry_run(op, *args, **outs), outs.values()))
-    return list(map(tensors.allocate, _cached_dry_run(op, (), *map(_as_layouts, args))))
+    return list(map(tensors.allocate, dry_run(op, *args)))
 
 
 def _shapes_in(values: tuple[Any, ...]) -> Iterator[Shape]:
@@ -62,12 +70,12 @@ def _shapes_in(values: tuple[Any, ...]) -> Iterator[Shape]:
 
 
 @lru_cache(maxsize=2048, typed=True)
-def _cached_dry_run(op: Operator, names: tuple[str, ...], *values: Any) -> tuple[Layout, ...]:
+def _cached_dry_run(op: Operator, default: torch.dtype, names: tuple[str, ...], *values: Any) -> tuple[Layout, ...]:
     shapes = list(_shapes_in(values))
     sizes = sorted({0, 1}.union(*shapes))
     smaller = {size: number for number, size in enumerate(sizes)}
     try:
-        results = _run_shrunk(op, names, *(_shrunk(value, smaller) for value in values))
+        results = _run_cached(op, default, names, CPU, *(_shrunk(value, smaller) for value in values))
     except Exception as error:
         if max(map(math.prod, shapes)) > _MOST_REPEATED_ELEMENTS:
             error.add_note(
@@ -76,11 +84,11 @@ def _cached_dry_run(op: Operator, names: tuple[str, ...], *values: Any) -> tuple
             raise
     else:
         real = dict(enumerate(sizes))
-        return tuple(dense(r.dtype, tuple(real.get(size, size) for size in r.shape), _dim_order(r)) for r in results)
-    return _run(op, names, *values)
+        return tuple(r and dense(r.dtype, tuple(real.get(n, n) for n in r.shape), dim_order(r)) for r in results)
+    return _run_cached(op, default, names, CPU, *values)
 
 
-def _dim_order(result: Layout) -> list[int]:
+def dim_order(result: Layout) -> list[int]:
     is_contiguous = result.strides == contiguous(result.dtype, result.shape).strides
     return list(reversed(range(len(result.shape)))) if is_contiguous else result.innermost_first()
 
@@ -102,23 +110,27 @@ def _shrunk(value: Any, smaller: dict[int, int]) -> Any:
     return type(value)(value.dtype, shape, tuple(strides))
 
 
-def _zeros(value: Any) -> Any:
+def _zeros(value: Any, device: torch.device) -> Any:
     if isinstance(value, Layout):
-        tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=CPU)
-        ctypes.memset(tensor.data_ptr(), 1 if type(value) is AllTrue else 0, tensor.untyped_storage().nbytes())
+        tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=device)
+        if device == CPU:
+            ctypes.memset(tensor.data_ptr(), 1 if type(value) is AllTrue else 0, tensor.untyped_storage().nbytes())
         return tensor
-    return list(map(_zeros, value)) if type(value) is tuple else value
+    return [_zeros(item, device) for item in value] if type(value) is tuple else value
 
 
-def _run(op: Operator, names: tuple[str, ...], *values: Any) -> tuple[Layout, ...]:
-    arguments, positional = list(map(_zeros, values)), len(values) - len(names)
+def _run(op: Operator, default: torch.dtype, names: tuple[str, ...], device: torch.device, *values: Any) -> Any:
+    """`default` is the default dtype, which the cache must know of. A result that is left out is None."""
+    arguments, positional = [_zeros(value, device) for value in values], len(values) - len(names)
+    # A number that torch had wrapped as a tensor arrives unwrapped, and only the operator's name takes it so.
+    function = op.overloadpacket if has_unwrapped_number(op, arguments[:positional]) else op
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        result = op(*arguments[:positional], **dict(zip(names, arguments[positional:])))
-    return tuple(map(layout_of, result if isinstance(result, tuple) else (result,)))
+        result = function(*arguments[:positional], **dict(zip(names, arguments[positional:])))
+    return tuple(None if each is None else layout_of(each) for each in (result if type(result) is tuple else [result]))
 
 
-_run_shrunk = lru_cache(maxsize=1024, typed=True)(_run)
+_run_cached: Callable[..., tuple[Layout, ...]] = lru_cache(maxsize=2048, typed=True)(_run)
 
 # Writes a number to every element of a CPU tensor, through the operator whose conversion is wanted.
 Filler = Callable[[torch.Tensor, Any], object]

@@ -27,6 +27,8 @@ _NAMES = {
     torch.float8_e5m2fnuz: "e5m2uz",
     torch.float8_e8m0fnu: "e8m0",
 }
+# By size in bytes.
+SIGNED_TYPES = {1: "char", 2: "short", 4: "int", 8: "long"}
 INDEX_TYPES = {torch.int64: "long", torch.int32: "int", torch.uint8: "uchar"}
 
 
@@ -47,6 +49,16 @@ def has_float64() -> bool:
 def e4m3_overflow() -> int:
     """The bits that an overflow gives in float8_e4m3fn: its largest number or NaN, by torch's version."""
     return int(torch.tensor(1e9, dtype=torch.float32, device="cpu").to(torch.float8_e4m3fn).view(torch.uint8))
+
+
+def common_defines() -> dict[str, object]:
+    """The macros that every kernel gets."""
+    return {"LANES": runtime().lanes, "E4M3_OVERFLOW": e4m3_overflow()}
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    """Floats that are narrower than float32 are only a way to store one."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 def arithmetic(dtype: torch.dtype) -> Arithmetic:

@@ -1,55 +1,43 @@
 """Running an operator that has no kernel here on the CPU."""
 
+import atexit
 import warnings
-from functools import cache
-from typing import Any, NamedTuple
+from collections import Counter
+from typing import Any
 
 import torch
 
-from torchparity.ocl import tensors, torch_internals
+from torchparity.ocl import schemas, tensors, torch_internals
 from torchparity.ocl.host import HostAccess, cpu_view, upload
-from torchparity.ocl.isolation import autocast_to, default_arithmetic, full_precision, isolate_backward, isolated
+from torchparity.ocl.isolation import full_precision, isolated
+from torchparity.ocl.schemas import tensors_in
+from torchparity.ocl.seeds import generator
 from torchparity.ocl.settings import PREFIX, setting
 from torchparity.ocl.tensors import CPU, NAME
 from torchparity.ocl.torch_internals import Operator, storage_identity
 
 # Arguments that every device takes as CPU tensors.
 _ON_HOST = frozenset({"batch_sizes", "lengths", "input_lengths", "target_lengths", "scalars", "indices"})
-_warned: set[Operator] = set()
+# How many calls of each operator have run on the CPU.
+counts: Counter[str] = Counter()
+_MOST_NAMED = 8
 
 
 class FallbackWarning(UserWarning):
-    """An operator ran on the CPU because ocl has no kernel for it."""
+    """Operators ran on the CPU because ocl has no kernel for them."""
 
 
-class _Schema(NamedTuple):
-    names: list[str]
-    written: list[str]
-    tensors: frozenset[str]
-    # The arguments that it returns, if it returns only those that it writes.
-    returned: list[str]
+class NoKernel(NotImplementedError):
+    """A kernel doesn't cover this call, and has written nothing. The CPU runs it instead."""
 
 
-@cache
-def _schema(op: Operator) -> _Schema:
-    schema = torch_internals.schema_of(op)
-    arguments = schema.arguments
-    return _Schema(
-        [argument.name for argument in arguments],
-        [argument.name for argument in arguments if argument.is_write],
-        frozenset(argument.name for argument in arguments if str(argument.type) == "Tensor"),
-        [
-            argument.name
-            for result in schema.returns
-            for argument in arguments
-            if result.is_write and argument.is_write and argument.alias_info.before_set == result.alias_info.before_set
-        ],
-    )
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [item for item in items if isinstance(item, torch.Tensor)]
+@atexit.register
+def _summarise() -> None:
+    if counts:
+        named = [f"{op} ({count:,})" for op, count in counts.most_common(_MOST_NAMED)]
+        more = f" and {len(counts) - _MOST_NAMED} more" if len(counts) > _MOST_NAMED else ""
+        summary = f"ocl has no kernel for these calls, which ran on the CPU: {', '.join(named)}{more}."
+        warnings.warn_explicit(f"{summary} torch.ocl.fallbacks() lists them.", FallbackWarning, "torchparity.ocl", 0)
 
 
 class _HostArguments:
@@ -114,17 +102,18 @@ class _HostArguments:
         return torch_internals.copy_lazy_bits(result, value)
 
 
-def _warn_or_refuse(op: Operator, stacklevel: int) -> None:
+def _count_or_refuse(op: Operator, named: dict[str, Any]) -> None:
+    _refuse_other_devices(op, named)
     if setting("FALLBACK", "warn", "error") == "error":
-        raise NotImplementedError(f"{op} has no ocl kernel, and {PREFIX}FALLBACK=error keeps it from the CPU.")
-    if op not in _warned:
-        _warned.add(op)
-        warnings.warn(f"{op} has no ocl kernel, and runs on the CPU.", FallbackWarning, stacklevel=stacklevel)
+        raise NotImplementedError(
+            f"{op} has no ocl kernel for this call, and {PREFIX}FALLBACK=error keeps it from the CPU."
+        )
+    counts[str(op)] += 1
 
 
 def _refuse_other_devices(op: Operator, named: dict[str, Any]) -> None:
     for name, value in named.items():
-        for tensor in _tensors_in(value):
+        for tensor in tensors_in(value):
             if tensor.device.type != NAME and not (tensor.is_cpu and (tensor.dim() == 0 or name in _ON_HOST)):
                 raise RuntimeError(
                     f"Expected all tensors to be on the same device, but {name} of {op} is on {tensor.device}, not ocl."
@@ -133,14 +122,15 @@ def _refuse_other_devices(op: Operator, named: dict[str, Any]) -> None:
 
 @isolated
 def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
-    _warn_or_refuse(op, stacklevel=4)
-    schema = _schema(op)
+    schema = schemas.schema(op)
     named = dict(zip(schema.names, args)) | kwargs
-    _refuse_other_devices(op, named)
-    written = [tensor for name in schema.written for tensor in _tensors_in(named.get(name)) if not tensor.is_cpu]
+    _count_or_refuse(op, named)
+    written = [tensor for name in schema.written for tensor in tensors_in(named.get(name)) if not tensor.is_cpu]
     # A number that PyTorch wrapped as a tensor arrives unwrapped, and then only the Scalar overload takes it.
-    unwrapped = any(isinstance(named.get(name), int | float | complex) for name in schema.tensors)
-    function = op.overloadpacket if unwrapped else op
+    function = op.overloadpacket if schemas.has_unwrapped_number(op, args) else op
+    if "generator" in schema.names and named.get("generator") is None:
+        if "generator" in schema.keywords or len(args) <= schema.names.index("generator"):
+            kwargs["generator"] = generator()
 
     def attempt(growing: list[torch.Tensor]) -> Any:
         with full_precision, HostAccess() as host:
@@ -161,23 +151,3 @@ def run_on_cpu(op: Operator, *args: Any, **kwargs: Any) -> Any:
         if "not resizable" not in str(error):
             raise
     return attempt(written)  # on copies, which can grow
-
-
-def run_on_cpu_with_gradients(op: Operator, *args: Any, **kwargs: Any) -> Any:
-    """The fallback for a composite operator, which has no derivative: autograd follows it to the CPU and back.
-
-    Dispatch modes stay on, as for any composite operator: they run below autograd, and see only its parts.
-    """
-
-    def moved(value: Any, device: torch.device) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(moved(item, device) for item in value)
-        return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
-
-    _warn_or_refuse(op, stacklevel=3)
-    # A `torch.func` transform turns autocast on again for each part. With the input's own dtype, it casts nothing.
-    with torch_internals.no_function_modes(), default_arithmetic(), autocast_to(args[0].dtype):
-        _refuse_other_devices(op, dict(zip(_schema(op).names, args)))
-        result = moved(op(*moved(args, CPU), **kwargs), tensors.DEVICE)
-        isolate_backward(_tensors_in(result), [tensor for argument in args for tensor in _tensors_in(argument)])
-        return result

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import torch
 
-from torchparity.ocl import tape, torch_internals
+from torchparity.ocl import torch_internals
+from torchparity.ocl.launching import tape
 from torchparity.ocl.layout import extent
 from torchparity.ocl.memory import Block
 from torchparity.ocl.runtime import runtime

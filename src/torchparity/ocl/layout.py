@@ -56,6 +56,11 @@ def dense(dtype: torch.dtype, shape: Shape, innermost_first: Iterable[int]) -> L
     return Layout(dtype, shape, tuple(strides))
 
 
+def in_format(dtype: torch.dtype, shape: Shape, is_channels_last: bool) -> Layout:
+    dims = list(reversed(range(len(shape))))
+    return dense(dtype, shape, [1, *dims[:-2], 0] if is_channels_last else dims)
+
+
 @lru_cache(maxsize=1024)
 def contiguous(dtype: torch.dtype, shape: Shape) -> Layout:
     return dense(dtype, shape, reversed(range(len(shape))))
@@ -65,3 +70,14 @@ def contiguous(dtype: torch.dtype, shape: Shape) -> Layout:
 def extent(shape: Shape, strides: Shape) -> int:
     """How many elements of its storage a view spans, from its first to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+
+
+def merge_loops(loops: Iterable[Shape]) -> list[Shape]:
+    """The same nest in as few loops as possible. Each is a size and then strides, and the innermost comes first."""
+    merged: list[Shape] = []
+    for loop in loops:
+        if merged and all(ours == merged[-1][0] * theirs for ours, theirs in zip(loop[1:], merged[-1][1:])):
+            merged[-1] = merged[-1][0] * loop[0], *merged[-1][1:]
+        elif loop[0] != 1:
+            merged.append(loop)
+    return merged

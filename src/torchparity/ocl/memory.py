@@ -16,6 +16,8 @@ from torchparity.ocl.layout import ceil_div
 
 _HUGE_PAGE = 2 << 20
 _SMALLEST = 512
+# From this size on, a tensor may get a free block of a larger class.
+_SMALLEST_SHARED = 1 << 20
 _RUN_IN_CALLERS_THREAD = 1 << 31
 
 
@@ -117,7 +119,7 @@ class BufferBlock(Block):
 class Lease:
     """A storage's hold on a block. The block returns to the pool with the last view of that storage."""
 
-    __slots__ = ("_pool", "block")
+    __slots__ = ("__weakref__", "_pool", "block")
 
     def __init__(self, pool: "Pool", block: Block) -> None:
         self._pool, self.block = pool, block
@@ -151,11 +153,19 @@ class Pool:
         try:
             block = self.free[size].pop()
         except IndexError:
-            block = self._new_block(size) or self._new_block_after_emptying(size)
-        self.allocated += size
+            block = self._larger_free_block(size) or self._new_block(size) or self._new_block_after_emptying(size)
+        self.allocated += block.size
         if self.allocated > self.peak_allocated:
             self.peak_allocated = self.allocated
         return Lease(self, block)
+
+    def _larger_free_block(self, size: int) -> Block | None:
+        """One of up to twice the size, which wastes less than a new block that stays in the pool."""
+        larger = size
+        while size >= _SMALLEST_SHARED and (larger := size_class(larger + 1)) <= 2 * size:
+            with suppress(IndexError):
+                return self.free[larger].pop()
+        return None
 
     def _new_block(self, size: int) -> Block | None:
         # A CPU runtime would go on promising memory until the system killed the process.

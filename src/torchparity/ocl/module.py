@@ -1,12 +1,15 @@
 """`torch.ocl`: the functions that PyTorch and its users expect of a device's module."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from torchparity.ocl import fallback as _fallback
 from torchparity.ocl import runtime as _runtime
+from torchparity.ocl import seeds as _seeds
 from torchparity.ocl import tensors as _tensors
 from torchparity.ocl.devices import DeviceInfo, choose_device, find_devices
 from torchparity.ocl.fallback import FallbackWarning as FallbackWarning
@@ -108,25 +111,67 @@ def reset_peak_memory_stats(device: _Device = None) -> None:
     pool.peak_allocated, pool.peak_reserved = pool.allocated, pool.reserved
 
 
+def fallbacks() -> dict[str, int]:
+    """How many calls of each operator have run on the CPU, the most frequent first."""
+    return dict(_fallback.counts.most_common())
+
+
 def manual_seed(seed: int) -> None:
-    """Seeds the CPU's generator, since random operators fall back to the CPU."""
-    torch.default_generator.manual_seed(seed)
+    _seeds.generator().manual_seed(seed)
 
 
 manual_seed_all = manual_seed
 
 
+def initial_seed() -> int:
+    return _seeds.generator().initial_seed()
+
+
 def get_rng_state(device: _Device = None) -> torch.Tensor:
-    return torch.get_rng_state()
+    return _seeds.generator().get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
-    torch.set_rng_state(new_state)
+    _seeds.generator().set_state(new_state)
 
 
-def get_amp_supported_dtype() -> list[Any]:
-    """None, so `torch.autocast` warns and turns itself off."""
-    return []
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+class Event:
+    """A point in the queue, as in `torch.cuda`. Recording one waits for the kernels before it."""
+
+    def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
+        self._seconds: float | None = None
+
+    def record(self, stream: Any = None) -> None:
+        synchronize()
+        self._seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        """It has happened by the time that it is recorded."""
+
+    def wait(self, stream: Any = None) -> None:
+        """There is one queue, and it is in order."""
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """In milliseconds."""
+        if self._seconds is None or end_event._seconds is None:
+            raise RuntimeError("Both events must be recorded before the time between them is asked for.")
+        return (end_event._seconds - self._seconds) * 1000
+
+
+def __getattr__(name: str) -> Any:
+    """Inductor asks for `Scheduling` when it first compiles. Registering only then saves a slow import."""
+    if name == "Scheduling":
+        from torchparity.ocl.inductor.registration import register
+
+        register()
+    raise AttributeError(f"module 'torch.ocl' has no attribute {name!r}")
 
 
 _is_in_bad_fork = _runtime.is_in_bad_fork

@@ -8,7 +8,8 @@ import torch
 import torch._tensor_str
 
 from torchparity.ocl import module, tensors, torch_internals
-from torchparity.ocl.isolation import isolated, running_node
+from torchparity.ocl.isolation import isolated
+from torchparity.ocl.ops.networks import convolution
 from torchparity.ocl.tensors import NAME
 
 _libraries: list[torch.library.Library] = []
@@ -21,6 +22,9 @@ def apply() -> None:
     _pin_by_copying()
     _serve_the_accelerator_module()
     _move_parameters_in_place()
+    _predict_the_layouts_of_convolutions()
+    _make_generators()
+    _refuse_sharing_between_processes()
 
 
 def _allocate_storages() -> None:
@@ -105,8 +109,6 @@ def _guard_backward() -> None:
                 error, _caught.error = _caught.error, None
                 if error is None:
                     raise
-            finally:
-                running_node.context.close()
             raise error
 
     variable._execution_engine = Engine()
@@ -147,3 +149,47 @@ def _move_parameters_in_place() -> None:
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl(op, is_compatible, key)
+
+
+def _predict_the_layouts_of_convolutions() -> None:
+    """A fake convolution is contiguous on any new device, so compiled code would misread a real one that isn't."""
+    bindings: Any = torch._C
+    original = bindings._conv_determine_backend_memory_format
+
+    def predict(x: torch.Tensor, weight: torch.Tensor, backend: Any) -> Any:
+        return convolution.memory_format(x, weight) if x.device.type == NAME else original(x, weight, backend)
+
+    bindings._conv_determine_backend_memory_format = predict
+
+
+def _make_generators() -> None:
+    """A Python device can't have generators of its own. A CPU's serves, since a kernel only needs a key from it."""
+    original = torch.Generator
+
+    class LikeTheOriginal(type(original)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original)
+
+        def __subclasscheck__(cls, subclass: type) -> bool:
+            return issubclass(subclass, original)
+
+    class Generator(original, metaclass=LikeTheOriginal):  # type: ignore[misc,valid-type]
+        def __new__(cls, device: Any = "cpu") -> Any:
+            return original("cpu" if torch.device(device).type == NAME else device)
+
+    torch.Generator = Generator  # type: ignore[misc]
+
+
+def _refuse_sharing_between_processes() -> None:
+    storage_class: Any = torch.UntypedStorage
+
+    def refusing(original: Any) -> Any:
+        def share(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.device.type == NAME:
+                raise RuntimeError("An ocl tensor cannot be shared with another process. Send tensor.cpu() instead.")
+            return original(self, *args, **kwargs)
+
+        return share
+
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        setattr(storage_class, name, refusing(getattr(storage_class, name)))

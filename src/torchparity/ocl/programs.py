@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import threading
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -19,7 +20,10 @@ _DIGEST_SIZE = 32
 @cache
 def source_of(name: str) -> str:
     """A kernel file's text with its includes resolved, since drivers differ in how they take paths."""
-    text = (files("torchparity.ocl") / "kernels" / name).read_text()
+    return _with_includes((files("torchparity.ocl") / "kernels" / name).read_text())
+
+
+def _with_includes(text: str) -> str:
     return re.sub(r'^#include "(.+)"$', lambda match: source_of(match[1]), text, flags=re.MULTILINE)
 
 
@@ -27,14 +31,20 @@ class Programs:
     def __init__(self, queue: Queue, device: Any) -> None:
         self._queue, self._device = queue, device
         self._kernels: dict[tuple[Any, ...], Any] = {}
+        self._lock = threading.Lock()
+        is_offered = device.single_fp_config & queue.cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        # OpenCL lets a float32 quotient be 2.5 ULPs off, which a `floor` would turn into a whole number.
+        self._options = "-w -cl-fp32-correctly-rounded-divide-sqrt" if is_offered else "-w"
 
-    def kernel(self, name: str, defines: dict[str, object]) -> Any:
-        """The kernel `name` of the file of that name."""
-        key = name, *defines.items()
-        if key not in self._kernels:
-            header = "".join(f"#define {macro} {value}\n" for macro, value in defines.items())
-            self._kernels[key] = self._queue.cl.Kernel(self._program(header + source_of(f"{name}.cl")), name)
-        return self._kernels[key]
+    def kernel(self, name: str, defines: dict[str, object], source: str = "") -> Any:
+        """The kernel `name` of `source`, or else of the file of that name."""
+        key = name, source, *defines.items()
+        with self._lock:  # so that each kernel is made once, and lives as long as the process
+            if key not in self._kernels:
+                header = "".join(f"#define {macro} {value}\n" for macro, value in defines.items())
+                text = _with_includes(source) if source else source_of(f"{name}.cl")
+                self._kernels[key] = self._queue.cl.Kernel(self._program(header + text), name)
+            return self._kernels[key]
 
     def _program(self, source: str) -> Any:
         device, cl = self._device, self._queue.cl
@@ -44,8 +54,8 @@ class Programs:
             warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
             if binary := _read(path):
                 with suppress(cl.Error):
-                    return cl.Program(self._queue.context, [device], [binary]).build()
-            program = cl.Program(self._queue.context, source).build("-w", cache_dir=False)
+                    return cl.Program(self._queue.context, [device], [binary]).build(self._options)
+            program = cl.Program(self._queue.context, source).build(self._options, cache_dir=False)
         _write(path, program.binaries[0])
         return program
 

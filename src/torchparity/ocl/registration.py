@@ -1,7 +1,6 @@
 """Telling PyTorch about the device."""
 
 import itertools
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +12,11 @@ _KEY = "PrivateUse1"
 # writes through the tensor's address, which for a plain buffer is made up.
 _BYPASS_GENERIC_KERNEL = frozenset(
     """
-    convolution _convolution convolution_backward conj_physical_ kaiser_window kaiser_window.periodic kaiser_window.beta
+    conj_physical_ kaiser_window kaiser_window.periodic kaiser_window.beta
     mode.values addr_ quantile.out nanquantile.out range.out_
     _grid_sampler_2d_cpu_fallback _grid_sampler_2d_cpu_fallback_backward
     """.split()
 )
-# Composite operators that decompose differently on a device: into fused kernels that the CPU lacks, or without a check.
-_COMPOSITES_RUN_ON_CPU = """
-lstm.input lstm.data lstm_cell gru.input gru.data gru_cell max_pool1d quantile nanquantile
-""".split()
 # A library takes its kernels with it when it is collected.
 _libraries: list[torch.library.Library] = []
 
@@ -29,9 +24,9 @@ _libraries: list[torch.library.Library] = []
 def register() -> None:
     torch_internals.name_device("ocl")
     # These need the name.
-    from torchparity.ocl import module, patches
-    from torchparity.ocl.fallback import run_on_cpu, run_on_cpu_with_gradients
-    from torchparity.ocl.ops import KERNELS
+    from torchparity.ocl import autocast, module, patches
+    from torchparity.ocl.fallback import run_on_cpu
+    from torchparity.ocl.ops import COMPOSITES, KERNELS
 
     torch_internals.create_device(module, patches.DeviceGuard())
     aten, anything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
@@ -48,6 +43,11 @@ def register() -> None:
     # A generic kernel outranks the fallback, and may round or refuse unlike the CPU's own.
     for name in (torch_internals.operators_with_a_cpu_and_a_generic_kernel() | _BYPASS_GENERIC_KERNEL) - KERNELS.keys():
         aten.impl(name, falling_back(name), _KEY)
-    for name, key in itertools.product(_COMPOSITES_RUN_ON_CPU, (_KEY, f"Autograd{_KEY}")):
-        aten.impl(name, partial(run_on_cpu_with_gradients, torch_internals.find_operator(name)), key)
+    for (name, kernel), key in itertools.product(COMPOSITES.items(), (_KEY, f"Autograd{_KEY}")):
+        aten.impl(name, kernel, key)
+    autocast.register(aten, anything)
     patches.apply()
+    if torch_internals.has_inductor_started():
+        from torchparity.ocl.inductor import registration
+
+        registration.register()

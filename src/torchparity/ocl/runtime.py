@@ -30,12 +30,13 @@ class Runtime:
         schedule = setting("SCHEDULE", "auto", "cpu", "gpu")
         # The work-items in each work-group.
         self.lanes = 1 if (self.info.kind if schedule == "auto" else schedule) == "cpu" else _GPU_LANES
+        self.floats_per_register: int = device.native_vector_width_float
         self.extensions = frozenset(device.extensions.split())
-        # Where kernels report an index out of range. Launches that don't check indices get the second.
+        # Where kernels report a failed check, such as an index out of range. Other launches get the second.
         self.status: Block = kind(self.queue, ctypes.sizeof(_Status))
         self.unread_status: Block = kind(self.queue, ctypes.sizeof(_Status))
         self._shared_status = _Status.from_address(self.status.address) if self.is_shared else None
-        self.take_bad_index()
+        self.take_report()
 
     def _wants_shared_memory(self, device: Any) -> bool:
         cl, offered = self.queue.cl, False
@@ -44,18 +45,20 @@ class Runtime:
         wanted = setting("MEMORY", "auto", "svm", "buffer")
         if wanted == "svm" and not offered:
             raise RuntimeError(f"{self.info.name} has no fine-grained SVM. Unset {PREFIX}MEMORY, or set it to buffer.")
-        return offered and wanted != "buffer"
+        # On a GPU with memory of its own, shared memory is the host's, and each access crosses the bus.
+        is_near = self.info.kind == "cpu" or bool(device.host_unified_memory)
+        return wanted == "svm" or (wanted == "auto" and offered and is_near)
 
-    def take_bad_index(self) -> int | None:
-        """Wait for the kernels, and return an index that one of them found out of range."""
+    def take_report(self) -> tuple[int, int] | None:
+        """Waits for the kernels. If a check failed, returns which, counted from 1, and the number that it reported."""
         if self._shared_status and not self.queue.is_busy and not self._shared_status[0]:
             return None
         address, token = self.status.open(0, 16)
         status = _Status.from_address(address)
-        index = status[1] if status[0] else None
+        report = (status[0], status[1]) if status[0] else None
         status[0] = 0
         self.status.close(token)
-        return index
+        return report
 
 
 _runtime: Runtime | None = None

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from torchparity.ocl import tape, torch_internals
-from torchparity.ocl.layout import Layout, contiguous, extent
-from torchparity.ocl.memory import Block
+from torchparity.ocl import torch_internals
+from torchparity.ocl.launching import tape
+from torchparity.ocl.layout import Layout, contiguous, dense, extent, layout_of
+from torchparity.ocl.memory import Block, Lease
 from torchparity.ocl.runtime import runtime
 from torchparity.ocl.torch_internals import bare_tensor, storage_at
 
@@ -32,6 +33,8 @@ def new_storage(nbytes: int) -> Any:
     lease = pool.take(nbytes) if nbytes else None
     storage = storage_at(lease.block.address if lease else 0, DEVICE, nbytes)
     storage.lease = lease  # torch keeps a storage's Python object for as long as any tensor has it
+    if lease and tape.current.tape:
+        tape.current.tape.allocated(lease, nbytes)
     return storage
 
 
@@ -53,22 +56,45 @@ def view_on(
     return tensor
 
 
+def allocate_with_lease(layout: Layout, nbytes: int) -> tuple[torch.Tensor, Lease]:
+    """A new tensor that isn't empty. No tape hears of it."""
+    dtype, shape, strides = layout
+    tensor, lease = bare_tensor(shape, dtype), runtime().pool.take(nbytes)
+    storage = storage_at(lease.block.address, DEVICE, nbytes)
+    if tensor.stride() == strides:  # filling its empty storage takes half as long as setting another
+        donor, storage = storage, tensor.untyped_storage()
+        torch_internals.swap_memory(storage, donor)
+    else:
+        point_at(tensor, storage, 0, shape, strides)
+    storage.lease = lease
+    return tensor, lease
+
+
 def allocate(layout: Layout) -> torch.Tensor:
     dtype, shape, strides = layout
-    tensor, nbytes = bare_tensor(shape, dtype), extent(shape, strides) * dtype.itemsize
-    if nbytes and tensor.stride() == strides:  # filling its empty storage takes half as long as setting another
-        storage: Any = tensor.untyped_storage()
-        storage.lease = lease = runtime().pool.take(nbytes)
-        torch_internals.swap_memory(storage, storage_at(lease.block.address, DEVICE, nbytes))
-    else:
-        tensor = view_on(new_storage(nbytes), dtype, 0, shape, strides)
+    if not (nbytes := extent(shape, strides) * dtype.itemsize):
+        return view_on(new_storage(0), dtype, 0, shape, strides)
+    tensor, lease = allocate_with_lease(layout, nbytes)
     if tape.current.tape:
-        tape.current.tape.allocated(tensor, layout)
+        tape.current.tape.allocated(lease, nbytes)
     return tensor
+
+
+def constant(values: torch.Tensor) -> torch.Tensor:
+    """A CPU tensor on the device, as a table that is never written, and that recorded calls may therefore keep."""
+    with tape.paused():
+        table = values.contiguous().to(DEVICE)
+    table.untyped_storage().is_constant = True  # type: ignore[attr-defined]
+    return table
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return allocate(contiguous(dtype, tuple(shape)))
+
+
+def empty_like(model: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Dense, with its dimensions in the model's order."""
+    return allocate(dense(dtype, model.shape, layout_of(model).innermost_first()))
 
 
 def restrided(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Every private torch API that the device uses, each behind a name. What it replaces in torch is in `patches`."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -30,6 +31,7 @@ no_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 no_dispatch_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
 no_autocast: Callable[[], Any] = torch._C._DisableAutocast
 is_autocast_on = torch._C._is_any_autocast_enabled
+is_deterministic = torch._C._get_deterministic_algorithms
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 # The `fp32_precision` settings of `torch.backends` that reach the CPU. One that is "none" reads as its parent does, so
 # parents come first: once they are cleared, each setting shows its own value.
@@ -95,3 +97,31 @@ def operators_with_a_cpu_and_a_generic_kernel() -> set[str]:
     generic = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
     both = set(registered("CPU")) & {name for key in generic for name in registered(key)}
     return {name.removeprefix("aten::") for name in both if name.startswith("aten::")}
+
+
+def has_cpu_kernel(name: str) -> bool:
+    """Whether an overload has one of its own, and not only a generic one."""
+    is_dispatched = torch._C._dispatch_has_kernel(f"aten::{name}")
+    return bool(is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CPU"))
+
+
+def decomposition_of(op: Operator) -> Callable[..., Any]:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[op]
+
+
+def suggests_channels_last(tensor: torch.Tensor) -> bool:
+    from torch._prims_common import suggest_memory_format
+
+    return suggest_memory_format(tensor) != torch.contiguous_format
+
+
+def without_dispatch_key(name: str) -> Any:
+    """A context manager."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)))
+
+
+def has_inductor_started() -> bool:
+    """Whether it may already have asked which devices there are."""
+    return "torch._inductor.compile_fx" in sys.modules

@@ -54,6 +54,12 @@ INLINE ushort f16_store(float x) {
     vstore_half_rte(x, 0, (private half *)&bits);
     return bits;
 }
+INLINE float16 f16_widen16(ushort16 bits) { return vload_half16(0, (private const half *)&bits); }
+INLINE ushort16 f16_narrow16(float16 x) {
+    ushort16 bits;
+    vstore_half16_rte(x, 0, (private half *)&bits);
+    return bits;
+}
 #define f16_load16(in) vload_half16(0, (global const half *)(in))
 #define f16_store16(x, out) vstore_half16_rte(convert_float16(x), 0, (global half *)(out))
 
@@ -61,7 +67,8 @@ INLINE ushort f16_store(float x) {
 INLINE float bf16_load(ushort bits) { return as_float((uint)bits << 16); }
 INLINE ushort bf16_store(float x) { return ROUNDED_TO_BFLOAT(as_uint(x)); }
 INLINE ushort16 bf16_narrow16(float16 x) { return convert_ushort16(ROUNDED_TO_BFLOAT(as_uint16(x))); }
-#define bf16_load16(in) as_float16(convert_uint16(vload16(0, in)) << 16)
+INLINE float16 bf16_widen16(ushort16 bits) { return as_float16(convert_uint16(bits) << 16); }
+#define bf16_load16(in) bf16_widen16(vload16(0, in))
 #define bf16_store16(x, out) vstore16(bf16_narrow16(convert_float16(x)), 0, out)
 
 // One-byte floats. Codes above `largest` are not finite. Where `nan` is 0x80 it takes the place of -0.
@@ -98,3 +105,14 @@ INLINE uchar e8m0_store(float x) {
     uint exponent = as_uint(x) >> 23 & 0xff, fraction = as_uint(x) & 0x7fffff;
     return exponent + (exponent < 0xff && fraction >= 0x400000u + !exponent);
 }
+
+#define LANE_BY_LANE(name, To, From, convert) INLINE To##16 name(From##16 x) { \
+    From in[16]; \
+    To out[16]; \
+    vstore16(x, 0, in); \
+    for (int lane = 0; lane < 16; lane++) out[lane] = convert(in[lane]); \
+    return vload16(0, out); \
+}
+#define BYTE_VECTORS(dtype) \
+    LANE_BY_LANE(dtype##_widen16, float, uchar, dtype##_load) LANE_BY_LANE(dtype##_narrow16, uchar, float, dtype##_store)
+BYTE_VECTORS(e4m3) BYTE_VECTORS(e5m2) BYTE_VECTORS(e4m3uz) BYTE_VECTORS(e5m2uz) BYTE_VECTORS(e8m0)

@@ -31,6 +31,7 @@ typedef struct __attribute__((packed)) { uint16 bits; } UnalignedLine;
 
 INLINE void fetch_row(global const Element *row, long length) {
     for (long i = 0; i < min(length, 8L * PER_LINE); i += PER_LINE) FETCH(row + i);
+    if (length <= 8L * PER_LINE) FETCH(row + length - 1);  // a row that starts within a line reaches one more
 }
 
 INLINE uint16 load_line(global const Element *in) { return ((global const UnalignedLine *)in)->bits; }

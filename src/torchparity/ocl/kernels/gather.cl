@@ -12,6 +12,36 @@ INLINE Element element_at(Axis axis, global const Element *table, long index) {
 }
 
 #if LANES == 1
+// Rows that are too short and odd to be streamed one by one are collected in the cache, and streamed together.
+#define COLLECTED (32 * PER_LINE)
+typedef struct __attribute__((packed)) { uint16 bits; } CollectedLine;
+typedef struct { global Element *out; long count; Element items[2 * COLLECTED]; } Collector;
+
+INLINE bool suits_collecting(bool stream, Dim inner) {
+    return stream && inner.a == 1 && inner.size >= PER_LINE && inner.size < 16 * PER_LINE && inner.size % PER_LINE;
+}
+
+// Writes the whole lines, and with `is_last` the rest too.
+INLINE void drain(Collector *rows, bool is_last) {
+    long i = 0, count = rows->count;
+    for (long head = min(elements_before_line(rows->out), count); i < head; i++) rows->out[i] = rows->items[i];
+    for (; i + PER_LINE <= count; i += PER_LINE) store_line(rows->out + i, ((CollectedLine *)(rows->items + i))->bits, true);
+    for (; is_last && i < count; i++) rows->out[i] = rows->items[i];
+    *(CollectedLine *)rows->items = *(CollectedLine *)(rows->items + i);
+    rows->out += i, rows->count -= i;
+}
+
+// Adds out[0 .. length), which is at least a line, from the line that starts at each `i`.
+#define COLLECT(rows, to, length, line) do { \
+    if ((to) != rows.out + rows.count) drain(&rows, true), rows.out = (to); \
+    Element *row_start = rows.items + rows.count; \
+    long i = 0; \
+    for (; i + PER_LINE < (length); i += PER_LINE) ((CollectedLine *)(row_start + i))->bits = line; \
+    i = (length) - PER_LINE; \
+    ((CollectedLine *)(row_start + i))->bits = line; \
+    if ((rows.count += (length)) >= COLLECTED) drain(&rows, false); \
+} while (0)
+
 // From a contiguous table.
 INLINE uint16 line_at(Axis axis, global const Element *table, global const INDEX *indices, bool fetch) {
     Line line;
@@ -42,14 +72,19 @@ INLINE void gather_shared(global const Plan *plan, Axis axis, global Element *ou
         if (!is_inside(axis, index)) return;
         offsets[i] = wrapped(axis, index) * axis.stride;
     }
+    Collector rows;
+    rows.out = out, rows.count = 0;
     FOR_EACH_RUN(run) {
         global Element *to = out + run.a;
         global const Element *row = table + run.b;
         if (axis.size * axis.stride <= 8 * PER_LINE) fetch_row(row + ROWS_AHEAD * run.outer.b, axis.size * axis.stride);
-        if (SIZE >= 4 && inner.a == 1 && run.length >= PER_LINE)
+        if (SIZE >= 4 && suits_collecting(stream, inner) && run.length >= PER_LINE)
+            COLLECT(rows, to, run.length, line_by_offsets(row, offsets + i));
+        else if (SIZE >= 4 && inner.a == 1 && run.length >= PER_LINE)
             WRITE_LINES(to, run.length, stream, row[offsets[i]], line_by_offsets(row, offsets + i));
         else for (long i = 0; i < run.length; i++) to[i * inner.a] = row[offsets[i]];
     }
+    drain(&rows, true);
 }
 #endif
 
@@ -62,6 +97,8 @@ KERNEL gather(COMMON_PARAMETERS, global Element *out, global const Element *tabl
         gather_shared(plan, axis, out, table, indices, stream);
         return;
     }
+    Collector rows;
+    rows.out = out, rows.count = 0;
 #endif
     FOR_EACH_RUN(run) {
         global Element *to = out + run.a;
@@ -73,8 +110,15 @@ KERNEL gather(COMMON_PARAMETERS, global Element *out, global const Element *tabl
                 fetch_row(from + ROWS_AHEAD * run.outer.b + later, (run.length - 1) * run.inner.b + 1);
             }
             long row = *index;
-            if (is_inside(axis, row))
-                copy_run(to, run.inner.a, from + wrapped(axis, row) * axis.stride, run.inner.b, run.length, stream);
+            if (!is_inside(axis, row)) continue;
+            from += wrapped(axis, row) * axis.stride;
+#if LANES == 1
+            if (suits_collecting(stream, run.inner) && run.inner.b == 1 && run.length >= PER_LINE) {
+                COLLECT(rows, to, run.length, load_line(from + i));
+                continue;
+            }
+#endif
+            copy_run(to, run.inner.a, from, run.inner.b, run.length, stream);
             continue;
         }
         long done = 0;
@@ -90,4 +134,7 @@ KERNEL gather(COMMON_PARAMETERS, global Element *out, global const Element *tabl
             to[i * run.inner.a] = element_at(axis, from + i * run.inner.b, index[i * run.inner.c]);
         }
     }
+#if LANES == 1
+    drain(&rows, true);
+#endif
 }

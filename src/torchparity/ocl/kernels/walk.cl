@@ -1,19 +1,5 @@
 // Walking up to three strided tensors, a, b and c, in step. `walk.py` makes the plans.
-//
-// LANES is the size of a work-group. It is 1 on a CPU, where each of a few work-items takes a long chunk of the walk,
-// row by row. On a GPU neighbouring work-items take neighbouring elements.
-
-#define KERNEL kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void
-#define INLINE static inline __attribute__((always_inline))
-#define JOIN_(first, second) first##second
-#define JOIN(first, second) JOIN_(first, second)
-
-// Prefetching is harmless at any address. OpenCL's own `prefetch` does nothing on a CPU.
-#if LANES == 1 && defined(__clang__)
-#define FETCH(address) __builtin_prefetch((const void *)(size_t)(address))
-#else
-#define FETCH(address) ((void)0)
-#endif
+#include "common.cl"
 
 // A dimension's size, and each tensor's stride along it, in elements.
 typedef struct { long size, a, b, c; } Dim;
@@ -26,13 +12,6 @@ typedef struct { long rank, total, chunk, values[5]; Dim dims[64]; } Plan;
 
 // Elements `at` to `at + length` of the walk, which lie in one row and start at offsets a, b and c.
 typedef struct { long at, end, length, row, a, b, c; Dim inner, outer; } Run;
-
-// Takes the next coordinate off a position. 64-bit division is slow, above all on GPUs.
-INLINE long peel(long *rest, long size) {
-    long whole = *rest;
-    *rest = whole < size ? 0 : whole >> 32 ? whole / size : (uint)whole / (uint)size;
-    return whole - *rest * size;
-}
 
 INLINE void seek(global const Plan *plan, Run *run) {
     long rest = run->at, column = peel(&rest, run->inner.size);

@@ -1,6 +1,11 @@
 """The operators that have kernels here. Importing a module adds its operators to `KERNELS`."""
 
-from torchparity.ocl.ops import copying, extremes, indexing, losses, masks, padding, slices, storage
-from torchparity.ocl.ops.registry import KERNELS
+import importlib
+import pkgutil
 
-__all__ = ["KERNELS", "copying", "extremes", "indexing", "losses", "masks", "padding", "slices", "storage"]
+from torchparity.ocl.ops.registry import COMPOSITES, KERNELS
+
+__all__ = ["COMPOSITES", "KERNELS"]
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -1,19 +1,25 @@
-"""nll_loss and its two-dimensional form, forward and backward."""
+"""Losses: nll_loss and its two-dimensional form, binary cross entropy, and the gradient of Huber's."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors
+from torchparity.ocl.codegen.expressions import Value
+from torchparity.ocl.codegen.strided import Number, evaluate
 from torchparity.ocl.dry_run import outputs
-from torchparity.ocl.dtypes import INDEX_TYPES, arithmetic, has_float64
+from torchparity.ocl.dtypes import INDEX_TYPES, arithmetic, computed_in, has_float64
+from torchparity.ocl.launching.launch import CACHED_PLANS, groups_for
+from torchparity.ocl.launching.walk import Dim, Launch, element_count, in_logical_order
 from torchparity.ocl.layout import Layout, layout_of
-from torchparity.ocl.ops.copying import fill_with_bytes
+from torchparity.ocl.ops.forms import FLOATS, computes, require, require_same_dtype
+from torchparity.ocl.ops.moving.copying import fill_with_bytes
 from torchparity.ocl.ops.registry import implements
 from torchparity.ocl.runtime import runtime
 from torchparity.ocl.torch_internals import Operator
-from torchparity.ocl.walk import CACHED_PLANS, Dim, Launch, element_count, groups_for, in_logical_order
 
 _NONE, _MEAN = 0, 1
 _LOSSES, _TOTAL, _GRADIENT = range(3)
@@ -117,3 +123,57 @@ def nll_loss_backward(
         launch = _plan_targets(_GRADIENT, *layouts, step, ignore_index)
         launch(grad_output, gradient, target, weight, divisor, checked_size=_classes(self))
     return gradient
+
+
+def _clipped_gradient(gradient: Value, x: Value, target: Value, bound: Value, scale: Value) -> Value:
+    return (x - target).maximum(-bound).minimum(bound) * scale * gradient
+
+
+def _clipped_loss_backward(is_smooth_l1: bool) -> Callable[..., None]:
+    def backward(out: Tensor, gradient: Tensor, x: Tensor, target: Tensor, reduction: int, bound: float) -> None:
+        require_same_dtype(out, gradient, x, target)
+        require(bound > 0 and out.shape == x.shape == target.shape and gradient.shape in (x.shape, ()))
+        scale = 1 / (x.numel() if reduction == _MEAN else 1) / (bound if is_smooth_l1 else 1)
+        evaluate(out, _clipped_gradient, gradient, x, target, Number(bound, x.dtype), Number(scale, x.dtype))
+
+    return backward
+
+
+computes("smooth_l1_loss_backward", dtypes=FLOATS)(_clipped_loss_backward(True))
+computes("huber_loss_backward", dtypes=FLOATS)(_clipped_loss_backward(False))
+
+
+def _cross_entropy(x: Value, target: Value, weight: Value | None) -> Value:
+    x.code.check((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1), "range", x)  # type: ignore[attr-defined]
+    loss = (target - 1) * (-x).log1p().maximum(-100) - target * x.log().maximum(-100)
+    return loss if weight is None else loss * weight
+
+
+def _cross_entropy_gradient(gradient: Value, x: Value, target: Value, weight: Value | None, count: Value) -> Value:
+    slope = gradient * (x - target) / ((1 - x) * x).maximum(x.code.constant(1e-12, torch.float32))
+    return (slope if weight is None else slope * weight) / count
+
+
+def _require_alike(x: Tensor, target: Tensor, weight: Tensor | None) -> None:
+    require_same_dtype(x, target, weight)
+    require(x.numel() and x.shape == target.shape and (weight is None or weight.shape in (x.shape, ())))
+
+
+@computes("binary_cross_entropy", dtypes=FLOATS)
+def binary_cross_entropy(out: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> None:
+    _require_alike(x, target, weight)
+    require(out.dtype == x.dtype and out.shape == (x.shape if reduction == _NONE else ()))
+    each = out if reduction == _NONE else tensors.empty(x.shape, computed_in(x.dtype))
+    problem = "binary_cross_entropy needs an input and a target from 0 to 1."
+    evaluate(each, _cross_entropy, x, target, weight, failure=lambda _: RuntimeError(problem))
+    if reduction != _NONE:
+        out.copy_(each.mean() if reduction == _MEAN else each.sum())
+
+
+@computes("binary_cross_entropy_backward", dtypes=FLOATS, real_sizes=True)
+def binary_cross_entropy_backward(out: Tensor, gradient: Tensor, x: Tensor, target: Tensor, *options: Any) -> None:
+    weight, reduction = options
+    _require_alike(x, target, weight)
+    require(out.shape == x.shape and gradient.shape in (x.shape, ()) and out.dtype == gradient.dtype == x.dtype)
+    count = Number(x.numel() if reduction == _MEAN else 1, x.dtype)
+    evaluate(out, _cross_entropy_gradient, gradient, x, target, weight, count)

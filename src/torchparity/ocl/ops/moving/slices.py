@@ -7,13 +7,12 @@ from torch import Tensor
 
 from torchparity.ocl import tensors
 from torchparity.ocl.dry_run import Size, dry_run, outputs, scalar_bytes
-from torchparity.ocl.ops.copying import as_contiguous, copy_on_device, fill_with_bytes
+from torchparity.ocl.ops.forms import HALVES
+from torchparity.ocl.ops.moving.copying import as_contiguous, copy_on_device, fill_with_bytes
+from torchparity.ocl.ops.moving.selection import Index, Update, combine_indices, gather, scatter
 from torchparity.ocl.ops.overlap import refuse_overlap
 from torchparity.ocl.ops.registry import implements
-from torchparity.ocl.ops.selection import Index, Update, combine_indices, gather, scatter
 from torchparity.ocl.torch_internals import Operator
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _along(self: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Index:
@@ -79,7 +78,7 @@ def index_add(op: Operator, self: Tensor, dim: int, index: Tensor, source: Tenso
     along, alpha = _along(self, dim, index), options.get("alpha", 1)
     is_at_an_end = self.dim() > 1 and along.dims[0] in (0, self.dim() - 1)
     # Just here the CPU hands over to `scatter_add`, which rounds a sum once and not after each term.
-    if self.dtype in _HALVES and is_at_an_end and alpha == 1 and index.dtype == torch.int64:
+    if self.dtype in HALVES and is_at_an_end and alpha == 1 and index.dtype == torch.int64:
         return _add_in_float32(out, source, along)
     return scatter(out, source, along, Update(adds=True), scalar_bytes(Tensor.fill_, self.dtype, alpha))
 

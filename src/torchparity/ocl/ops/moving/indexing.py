@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torchparity.ocl import tensors
 from torchparity.ocl.dry_run import dry_run, outputs, scalar_bytes
-from torchparity.ocl.ops import masks
+from torchparity.ocl.ops.moving import masks
+from torchparity.ocl.ops.moving.selection import Index, Update, combine_indices, gather, scatter
 from torchparity.ocl.ops.overlap import refuse_overlap
 from torchparity.ocl.ops.registry import implements
-from torchparity.ocl.ops.selection import Index, Update, combine_indices, gather, scatter
 from torchparity.ocl.torch_internals import Operator
 
 _MASKS = (torch.bool, torch.uint8)

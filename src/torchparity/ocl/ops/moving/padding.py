@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchparity.ocl import tensors
 from torchparity.ocl.dry_run import scalar_bytes
-from torchparity.ocl.layout import dense
-from torchparity.ocl.ops.copying import copy_on_device, fill_with_bytes
+from torchparity.ocl.layout import in_format
+from torchparity.ocl.ops.moving.copying import copy_on_device, fill_with_bytes
 from torchparity.ocl.ops.registry import implements
-from torchparity.ocl.torch_internals import Operator
+from torchparity.ocl.torch_internals import Operator, suggests_channels_last
 
 # Below this, one launch that fills everything is quicker than one for each margin.
 _FILLED_WHOLE = 2**16
@@ -19,14 +18,6 @@ _FILLED_WHOLE = 2**16
 def _narrowed(tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
     shape = (*tensor.shape[:dim], length, *tensor.shape[dim + 1 :])
     return tensors.restrided(tensor, shape, tensor.stride(), start * tensor.stride(dim))
-
-
-def _innermost_first(tensor: Tensor) -> list[int]:
-    """The result's order of dimensions: channels-last where torch takes the input's strides to suggest it."""
-    from torch._prims_common import suggest_memory_format
-
-    dims = list(reversed(range(tensor.dim())))
-    return dims if suggest_memory_format(tensor) == torch.contiguous_format else [1, *dims[:-2], 0]
 
 
 @implements("constant_pad_nd")
@@ -43,7 +34,7 @@ def constant_pad(op: Operator, self: Tensor, pad: list[int], value: Any = 0) -> 
         shape[dim] += before + after
     if max(pad, default=0) <= 0:
         return kept.clone()
-    out = middle = tensors.allocate(dense(self.dtype, tuple(shape), _innermost_first(self)))
+    out = middle = tensors.allocate(in_format(self.dtype, tuple(shape), suggests_channels_last(self)))
     scalar = scalar_bytes(Tensor.fill_, self.dtype, value, out.numel())
     if is_small := out.numel() < _FILLED_WHOLE:
         fill_with_bytes(out, scalar)

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from torchparity.ocl.dry_run import outputs
+from torchparity.ocl.dtypes import SIGNED_TYPES
+from torchparity.ocl.launching.launch import CACHED_PLANS, groups_for
+from torchparity.ocl.launching.walk import Launch, element_count, in_memory_order
 from torchparity.ocl.layout import Layout, layout_of
-from torchparity.ocl.ops.copying import copy_on_device, fill_with_bytes
+from torchparity.ocl.ops.moving.copying import copy_on_device, fill_with_bytes
 from torchparity.ocl.ops.registry import implements
 from torchparity.ocl.runtime import runtime
 from torchparity.ocl.torch_internals import Operator
-from torchparity.ocl.walk import CACHED_PLANS, Launch, element_count, groups_for, in_memory_order
 
-_SIGNED = {1: "char", 2: "short", 4: "int", 8: "long"}
 _INFINITE = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0xFF << 23, torch.float64: 0x7FF << 52}
 
 
@@ -24,8 +25,8 @@ def _key_defines(dtype: torch.dtype, smallest: bool) -> dict[str, object]:
     if not dtype.is_signed and size >= 4:
         flip ^= -sign  # these are read as signed, which would put the upper half first
     defines: dict[str, object] = {
-        "STORED": f"u{_SIGNED[size]}" if not dtype.is_signed and size < 4 else _SIGNED[size],
-        "KEY": _SIGNED[max(size, 4)],
+        "STORED": f"u{SIGNED_TYPES[size]}" if not dtype.is_signed and size < 4 else SIGNED_TYPES[size],
+        "KEY": SIGNED_TYPES[max(size, 4)],
         "FLIP": f"{flip % 2**64:#x}ul",
     }
     return defines | ({"INFINITE": _INFINITE[dtype], "MAGNITUDE": sign - 1} if dtype.is_floating_point else {})

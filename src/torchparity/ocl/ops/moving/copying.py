@@ -12,13 +12,14 @@ from torchparity.ocl import tensors, torch_internals
 from torchparity.ocl.dry_run import dry_run, outputs, scalar_bytes
 from torchparity.ocl.dtypes import arithmetic
 from torchparity.ocl.host import HostAccess
+from torchparity.ocl.launching.launch import CACHED_PLANS, groups_for
+from torchparity.ocl.launching.walk import STREAMED_FROM, Dim, Launch, element_count, in_memory_order
 from torchparity.ocl.layout import Layout, ceil_div, contiguous, layout_of
 from torchparity.ocl.ops.overlap import refuse_overlap
 from torchparity.ocl.ops.registry import implements
 from torchparity.ocl.runtime import runtime
 from torchparity.ocl.tensors import CPU, NAME
 from torchparity.ocl.torch_internals import Operator
-from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Dim, Launch, element_count, groups_for, in_memory_order
 
 _COPY = torch.ops.aten.copy_.default
 _TILE, _CACHE_LINE = 32, 64

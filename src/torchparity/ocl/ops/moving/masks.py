@@ -11,13 +11,14 @@ from torch import Tensor
 from torchparity.ocl import tensors
 from torchparity.ocl.dry_run import AllTrue, dry_run, outputs, scalar_bytes
 from torchparity.ocl.host import read_integers
+from torchparity.ocl.launching.launch import CACHED_PLANS
+from torchparity.ocl.launching.walk import Dim, Launch, in_logical_order, in_memory_order
 from torchparity.ocl.layout import Layout, Shape, ceil_div, dense, layout_of
-from torchparity.ocl.ops.copying import as_contiguous
+from torchparity.ocl.ops.moving.copying import as_contiguous
+from torchparity.ocl.ops.moving.selection import broadcast_shape
 from torchparity.ocl.ops.overlap import refuse_overlap
 from torchparity.ocl.ops.registry import implements
-from torchparity.ocl.ops.selection import broadcast_shape
 from torchparity.ocl.torch_internals import Operator
-from torchparity.ocl.walk import CACHED_PLANS, Dim, Launch, in_logical_order, in_memory_order
 
 
 @lru_cache(CACHED_PLANS)

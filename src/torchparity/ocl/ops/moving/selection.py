@@ -9,9 +9,10 @@ from torch import Tensor
 
 from torchparity.ocl import tensors
 from torchparity.ocl.dtypes import INDEX_TYPES, arithmetic
+from torchparity.ocl.launching.launch import CACHED_PLANS, groups_for
+from torchparity.ocl.launching.walk import STREAMED_FROM, Dim, Launch, element_count, in_memory_order
 from torchparity.ocl.layout import Layout, Shape, extent, layout_of
 from torchparity.ocl.runtime import runtime
-from torchparity.ocl.walk import CACHED_PLANS, STREAMED_FROM, Dim, Launch, element_count, groups_for, in_memory_order
 
 # A table of more bytes than this is worth prefetching from.
 _CACHE_BYTES = 1 << 20

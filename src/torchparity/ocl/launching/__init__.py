@@ -1,0 +1,1 @@
+"""Planning and running kernels, and repeating a call that was recorded."""

@@ -1,0 +1,1 @@
+"""The operators that copy, select, index and order elements."""

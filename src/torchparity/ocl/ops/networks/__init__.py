@@ -1,0 +1,1 @@
+"""The operators of neural networks: layers, losses and optimisers."""
