@@ -2,9 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run setup test types catalogue bench
+.PHONY: run sweep setup test types catalogue bench
+
+# A few families, so that the first findings take seconds. `sweep` checks every operator.
+FIRST_LOOK := *_pad1d,*_scatter,huber_loss*,index_add,index_fill,pdist,view_copy,_scaled_dot_product_flash*
 
 run: .venv/.installed
+	$(BIN)/torchparity check decomp --effort quick --exit-zero --op '$(FIRST_LOOK)'
+
+sweep: .venv/.installed
 	$(BIN)/torchparity check decomp --effort quick --exit-zero
 
 setup: .venv/.installed-with-extras
@@ -27,6 +33,7 @@ catalogue: setup
 bench: setup
 	$(BIN)/python benchmarks/checker.py
 	$(BIN)/python benchmarks/ocl.py
+	$(BIN)/python benchmarks/ocl_models.py
 	$(BIN)/python benchmarks/compilers.py compare --count 60
 
 $(BIN)/python:
