@@ -44,5 +44,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-with-extras: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,ocl-cpu,ray,inductor,torch-mlir,iree,onnxruntime]"
+	$(INSTALL) ".[dev,ocl-cpu,ray,inductor,torch-mlir,iree,onnxruntime,executorch]"
 	touch $@ .venv/.installed

@@ -124,6 +124,8 @@ def assert_fails_as_promised(path, status, output):
     kind, actual = re.search(r": (\w+); ", about)[1], results.partition("; target: ")[2]
     if kind == "crash" and (name := re.search(r"SIG\w+", actual)):
         fails = status == -signal.Signals[name[0]] or f"terminated with signal {name[0]}" in output
+    elif kind == "crash" and actual.startswith("left the device unusable"):
+        fails = actual.partition(": ")[2][:40] in output and "refused, as on the CPU" not in output
     elif kind == "crash":
         fails = actual == f"exited with status {status}" or "the process ended during the call" in output
     elif kind == "raises":

@@ -107,6 +107,20 @@ def returning(result):
     return lambda *args, **kwargs: result
 
 
+def refusing(*args, **kwargs):
+    raise RuntimeError("not on this device")
+
+
+def recurrent(train):
+    weights = [torch.ones(1, 1), torch.ones(1, 1)]
+    arguments = torch.ones(1, 1, 1), torch.ones(1, 1, 1), weights, False, 1, 0.0, train, False, False
+    return call("rnn_tanh.input", *arguments)._replace(grad=True)
+
+
+def int_mm(rows):
+    return call("_int_mm", torch.ones(rows, 8, dtype=torch.int8), torch.ones(8, 8, dtype=torch.int8))
+
+
 def selecting_the_other_one(receiver):
     """A `kthvalue` of `TIES`. `receiver` gives the element that gets the gradient."""
 
@@ -129,6 +143,8 @@ ROWS = T([[0.3, -1.7, 2.9], [1.1, 0.4, -0.8]])
 TIES = T([1.0, 1.0, 2.0])
 SYMMETRIC = T([[2.0, 1.0], [1.0, 3.0]])
 ONES = torch.ones(3)
+TALL = T([[1.0, 2.0], [3.0, 1.0], [0.5, 4.0]])
+HALF_NORM, ONLY_INPUT = (ROWS.half(), ROWS.half(), [3]), [True, False, False]
 STEPPED = TensorSpec.of([1, 2, 3, 4], "float32")._replace(strides=(2,), storage=1)
 SHARDED = TensorSpec.of([0, 1], "float32")._replace(placements=(Placement(2, 0),))
 SIGNAL = T([[[1e4, 0, 0, 0, 0, 1e-3, 0, 0], [0, 0, 0, 0, 0, 1e-3, 0, 0]]])
@@ -154,6 +170,36 @@ EXAMPLES = {
         lambda op, x, *args: x.clone(),
         Status.SKIPPED,
         call("_unsafe_index_put", ROW, [T([3])], T([5.0])),
+    ),
+    "an integer division by zero": Example(
+        call("remainder.Tensor", T([7, 7]), T([0, 2])),
+        returning(T([-1, 1])),
+        returning(T([-1, 1])),
+        Status.SKIPPED,
+        call("remainder.Tensor", T([7, 7]), T([3, 2])),
+    ),
+    "another driver than `gels`": Example(
+        call("linalg_lstsq", TALL, ONES, driver="gelsd"),
+        refusing,
+        refusing,
+        Status.UNSUPPORTED,
+        call("linalg_lstsq", TALL, ONES, driver="gels"),
+    ),
+    "the default driver": Example(
+        call("linalg_lstsq", TALL, ONES),
+        lambda op, *args: op(*args, driver="gels"),
+        lambda op, *args: adding(0, 0.1, 0)(op, *args, driver="gels"),
+    ),
+    "gradients in evaluation mode": Example(
+        recurrent(train=False), refusing, refusing, Status.UNSUPPORTED, recurrent(train=True)
+    ),
+    "16 rows or fewer": Example(int_mm(rows=16), refusing, refusing, Status.UNSUPPORTED, int_mm(rows=17)),
+    "float32 statistics beside halves": Example(
+        call("native_layer_norm_backward", *HALF_NORM, ONES[:2, None], ONES[:2, None], ONES.half(), None, ONLY_INPUT),
+        lambda op, *args: op(*args[:3], args[3].half(), args[4].half(), *args[5:]),
+        adding(0, 1, 0),
+        Status.SKIPPED,
+        call("native_layer_norm_backward", *HALF_NORM, ONES[:2, None], ONES[:2, None], ONES, None, ONLY_INPUT),
     ),
     "the number of the device": Example(call("get_device.default", ROW), returning(0), returning(None)),
     "uninitialised memory": Example(
@@ -377,6 +423,13 @@ def test_a_dropout_may_round_its_scale_otherwise_but_not_drop_another_share():
 
     constant = call("native_dropout", torch.full((2000,), 1.539, dtype=torch.float16), 0.25, True)
     assert [bool(judged(constant, dropping(share)).difference) for share in (0.25, 0.5)] == [False, True]
+
+
+def test_a_uint8_out_of_a_test_may_hold_what_a_boolean_one_would():
+    """The CPU truncates the input to the dtype of `out`, and so takes 0.5 for false."""
+    asked = call("all.all_out", T([1.0, 0.5]), out=T(9, dtype=torch.uint8))
+    verdicts = [judged(asked, lambda op, x, out, value=value: out.fill_(value)) for value in (1, 2)]
+    assert [(bool(each.reference_fault), bool(each.difference)) for each in verdicts] == [(True, False), (False, True)]
 
 
 def test_every_excuse_has_an_example():

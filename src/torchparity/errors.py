@@ -10,6 +10,15 @@ class TorchparityError(Exception):
     """The job could not run. The message names the cause and, where there is one, the remedy."""
 
 
+class StartFailure(TorchparityError):
+    """A worker did not start. On a device that is short of memory, those of other jobs may still work."""
+
+    #: False if the cause is likely to be in the options or in the user's code.
+    may_pass = True
+    #: What is left of the task that its job was at, if that had begun.
+    unfinished: object = None
+
+
 def unknown(what: str, name: str, choices: Iterable[str], hint: str = "") -> TorchparityError:
     """An error for a misspelt name, with the nearest valid choice."""
     by_folded = {choice.lower(): choice for choice in choices}

@@ -34,6 +34,8 @@ class Reason(enum.StrEnum):
     NO_GRADIENTS = "the target has no gradients"
     CANNOT_HOLD_ARGUMENTS = "the target cannot hold such arguments"
     MISSING_DTYPE = "the target has no {}"
+    REFUSED_DTYPE = "the operator refuses every call in {}"
+    DEVICES_MAY_REFUSE = "the target refuses it, as CUDA does"
     NO_LOWERING = "the compiler has no lowering for it"
     COMPILER_OUT_OF_MEMORY = "the compiler ran out of the memory that it is allowed"
     INVALID_AT_THESE_SIZES = "the graph is not valid at these sizes"
@@ -41,6 +43,8 @@ class Reason(enum.StrEnum):
     # Running it would only show again what is already reported, or cost too much.
     BROKEN_COPY = "copying such a tensor is broken"
     KNOWN_FATAL = "it matches a {} that was already found"
+    FLUSHES = "the target flushes subnormal numbers to zero"
+    RESTARTS_SPENT = "like others before it, it could end in a device-side assert, which costs a restart"
     KEPT_HANGING = "the cases before it kept hanging"
     TOO_SLOW = "it is too slow for --timeout on the CPU too"
     EARLIER_CALL_FATAL = "an earlier call was fatal"

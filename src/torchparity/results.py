@@ -65,7 +65,7 @@ class Finding:
     error_sizes: dict[str, int] = field(default_factory=dict, repr=False)
     #: For a failure that comes and goes, such as "3 of 200 runs".
     frequency: str | None = None
-    #: The end of the output of a worker that crashed or hung.
+    #: The end of the output of a worker that crashed or hung, or what a compiler printed as it refused.
     stderr: str = ""
     #: Whether the baseline excuses it, and the reason given there.
     known: bool = False
@@ -147,10 +147,14 @@ class Counts:
     unsupported_traits: tuple[str, ...] = ()
     #: A small unsupported call, apart from those with a dtype that is never supported.
     unsupported_example: str = ""
+    #: The target's own words for the first valid case that it did not support, with what it printed.
+    unsupported_message: str = ""
     #: The pairs of a dtype, layout, kind of value, size class and flag that the CPU accepted, and how many of those
     #: the target was checked on. Both are 0 at quick effort.
     valid_pairs: int = 0
     checked_pairs: int = 0
+    #: The cases that the device handed to the CPU, in whole or in part. They say little of its own kernels.
+    fell_back: int = 0
 
     @property
     def unsupported_dtypes(self) -> set[str]:
@@ -330,4 +334,4 @@ class Results:
     @property
     def checked_anything(self) -> bool:
         """False if the target ran no valid case, so that the lack of findings means nothing."""
-        return any(counts.checked for counts in self.ops.values())
+        return bool(self.errors) or any(counts.checked and not counts.preflight for counts in self.ops.values())

@@ -94,7 +94,13 @@ def as_if_contiguous(tensor):
     return tensor.as_strided((tensor.numel(),), (1,)).view(tensor.shape) if fits else tensor
 
 
+# Each takes an operator and its arguments, and returns the arguments to go on with.
+BEFORE_EACH_CALL = []
+
+
 def run_on_host(op, *args, **kwargs):
+    for hook in BEFORE_EACH_CALL:
+        args = hook(op, args)
     if "threaded" in FAULTS and os.getpid() != IMPORTING_PROCESS:
         raise RuntimeError("toy cannot be used in a forked child of the process that initialised it")
     crossing = Crossing()

@@ -159,6 +159,10 @@ SCALED_PRODUCTS = SCALED_QUOTIENTS | _families("addcmul _foreach_addcmul addr")
 # Their `alpha` multiplies the second operand.
 SCALED_SUMS = _families("add sub subtract _foreach_add _foreach_sub")
 SCALED_MATRIX_PRODUCTS = _families("addmm addmv addbmm baddbmm _addmm_activation")
+INTEGER_MATRIX_PRODUCTS = _families("_int_mm")
+# They divide integers as integers only with a `rounding_mode`.
+TRUE_DIVISIONS = _families("div divide")
+INTEGER_DIVISIONS = TRUE_DIVISIONS | _families("floor_divide fmod remainder")
 
 # Transforms, convolutions and interpolation
 
@@ -305,10 +309,19 @@ NORMS_OF_ANY_ORDER = _families(
 )
 # Their tensor arguments take a Python number too.
 TAKING_NUMBERS = _families("add sub mul div floor_divide true_divide subtract multiply divide")
+# On a device, either operand may be a 0-d tensor on the CPU.
+TAKING_CPU_OPERANDS = _families("""
+    add sub mul div floor_divide remainder eq ne lt le gt ge maximum minimum bitwise_and bitwise_or bitwise_xor
+""")
+# So may the value that these write; and the indices of these may be on the CPU.
+TAKING_CPU_VALUES = _families("fill masked_fill index_fill index_put")
+TAKING_CPU_INDICES = _families("index index_put")
 # They update running statistics, though they have no `training` argument.
 ALWAYS_TRAINING = _families("_batch_norm_with_update _batch_norm_with_update_functional batch_norm_update_stats")
 # Batch norm writes these arguments, although some of its schemas don't say so.
 RUNNING_STATISTICS = ("running_mean", "running_var")
+# What a normalisation hands from its forward kernel to its backward kernel.
+SAVED_STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
 RECURRENT_GATES = {"lstm": 4, "mkldnn_rnn_layer": 4, "gru": 3, "rnn_relu": 1, "rnn_tanh": 1}
 
 # Kernels that trust their callers to have checked something. `variations/preconditions.py` says what.

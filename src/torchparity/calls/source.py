@@ -66,7 +66,9 @@ def gradients_expression(call: Call) -> str:
     return f"gradients(result, [{', '.join(inputs)}]{', strided' if has_strided_incoming(call) else ''})"
 
 
-def tensor_statements(call: Call, device: str | None = None, uses_place: bool = False) -> list[str]:
+def tensor_statements(
+    call: Call, device: str | None = None, uses_place: bool = False, places_flat: bool = True
+) -> list[str]:
     """Statements that build the call's tensors: on `device`, an expression, or through a function named `place`.
 
     A private call's storages come from a dict named `private`, in the order of `build.storage_groups`.
@@ -83,7 +85,7 @@ def tensor_statements(call: Call, device: str | None = None, uses_place: bool = 
     for number, group in enumerate(build.storage_groups(specs)):
         members, first = [specs[position] for position in group], specs[group[0]]
         is_plain = len(group) == 1 and first.strides is None and first.storage_size == first.numel
-        if is_plain and not call.private and (first.rank == 1 or not uses_place):  # `place` takes flat tensors
+        if is_plain and not call.private and (first.rank == 1 or not (uses_place and places_flat)):
             sources = [literals.lazy_bits(placed(partial(literals.dense_tensor, first), first), first)]
         else:
             write = partial(_private_storage, number) if call.private else partial(literals.storage, members)
@@ -110,6 +112,7 @@ def _describe_tensor(spec: TensorSpec, with_values: bool) -> str:
     layout = [f"strides {list(spec.stride)}"] if spec.strides and not spec.is_expanded else []
     layout += [f"offset {spec.offset}"] if spec.offset else []
     layout += ["shared storage"] if spec.storage else []
+    layout += ["on the CPU"] if spec.host else []
     if not all(placement.is_replicated for placement in spec.placements):
         mesh = " x ".join(str(placement.ranks) for placement in spec.placements)
         layout += [*map(str, spec.placements[:-1]), f"{spec.placements[-1]} on {mesh} ranks"]

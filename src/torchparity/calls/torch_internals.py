@@ -261,3 +261,13 @@ def foreach_entries() -> list[Any]:
 
     kinds = ("unary", "binary", "pointwise", "reduce", "other")
     return [entry for kind in kinds for entry in getattr(tables, f"foreach_{kind}_op_db", ())]
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that runs operators itself, and so may keep its elements anywhere."""
+    kind: Any = type(tensor)
+    return kind is not torch.Tensor and kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def collectives_begun_in(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())

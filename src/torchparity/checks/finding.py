@@ -75,7 +75,7 @@ def write_finding(group: Group, oracle: Oracle, tally: Tally | None = None) -> F
         sides=None if call.private else describe_sides(trial),
         attachments=attachments,
         script=write_script(
-            example, backend.harness, backend.timeout, heading, public if isinstance(public, str) else None
+            example, backend.harness_for(call), backend.timeout, heading, public if isinstance(public, str) else None
         ),
     )
 

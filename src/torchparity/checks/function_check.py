@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from torchparity.calls.call import Call
 from torchparity.calls.custom import FUNCTION, custom_facts
 from torchparity.checks.operator_check import OperatorCheck
-from torchparity.checks.operators import preflight, with_and_without_gradients
+from torchparity.checks.operators import with_and_without_gradients
 from torchparity.checks.pace import Pace
+from torchparity.checks.preflight import preflight
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import ErrorKind
 from torchparity.judge.verdict import Status
@@ -30,9 +31,8 @@ _BUDGET = Budget(error_shrinks=8, warning_shrinks=4)
 def check_user_function(examples: list[Call], sides: Sides, settings: Settings) -> Iterator[OperatorResult]:
     reference = sides.reference(FUNCTION)
     sides.declare(FUNCTION)
-    limits, copies = preflight(sides)
-    if copies and (copies.findings or copies.internal_error):
-        yield copies
+    limits, faults = preflight(sides)
+    yield from faults
     examples = list(map(ready_for_any_target, examples))
     has_gradients = _require_valid(examples, reference)
     seeds = [smallest_in_domain(example, InDomain(reference)) for example in examples]

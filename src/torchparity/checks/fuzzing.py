@@ -69,9 +69,8 @@ class Fuzzer:
             error_shrinks=_MOST_SHRUNK, warning_shrinks=2, graphs_a_failure=_GRAPHS_A_FAILURE[settings.effort]
         )
         self._backend, self._has_dynamic_shapes = sides.backend, sides.backend.is_metered
-        self._check = OperatorCheck(
-            PROGRAM, [], sides.backend, self._reference, task.limits, settings, budget, self._counter
-        )
+        shared = sides.backend, self._reference, task.limits, settings
+        self._check = OperatorCheck(PROGRAM, [], *shared, budget, self._counter, lambda op: self._seeds.get(op, []))
         self._check.groups.all += [replace(pickle.loads(group), cases=0) for group in task.known]
 
     def run(self) -> ProgramAnswer:

@@ -12,6 +12,8 @@ class Limits(NamedTuple):
     broken_copies: tuple[Trigger, ...] = ()
     # How many operators the run checks.
     operators: int = 1
+    # Whether the target is known to flush subnormal numbers, so that this needs no other report.
+    flushes: bool = False
 
 
 class ProgramTask(NamedTuple):

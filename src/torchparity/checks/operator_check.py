@@ -1,21 +1,25 @@
 """The check loop: run an operator's cases on the target, judge them, and investigate what fails."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from torchparity.calls.call import Call
 from torchparity.calls.source import describe_call
 from torchparity.checks.finding import write_finding
 from torchparity.checks.limits import Limits
 from torchparity.checks.pace import Pace
+from torchparity.checks.refused_dtypes import RefusedDtypes, RefusedInPrograms, is_plain_refusal
+from torchparity.checks.restarts import Restarts
 from torchparity.findings.extent import CaseCounter
 from torchparity.findings.grouping import profile_of
 from torchparity.findings.investigation import Investigation
 from torchparity.findings.oracle import Oracle, Trial
+from torchparity.judge.flushing import FLUSHES
 from torchparity.judge.judge import judge_reference
 from torchparity.judge.observation import Snapshot
-from torchparity.judge.verdict import Status, Verdict, skipped
+from torchparity.judge.verdict import Status, Verdict, failed, skipped
 from torchparity.planning.budget import Budget
 from torchparity.planning.plan import Batches, Plan
 from torchparity.planning.planner import Case
@@ -33,6 +37,14 @@ _OPERATORS_REPEATED = 2
 _MOST_ELEMENTS_REPEATED = 256
 
 
+class _Origin(NamedTuple):
+    """A trial's case, its worker's history, and how much of that came before it."""
+
+    case: Case
+    history: list[Call]
+    position: int
+
+
 class OperatorCheck:
     def __init__(
         self,
@@ -44,9 +56,10 @@ class OperatorCheck:
         settings: Settings,
         budget: Budget | None = None,
         counter: CaseCounter | None = None,
+        seeds_of: Callable[[str], list[Call]] | None = None,
     ) -> None:
-        """For programs, `op` is `PROGRAM`, and there are no seeds."""
-        backend.start_operator()
+        """For programs, `op` is `PROGRAM`, and there are no seeds. Then `seeds_of` may give those of each operator."""
+        backend.start_operator(op)
         self._op, self._backend, self._limits, self._effort = op, backend, limits, settings.effort
         self._missing_dtypes = limits.missing_dtypes | backend.facts.missing_dtypes
         self.oracle, self._plan = Oracle(backend, reference, seeds), Plan(op, backend, reference, settings, budget)
@@ -54,6 +67,13 @@ class OperatorCheck:
         self._investigation = Investigation(op, self.oracle, self._plan.budget, self._counter.add_trial)
         self.groups = self._investigation.groups
         self._to_repeat: Trial | None = None
+        self._restarts = Restarts(settings.effort, limits.operators)
+        may_lack_dtypes = not backend.facts.has_every_dtype
+        self._refused = RefusedDtypes(self.oracle, seeds) if may_lack_dtypes and seeds else None
+        can_run_steps = may_lack_dtypes and not backend.is_metered
+        self._in_programs = RefusedInPrograms(self.oracle, seeds_of) if can_run_steps and seeds_of else None
+        # Refusals that a dtype may explain, which only the rest of the plan can show.
+        self._held: list[tuple[Trial, _Origin]] = []
         #: For a target whose speed is not known.
         self.pace: Pace | None = None
 
@@ -94,9 +114,10 @@ class OperatorCheck:
                 if left := cases[len(trials) :]:  # the worker was lost
                     waiting.appendleft(left)
                 for position, (case, trial) in enumerate(zip(cases, trials), start):
-                    self._counter.extent.add_levels(case, trial.verdict)
-                    self._take(trial, case.sites, history, position)
+                    self._sort(trial, _Origin(case, history, position))
                 yield trials
+        if self._held:
+            yield list(self._release_refusals())
 
     def _to_run(self, cases: list[Case]) -> list[Case]:
         remaining = []
@@ -121,6 +142,8 @@ class OperatorCheck:
             return Verdict(Status.UNSUPPORTED, Reason.CANNOT_HOLD_ARGUMENTS)
         if any(trigger.covers(profile_of(call, expected)) for trigger in self._limits.broken_copies):
             return skipped(Reason.BROKEN_COPY)
+        if not self._restarts.allows(expected):
+            return skipped(Reason.RESTARTS_SPENT)
         if self.pace and not self.pace.allows(call):
             return skipped(Reason.TOO_SLOW_AT_THIS_SIZE)
         if self.pace and self.groups.known_wrong(call, expected):  # judging a failure takes fifty runs of the reference
@@ -129,9 +152,29 @@ class OperatorCheck:
             return Verdict(Status.SKIPPED, Reason.KNOWN_FATAL, detail=kind)
         return None
 
-    def _take(self, trial: Trial, sites: tuple[str, ...] | None, history: list[Call], position: int) -> None:
+    def _sort(self, trial: Trial, origin: _Origin) -> None:
+        self._restarts.add(trial)
+        if self._refused:
+            self._refused.add(trial.call, trial.expected, trial.actual)
+            if self._refused.may_explain(trial):
+                self._held.append((trial, origin))
+                return
+        if self._in_programs and is_plain_refusal(trial):
+            trial = _unless_lacking(trial, self._in_programs.lacking(trial.call))
+        self._take(_without_flushing(trial) if self._limits.flushes else trial, origin)
+
+    def _release_refusals(self) -> Iterator[Trial]:
+        assert self._refused is not None
+        held, self._held = self._held, []
+        for trial, origin in held:
+            trial = _unless_lacking(trial, self._refused.lacking(trial.call, trial.expected))
+            self._take(trial, origin)
+            yield trial
+
+    def _take(self, trial: Trial, origin: _Origin) -> None:
+        self._counter.extent.add_levels(origin.case, trial.verdict)
         if trial.verdict.status is Status.FAILED:
-            self._investigation.add(trial, sites, history, position)
+            self._investigation.add(trial, origin.case.sites, origin.history, origin.position)
             return
         self._counter.add_trial(trial)
         if trial.verdict.status is Status.PASSED:
@@ -149,6 +192,19 @@ class OperatorCheck:
             if failures:
                 self._investigation.add(failures[0], None, history, len(history))
                 self._investigation.advance()
+
+
+def _unless_lacking(trial: Trial, dtype: str | None) -> Trial:
+    return trial._replace(verdict=Verdict(Status.UNSUPPORTED, Reason.REFUSED_DTYPE, detail=dtype)) if dtype else trial
+
+
+def _without_flushing(trial: Trial) -> Trial:
+    """The preflight has reported that once."""
+    if trial.verdict.difference is None:
+        return trial
+    others = [each.difference for each in trial.for_each_difference() if each.difference.cause != FLUSHES]
+    verdict = failed(others[0])._replace(further=tuple(others[1:])) if others else skipped(Reason.FLUSHES)
+    return trial._replace(verdict=verdict)
 
 
 def _is_worth_repeating(trial: Trial) -> bool:

@@ -1,25 +1,31 @@
-"""Checking one operator: on cases from PyTorch's samples or a recording, or on a device's first copies."""
+"""Checking one operator: on cases from PyTorch's samples or a recording."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.capture import with_plain_layouts
 from torchparity.calls.codec import from_json
 from torchparity.calls.custom import custom_facts, is_custom
+from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.gradients import differentiable
 from torchparity.calls.operators import why_never_run
 from torchparity.checks.fake_kernels import add_fake_kernel
 from torchparity.checks.limits import Limits
 from torchparity.checks.operator_check import OperatorCheck
 from torchparity.judge.verdict import Status
+from torchparity.planning.derivation import ready_for_any_target
 from torchparity.planning.planner import Case, Planner
 from torchparity.planning.recorded import RecordedCases
 from torchparity.reasons import Reason
 from torchparity.results import Finding, OperatorResult
-from torchparity.settings import Effort, Settings
+from torchparity.settings import Settings
 from torchparity.sources.recording import MOST_SITES, Entry
-from torchparity.workers.backend import Preflight
+from torchparity.variations.host import with_cpu_tensors
+from torchparity.workers.sandbox import Sandbox
 from torchparity.workers.sides import Sides
 
 _MOST_BYTES, _MOST_BYTES_IF_LARGE = 1 << 30, 4 << 30
@@ -58,9 +64,10 @@ def _check(
     facts, seeds = sides.backend.facts, own or samples
     with_gradients = with_and_without_gradients(seeds) if custom_facts(op).gradients and facts.has_gradients else seeds
     varied = Planner(op, with_gradients, settings, small, not facts.has_placements).batches() if seeds else ()
-    result = OperatorCheck(op, samples + own, sides.backend, roomy, limits, settings).run(
-        varied, recorded.batches(roomy)
-    )
+    if facts.has_own_memory and not facts.compiler:
+        varied = itertools.chain(varied, _with_cpu_tensors(seeds, small, settings))
+    check = OperatorCheck(op, samples + own, sides.backend, roomy, limits, settings)
+    result = check.run(varied, recorded.batches(roomy))
     if is_custom(op) and samples and facts.has_data and result.counts.checked:
         if with_gradients is seeds and any(any(differentiable(seed)) for seed in seeds):
             reason = Reason.NO_GRADIENTS if custom_facts(op).gradients else Reason.NO_SAMPLE_REQUIRES_GRAD
@@ -73,6 +80,12 @@ def _check(
     return result
 
 
+def _with_cpu_tensors(seeds: list[Call], reference: Sandbox, settings: Settings) -> Iterator[list[Case]]:
+    wanted = (call for call in with_cpu_tensors(seeds) if roles.main_dtype(call) in (settings.dtypes or DTYPES))
+    if calls := list({call.key(): ready_for_any_target(call) for call in wanted}.values()):
+        yield [Case(call, expected) for call, expected in zip(calls, reference.observe(calls)) if expected.returned]
+
+
 def with_and_without_gradients(seeds: list[Call]) -> list[Call]:
     """A kernel may take another path when nothing requires grad."""
     return [seed._replace(grad=grad) for seed in seeds for grad in (True, False)]
@@ -83,29 +96,3 @@ def _with_sites(finding: Finding, everywhere: tuple[str, ...]) -> Finding:
     note = "; a recorded call fails" if finding.as_recorded else "; no recorded call fails"
     sites = (finding.sites if finding.as_recorded else everywhere)[:MOST_SITES]
     return replace(finding.with_note(note), sites=sites, as_recorded=bool(finding.as_recorded))
-
-
-def preflight(sides: Sides, is_fuzzing: bool = False) -> tuple[Limits, OperatorResult | None]:
-    if (plan := sides.backend.preflight()) is None:
-        return Limits(), None
-    limits, result = _run_preflight(plan, sides)
-    # Programs have no lazy bits, which is all that a compiler's own preflight is about.
-    if plan.then and not (result.findings or result.internal_error or is_fuzzing):
-        return _run_preflight(plan.then, sides)
-    return limits, result
-
-
-def _run_preflight(plan: Preflight, sides: Sides) -> tuple[Limits, OperatorResult]:
-    backend, calls, missing, _ = plan
-    op = calls[0].op
-    reference, settings = sides.reference(op), Settings(backend.facts.name, effort=Effort.QUICK)
-    cases = [Case(call, expected) for call, expected in zip(calls, reference.observe(calls)) if expected.returned]
-    check = OperatorCheck(op, calls[:2], backend, reference, Limits(missing), settings)
-    result = check.run([cases])
-    result.counts.preflight = True
-    errors = [group.trigger for group in check.groups.all if group.trigger.sort.severity == "error"]
-    # A broken layout is taken to be broken in every argument and dtype.
-    broken = (
-        trigger._replace(located=frozenset(), passing=frozenset()) if trigger.traits else trigger for trigger in errors
-    )
-    return Limits(missing, tuple(broken)), result

@@ -31,7 +31,7 @@ def command(target: str | None, imports: tuple[str, ...], out: Path, program: tu
     folder, started = click.get_current_context().with_resource(OutputFolder(out)), time.monotonic()
     settings = Settings(anchored_for_watching(target or "cpu"), imports=tuple(map(anchored, imports)))
     if target is not None or imports:  # a mistake in these should not cost a run of the program
-        with LocalExecutor((settings, []), 1, WATCH_JOB) as executor:
+        with LocalExecutor((settings, []), 1, WATCH_JOB, keeps_fallbacks=True) as executor:
             executor.prepare()
     options = {"target": target and settings.target, "imports": settings.imports}
     with spool_for("torchparity.live.watching.starting:in_program", **options) as spool:

@@ -52,7 +52,9 @@ class Confirmer:
             return verdict
         *fresh, last = self._afresh(example.trial, _REPEATS, then=_OTHER_GARBAGE)
         if all(trial.fails_with_kind_of(example.trial) for trial in fresh or [last]):
-            return self._steady(example, (fresh or [last])[0], last)
+            # A result that varies anyway, as with atomic additions, says nothing of what fresh memory holds.
+            varies = len({repr(trial.actual) for trial in fresh}) > 1
+            return self._steady(example, (fresh or [last])[0], None if varies else last)
         if verdict := self._blame_on_cpu(failure):
             return verdict
         if found := self._from_the_start(failure, history):
@@ -73,7 +75,7 @@ class Confirmer:
             return self._sequence(failure, history)
         if pattern[0] and len(set(pattern[1:])) <= 1:  # shrinking was misled by what its worker had run before
             example = self._shrink(trials[0], self._after([]), most_tries=300)
-            return self._steady(example, example.trial, example.trial)
+            return self._steady(example, example.trial, None)
         others = ([trial.fails_with_kind_of(failure) for trial in self._afresh(failure, repeats)] for _ in range(2))
         if all(other == pattern for other in others):  # it counts its calls
             if found := self._sequence(failure, [failure.call] * pattern.index(True)):
@@ -121,7 +123,7 @@ class Confirmer:
             return _cpu_at_fault("value", "it gives another answer in a new process")
         return None
 
-    def _steady(self, example: Example, trial: Trial, with_other_garbage: Trial) -> Example:
+    def _steady(self, example: Example, trial: Trial, with_other_garbage: Trial | None) -> Example:
         """An example that always fails, as `trial` did in a new process."""
         call, actual = trial.call, trial.actual
         if actual.fatal:
@@ -130,7 +132,7 @@ class Confirmer:
         else:
             is_random = "nondeterministic_seeded" in call.signature.tags
             could_tell = trial.difference.kind in ("value", "raises") and not is_random
-            is_dirty = could_tell and repr(with_other_garbage.actual) != repr(actual)
+            is_dirty = could_tell and with_other_garbage is not None and repr(with_other_garbage.actual) != repr(actual)
         trial = trial._replace(actual=actual._replace(stage=example.trial.actual.stage))
         return example._replace(trial=trial, frequency=None, needs_dirty_memory=is_dirty)
 

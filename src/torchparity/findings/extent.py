@@ -200,6 +200,9 @@ class CaseCounter:
     def add_trial(self, trial: Trial, is_new_case: bool = True) -> None:
         if is_new_case:
             self.add(Case(trial.call, trial.expected), trial.verdict)
+            self.counts.fell_back += bool(trial.actual.left_to_cpu and not trial.call.callee)
+        if trial.verdict.status is Status.UNSUPPORTED and not (self.counts.unsupported_message or trial.call.private):
+            self.counts.unsupported_message = f"{trial.actual.message}\n{trial.actual.log}".strip()
         if trial.verdict.status is Status.FAILED:
             self.extent.add_failure(trial)
 

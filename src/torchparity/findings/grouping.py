@@ -1,5 +1,6 @@
 """One fault is one finding: which failures of an operator belong together."""
 
+import math
 from dataclasses import dataclass, field
 
 from torchparity.calls import roles
@@ -13,6 +14,8 @@ from torchparity.results import Finding
 
 # After this many deaths from one fault, the cases that its trigger covers are no longer run.
 _MOST_DEATHS = 25
+# Opening a device again takes seconds.
+_MOST_DEVICE_FAULTS = 4
 _OFTEN = 8
 # A bare `AssertionError` has fewer.
 _FEWEST_WORDS = 4
@@ -122,8 +125,9 @@ class Groups:
     def known_fatal(self, call: Call, expected: Observation) -> str | None:
         """The kind of a crash or hang that is known well enough not to be provoked again."""
         for group in self.all:
-            outcome = group.example.trial.actual.outcome
-            is_costly = outcome is Outcome.HUNG or (outcome is Outcome.DIED and group.cases >= _MOST_DEATHS)
+            actual = group.example.trial.actual
+            most = _MOST_DEVICE_FAULTS if actual.spoils_device else _MOST_DEATHS if actual.fatal else math.inf
+            is_costly = actual.outcome is Outcome.HUNG or group.cases >= most
             if is_costly and group.trigger.covers(profile_of(call, expected)):
                 return group.trigger.sort.kind
         return None

@@ -116,7 +116,7 @@ class Oracle:
         return trial
 
     def _compared(self, call: Call, expected: Observation, actual: Observation) -> Trial:
-        if actual == expected:
+        if actual == expected or (actual.left_to_cpu and actual._replace(left_to_cpu=()) == expected):
             return Trial(call, expected, actual, PASSED)
         if actual.outcome is Outcome.NOT_RUN:
             return Trial(call, expected, actual, Verdict(Status.SKIPPED, actual.reason))

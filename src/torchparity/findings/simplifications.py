@@ -20,6 +20,7 @@ from torchparity.judge.wording import unravel
 from torchparity.planning.traits import SMALL
 from torchparity.variations.arguments import CHOICES, FIXED
 from torchparity.variations.dtype import retype
+from torchparity.variations.host import optional_host_slots
 from torchparity.variations.layout import stepped_tensor
 from torchparity.variations.reshaping import (
     PERIOD,
@@ -65,6 +66,8 @@ _LAYOUT_STEPS: tuple[Callable[[TensorSpec], TensorSpec], ...] = (
 def layouts(call: Call) -> Iterator[Call]:
     yield call._replace(grad=False)
     yield call._replace(dynamic=False)
+    for slot in optional_host_slots(call):
+        yield call.replace(slot, dict(call.tensors())[slot]._replace(host=False))
     yield call.map_tensors(lambda tensor: tensor._replace(storage=0))
     for step in _LAYOUT_STEPS:
         yield call.map_tensors(step)

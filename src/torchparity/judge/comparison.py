@@ -37,6 +37,9 @@ class Allowed(enum.Flag):
     ANY_ZERO_SIGN = enum.auto()
     # One side refuses the call, and the other runs it.
     ANY_OUTCOME = enum.auto()
+    # Only the target may refuse it, or only the target may run it.
+    REFUSAL = enum.auto()
+    ACCEPTANCE = enum.auto()
 
 
 class Chunk(NamedTuple):
@@ -116,6 +119,8 @@ class Comparison:
     ) -> None:
         self.call, self.expected, self.actual, self.reference = call, expected, actual, reference
         self.moves_data = moves_data
+        # The CPU's answer to this very call, where `expected` is its answer to one that must mean the same.
+        self.usual_answer = expected
         self.allowed = Allowed.NOTHING
         # Places about which nothing is promised, those that may be float32 for half, and those that are not moved.
         self.ignored: set[Place] = set()

@@ -1,6 +1,7 @@
 """From two observations of a call to a verdict."""
 
 from collections.abc import Iterator
+from copy import copy
 from functools import cache
 
 from torchparity.calls.call import Call
@@ -8,6 +9,7 @@ from torchparity.calls.custom import FUNCTION
 from torchparity.calls.programs.program import Program
 from torchparity.judge import outline, refusals, values
 from torchparity.judge.comparison import Allowed, Comparison, snapshot_at
+from torchparity.judge.flushing import FLUSHES, FlushingRunner, as_flushing, with_flushed_inputs
 from torchparity.judge.moved_data import moves_data
 from torchparity.judge.observation import ErrorKind, Observation, Outcome, Runner, Snapshot
 from torchparity.judge.programs.judging import judge_program
@@ -22,6 +24,7 @@ from torchparity.targets.loading import TargetFacts
 
 # In steps times elements.
 _COSTLY = 2**14
+_KINDS_THAT_VALUES_DECIDE = ("value", "shape", "raises", "accepts")
 
 
 def judge_reference(expected: Observation) -> Verdict | None:
@@ -47,6 +50,12 @@ def _is_costly(call: Call) -> bool:
     return not isinstance(call.callee, Program) or len(call.callee.steps) * max(call.numel, 512) > _COSTLY
 
 
+def _is_wrong(verdict: Verdict) -> bool:
+    """Whether more differs than the sign of a zero or a stride."""
+    difference = verdict.difference
+    return difference is not None and (difference.severity == "error" or difference.kind == "accepts")
+
+
 def _gravity(verdict: Verdict) -> tuple[bool, bool, bool]:
     difference = verdict.difference
     return bool(difference and difference.severity == "error"), bool(difference), verdict.status is not Status.PASSED
@@ -65,6 +74,37 @@ class Judge:
         if actual.others:
             answers = (actual._replace(others=()), *actual.others)
             return max((self(call, expected, answer) for answer in answers), key=_gravity)
+        verdict = self._against(call, expected, actual)
+        if not verdict.difference or actual.fatal or not self._target.has_data:
+            return verdict
+        for entry in entries_for(call) if not call.callee else ():
+            if entry.alternative and (other := self._as_alternative(entry.alternative(call), actual)):
+                return other
+        difference = verdict.difference
+        may_be_flushing = difference.kind in _KINDS_THAT_VALUES_DECIDE and difference.cause != FLUSHES
+        if may_be_flushing and self._is_right_when_flushing(call, expected, actual):
+            return failed(as_flushing(difference))
+        return verdict
+
+    def _as_alternative(self, call: Call, actual: Observation) -> Verdict | None:
+        """None if the answer is wrong for this call too."""
+        (expected,) = self._reference.observe([call])
+        if not expected.returned:
+            return skipped(Reason.ARGUMENTS_LEAVE_IT_OPEN) if expected.error_kind is ErrorKind.NUMERICAL else None
+        verdict = self._against(call, expected, actual)
+        return None if _is_wrong(verdict) else verdict
+
+    def _is_right_when_flushing(self, call: Call, expected: Observation, actual: Observation) -> bool:
+        """Flushing changes more than single elements: an order, a count, or whether a matrix is singular."""
+        flushing = copy(self)
+        flushing._reference = FlushingRunner(self._reference)
+        for judge, asked in ((flushing, call), (self, with_flushed_inputs(call))):
+            if asked and (other := judge._reference.observe([asked])[0]) != expected and not judge_reference(other):
+                if not _is_wrong(judge._against(asked, other, actual)):
+                    return True
+        return False
+
+    def _against(self, call: Call, expected: Observation, actual: Observation) -> Verdict:
         if actual.fatal:
             kind = "crash" if actual.outcome is Outcome.DIED else "hang"
             return failed(Difference(kind, describe_outcome(expected), actual.message))
@@ -86,8 +126,11 @@ class Judge:
             return skipped(comparison.unchecked)
         if expected.returned and actual.returned:
             return self._judge_results(comparison, entries)
-        if excusing := [entry for entry in entries if Allowed.ANY_OUTCOME in entry.allows]:
-            return skipped(excusing[0].reason)
+        needed = Allowed.ANY_OUTCOME | (Allowed.ACCEPTANCE if actual.returned else Allowed.REFUSAL)
+        if excusing := next((entry for entry in entries if entry.allows & needed), None):
+            return Verdict(
+                Status.UNSUPPORTED if Allowed.REFUSAL in excusing.allows else Status.SKIPPED, excusing.reason
+            )
         if actual.returned:
             return refusals.judge_acceptance(comparison, self._target.has_data)
         return refusals.judge_refusal(comparison, self._target.has_data)
@@ -131,6 +174,7 @@ class Judge:
             if other.structure != actual.structure:
                 continue
             second, entries = self._prepared(comparison.call, other._replace(inputs=()), actual._replace(inputs=()))
+            second.usual_answer = comparison.expected
             wrong = {d.place for d in self._differences(second, entries) if d.kind in ("value", "shape", "dtype")}
             for place in doubted - wrong:
                 right = snapshot_at(actual, place)

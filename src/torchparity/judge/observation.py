@@ -35,6 +35,9 @@ class ErrorKind(enum.Enum):
     NUMERICAL = enum.auto()
     # Gradients were asked for, and no item of the result has any.
     CUT_OFF = enum.auto()
+    # The device is unusable afterwards. An assertion is a kernel's way to refuse a call, and any other fault a crash.
+    DEVICE_ASSERT = enum.auto()
+    DEVICE_FAULT = enum.auto()
 
 
 class Snapshot(NamedTuple):
@@ -87,7 +90,7 @@ class Observation(NamedTuple):
     # (input, position in its storage) of a changed element outside every view.
     stray: tuple[int, int] | None = None
     drew_random: bool = False
-    # The end of a dead worker's output.
+    # The end of a dead worker's output, or what a compiler printed as it refused.
     log: str = ""
     # Answers to the same call that differ from this one, such as those of other ranks. All must pass.
     others: tuple[Any, ...] = ()
@@ -96,7 +99,7 @@ class Observation(NamedTuple):
     # On a compiler, the stage that failed before there was any code to run.
     stage: str | None = None
     error_kind: ErrorKind | None = None
-    # The operators of a program that the target lacks, which the CPU ran for it.
+    # The operators that the CPU ran for the target: those of a program that it lacks, or one that fell back.
     left_to_cpu: tuple[str, ...] = ()
     # Whether a run under a `Freedom` met anything to vary.
     was_varied: bool = False
@@ -110,6 +113,10 @@ class Observation(NamedTuple):
     @property
     def ran_out_of_memory(self) -> bool:
         return self.error_kind is ErrorKind.OUT_OF_MEMORY
+
+    @property
+    def spoils_device(self) -> bool:
+        return self.error_kind in (ErrorKind.DEVICE_ASSERT, ErrorKind.DEVICE_FAULT)
 
     @property
     def fatal(self) -> bool:
@@ -154,6 +161,8 @@ class Conditions(NamedTuple):
     wide: bool = False
     with_data: bool = True
     freedom: Freedom | None = None
+    # Read and write subnormal floats as zero, where the processor can.
+    flushes: bool = False
 
 
 USUAL = Conditions()

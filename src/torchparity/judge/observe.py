@@ -3,8 +3,8 @@
 import os
 import re
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torchparity.calls import build, elements, torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.gradients import as_inputs, by_backward, differentiable, gradients, has_strided_incoming, strided
-from torchparity.calls.tensor_spec import Shape, TensorSpec
+from torchparity.calls.tensor_spec import Shape, TensorSpec, contiguous_strides
 from torchparity.calls.torch_internals import Interceptor, Operator
 from torchparity.judge.contents import WHOLE_UP_TO, Contents, contents_of, differing_positions, read_memory
 from torchparity.judge.observation import Conditions, ErrorKind, Observation, Outcome, Snapshot
@@ -41,23 +41,37 @@ class _CutOff(Exception):
     """No item of the result is connected to autograd."""
 
 
-def _contents(tensor: torch.Tensor) -> Contents:
-    return contents_of(tensor if tensor.is_cpu else _fetch(tensor))
+def _is_readable(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in this process's memory, where its strides say."""
+    return tensor.is_cpu and (type(tensor) is torch.Tensor or not torch_internals.is_wrapper(tensor))
 
 
-def _fetch(tensor: torch.Tensor) -> torch.Tensor:
+def _contents(tensor: torch.Tensor, target: Target) -> Contents:
+    return contents_of(tensor if _is_readable(tensor) else _fetch(tensor, target))
+
+
+def _fetch(tensor: torch.Tensor, target: Target) -> torch.Tensor:
     """Copy the storage and apply the layout on the CPU, so that no strided copy of the target's is trusted."""
     tensor = tensor.detach()
     spec = TensorSpec(tuple(tensor.shape), "", b"", tensor.stride(), conj=tensor.is_conj(), neg=tensor.is_neg())
     stored = tensor.conj() if spec.conj else tensor
     stored = torch_internals.negative_view(stored) if spec.neg else stored
-    return build.view_of(stored.as_strided((spec.extent,), (1,)).cpu(), spec)
+    flat = target.fetch(stored.as_strided((spec.extent,), (1,)))
+    return build.view_of(flat.clone() if flat.storage_offset() else flat, spec)
 
 
 def _raw_bytes(storage: torch.Tensor) -> Contents:
-    if not storage.is_cpu:
-        return _contents(storage)
+    """Of a flat tensor that is readable."""
     return read_memory(storage.data_ptr(), min(storage.nbytes, storage.untyped_storage().nbytes()))
+
+
+@contextmanager
+def _flushing_subnormals() -> Iterator[None]:
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 class _OperatorByOperator:
@@ -172,7 +186,7 @@ class _Case:
             elements.dtype_name(tensor.dtype),
             shape,
             _strides_that_matter(shape, tensor.stride()),
-            _contents(tensor) if self.with_data and not tensor.is_meta else None,
+            _contents(tensor, self.target) if self.with_data and not tensor.is_meta else None,
             None if is_alone else (owner, int(tensor.storage_offset())),
             self.target.device != "cpu" and tensor.is_cpu,
         )
@@ -199,7 +213,7 @@ class _Case:
         parameters, stray = self.call.signature.parameters, None
         for storage in self.storages:
             group, before = storage.positions, storage.before
-            after = _raw_bytes(storage.flat) if self.with_data else before
+            after = self._stored(storage.flat) if self.with_data else before
             has_changed = after != before
             for position in group:
                 (slot, spec), tensor = self.slots[position], self.tensors[position]
@@ -209,6 +223,9 @@ class _Case:
             if has_changed and stray is None:
                 stray = self._stray(group, before, after)
         return tuple(inputs), stray
+
+    def _stored(self, flat: torch.Tensor) -> Contents:
+        return _raw_bytes(flat) if _is_readable(flat) else _contents(flat, self.target)
 
     def _stray(self, group: list[int], before: Contents, after: Contents) -> tuple[int, int] | None:
         specs = [self.specs[position] for position in group]
@@ -224,6 +241,33 @@ class _Case:
             if len(outside := changed[~inside[changed]]):
                 return group[0], int(outside[0])
         return None
+
+
+class _CaseWithoutLayouts(_Case):
+    """For a target whose tensors have only a shape and elements. Each goes there and back whole."""
+
+    def place(self) -> None:
+        for storage in self.storages:
+            for position in storage.positions:
+                spec = self.specs[position]
+                tensor = build.view_of(storage.flat, spec).clone(memory_format=torch.contiguous_format)
+                self.tensors[position] = tensor if spec.host else self.target.place(tensor)
+
+    def snapshot(self, tensor: torch.Tensor, number: int) -> Snapshot:
+        shape, data = tuple(tensor.shape), None
+        if self.with_data:
+            data = contents_of(tensor if _is_readable(tensor) else self.target.fetch(tensor.detach()))
+        strides = _strides_that_matter(shape, contiguous_strides(shape))
+        is_left_behind = self.target.device != "cpu" and tensor.is_cpu
+        return Snapshot(elements.dtype_name(tensor.dtype), shape, strides, data, None, is_left_behind)
+
+    def inputs_afterwards(self) -> tuple[tuple[Snapshot | None, ...], None]:
+        inputs: list[Snapshot | None] = []
+        for number, ((slot, spec), tensor) in enumerate(zip(self.slots, self.tensors)):
+            after = self.snapshot(tensor, number)
+            is_same = after.shape == spec.shape and after.data in (None, contents_of(build.build_tensor(spec)))
+            inputs.append(None if is_same and not self.call.parameter(slot).written else after)
+        return tuple(inputs), None
 
 
 @lru_cache(maxsize=1024)
@@ -257,10 +301,12 @@ def _was_moved(spec: TensorSpec, tensor: torch.Tensor) -> bool:
 def observe(target: Target, call: Call, conditions: Conditions, each_call: EachCall | None = None) -> Observation:
     random = "nondeterministic_seeded" in call.signature.tags
     if random:
-        torch.default_generator.manual_seed(conditions.random_seed)
+        # Seeding every device's generator takes much longer.
+        seed = torch.default_generator.manual_seed if target.device in ("cpu", "meta") else torch.manual_seed
+        seed(conditions.random_seed)
         state = elements.to_bytes(torch.get_rng_state())
     try:
-        case = _Case(target, call, conditions)
+        case = (_Case if target.has_layouts else _CaseWithoutLayouts)(target, call, conditions)
     except Exception as error:
         return _without_arguments(error)
     with target.context():
@@ -270,7 +316,8 @@ def observe(target: Target, call: Call, conditions: Conditions, each_call: EachC
             return _without_arguments(error)
         try:
             results: list[Any] = []
-            structure = case.flatten(case.run(each_call), results)
+            run = _flushing_subnormals()(case.run) if conditions.flushes else case.run
+            structure = case.flatten(run(each_call), results)
             inputs, stray = case.inputs_afterwards()
         except _CutOff:
             return Observation(Outcome.RAISED, "the result is cut off from autograd", error_kind=ErrorKind.CUT_OFF)

@@ -121,9 +121,10 @@ class SecondOpinions:
     def undefined(self, chunk: Chunk) -> torch.Tensor:
         """The elements that change with what fresh memory holds."""
         mask = torch.zeros(chunk.expected.shape, dtype=torch.bool)
+        usual = chunk.of(self._comparison.usual_answer)
         for run in self._with_other_garbage:
-            if (values := chunk.of(run)) is not None:  # another outcome is the `fault`
-                mask |= ~same(values, chunk.expected)
+            if usual is not None and (values := chunk.of(run)) is not None:  # another outcome is the `fault`
+                mask |= ~same(values, usual)
         return mask
 
     @cached_property
@@ -161,16 +162,23 @@ class SecondOpinions:
     @cached_property
     def rephrasings(self) -> list[tuple[str, Observation]]:
         """The CPU's whole answer to calls that must mean the same."""
+        expected = self._comparison.expected
         found = [(f"when {how}", observation) for how, observation in self._in_other_layouts[:1]]
         if (op := functional_form(self._call.op)) and (call := adapt(self._call, op)):
-            found.append(("without out=", self._comparison.run(call)))
-        expected = self._comparison.expected
+            found.append(("without out=", _truths_as_bytes(self._comparison.run(call), expected)))
         return [(how, run) for how, run in found if _results(run) != _results(expected)]
 
 
 @once_per_comparison
 def second_opinions_of(comparison: Comparison) -> SecondOpinions:
     return SecondOpinions(comparison)
+
+
+def _truths_as_bytes(answer: Observation, model: Observation) -> Observation:
+    """A uint8 `out=` of a test such as `all` stands for a boolean one."""
+    dtypes = [[getattr(item, "dtype", None) for item in side.results] for side in (answer, model)]
+    is_bytes = dtypes == [["bool"], ["uint8"]]
+    return answer._replace(results=(answer.results[0]._replace(dtype="uint8"),)) if is_bytes else answer
 
 
 def _outline(observation: Observation) -> tuple[object, ...]:

@@ -17,6 +17,7 @@ from torchparity.judge.promises import (
     casts,
     composites,
     cpu_errors,
+    cuda,
     distributed,
     duplicates,
     factorisations,
@@ -46,6 +47,8 @@ class Unspecified:
     promise: Callable[[Comparison], Difference | None] | None = None
     # Which elements may be as they are, of those that rounding doesn't explain.
     frees: Callable[[Comparison, Chunk], torch.Tensor] | None = None
+    # Another call, whose answer is right for this one too.
+    alternative: Callable[[Call], Call] | None = None
     # Why a case counts as skipped if this leaves nothing to compare.
     reason: Reason = Reason.ROUNDING_DECIDES
 
@@ -132,6 +135,45 @@ TABLE = (
         reason=Reason.ARGUMENTS_LEAVE_IT_OPEN,
     ),
     Unspecified(
+        "whether an integer division by zero is refused",
+        "The documentation of `torch.fmod` says that a GPU may return any value.",
+        ops.INTEGER_DIVISIONS,
+        cuda.divides_an_integer_by_zero,
+        Allowed.ACCEPTANCE,
+        reason=Reason.ARGUMENTS_LEAVE_IT_OPEN,
+    ),
+    Unspecified(
+        "whether least squares take another driver than `gels`",
+        "The documentation of `torch.linalg.lstsq` gives CUDA only that one.",
+        ops.LEAST_SQUARES,
+        cuda.names_a_driver_of_the_cpus,
+        Allowed.REFUSAL,
+        reason=Reason.DEVICES_MAY_REFUSE,
+    ),
+    Unspecified(
+        "the default driver of least squares",
+        "It is documented as `gelsy` on the CPU and `gels` on CUDA. The results must be those of one of them.",
+        ops.LEAST_SQUARES,
+        lambda call: call.get("driver") is None,
+        alternative=cuda.with_cudas_driver,
+    ),
+    Unspecified(
+        "whether a recurrent layer has gradients in evaluation mode",
+        "cuDNN keeps what they need only in training mode, and torch refuses them otherwise.",
+        ops.RECURRENT_LAYERS,
+        lambda call: call.grad and not call.get("train"),
+        Allowed.REFUSAL,
+        reason=Reason.DEVICES_MAY_REFUSE,
+    ),
+    Unspecified(
+        "whether `_int_mm` takes 16 rows or fewer, or other sizes that are no multiple of 8",
+        "CUDA's kernel checks for these, since cuBLAS needs them.",
+        ops.INTEGER_MATRIX_PRODUCTS,
+        cuda.is_too_small_for_tensor_cores,
+        Allowed.REFUSAL,
+        reason=Reason.DEVICES_MAY_REFUSE,
+    ),
+    Unspecified(
         "the number of the device",
         "It says where the tensor is, and the CPU has none. It must be an integer.",
         ops.DEVICE_NUMBER,
@@ -189,6 +231,14 @@ TABLE = (
         ops.NORMS_WITH_STATISTICS,
         lambda call: not roles.dtypes_of(call).isdisjoint(("float16", "bfloat16")),
         prepare=_statistics_may_be_float32,
+    ),
+    Unspecified(
+        "whether a normalisation's backward kernel takes float32 statistics beside halves",
+        "Each takes what its own forward kernel saves.",
+        ops.NORM_BACKWARDS,
+        cuda.has_float32_statistics,
+        Allowed.ACCEPTANCE,
+        reason=Reason.ONLY_TARGET_RUNS_IT,
     ),
     Unspecified(
         "workspaces, buffers, an embedding bag's bookkeeping, and the LU factors kept by a determinant or a solver",

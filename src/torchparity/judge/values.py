@@ -5,15 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from torchparity.calls import elements, operators, roles
+from torchparity.calls import elements, operators
 from torchparity.calls.dtypes import DTYPES, is_inexact
 from torchparity.calls.literals import shortest
-from torchparity.calls.roles import Role
-from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Allowed, Chunk, Comparison, rounded, same, snapshot_at
 from torchparity.judge.contents import CHUNK, chunks, differing_bits
+from torchparity.judge.flushing import as_flushing, with_flushed_inputs
 from torchparity.judge.moved_data import is_copied
-from torchparity.judge.observation import Snapshot, widen
+from torchparity.judge.observation import Snapshot
 from torchparity.judge.rounding import ULPS, rounding_of, within
 from torchparity.judge.second_opinions import UNINITIALISED, elements_alone, is_elementwise, second_opinions_of
 from torchparity.judge.verdict import Difference, Place
@@ -115,9 +114,7 @@ def _judge_elements(comparison: Comparison, excuses: list[Excuse], chunk: Chunk)
         return Ruling(_sign_of_zero(comparison, excuses, chunk), None if _was_compared(chunk, accepted) else why)
     unflushed = pending & ~_flushed(comparison, chunk)
     difference = _difference(chunk, unflushed if unflushed.any() else pending)
-    return Ruling(
-        difference if unflushed.any() else difference._replace(severity="warning", cause="flushes subnormals")
-    )
+    return Ruling(difference if unflushed.any() else as_flushing(difference))
 
 
 def _was_compared(chunk: Chunk, accepted: torch.Tensor) -> bool:
@@ -194,21 +191,9 @@ def _flushed(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     """The elements that flushing subnormal inputs or results to zero would explain."""
     call, facts = comparison.call, DTYPES[chunk.want.dtype]
     explained = (chunk.actual == 0) & (chunk.expected.abs() < facts.tiny) & bool(facts.eps)
-    flushed = {slot: new for slot, old in roles.with_role(call, Role.DATA) if (new := _flush(old))}
-    if flushed and (other := chunk.of(comparison.run(call.replace_all(flushed)))) is not None:
+    if (flushed := with_flushed_inputs(call)) and (other := chunk.of(comparison.run(flushed))) is not None:
         explained |= within(chunk.actual, other, chunk.tolerance, facts)
     return explained
-
-
-def _flush(tensor: TensorSpec) -> TensorSpec | None:
-    """None if it has no subnormal element."""
-    if tensor.kind != "float":
-        return None
-    stored = elements.from_bytes(tensor.data, tensor.dtype)
-    values = widen(stored)
-    subnormal = (values != 0) & (values.abs() < DTYPES[tensor.dtype].tiny)
-    flushed = (values * 0).where(subnormal, values).to(stored.dtype)
-    return tensor._replace(data=elements.to_bytes(flushed)) if subnormal.any() else None
 
 
 def _difference(chunk: Chunk, wrong: torch.Tensor) -> Difference:

@@ -18,6 +18,7 @@ from torchparity.calls.tensor_spec import TensorSpec, contiguous_strides
 from torchparity.judge.observation import Observation
 from torchparity.planning.program_traits import graph_traits
 from torchparity.variations.arguments import CHOICES
+from torchparity.variations.host import optional_host_slots
 from torchparity.variations.placements import dims_worked_along
 
 # Each trait's name, and a phrase that says where the call has it.
@@ -88,6 +89,8 @@ def _of_tensor(
 ) -> Iterator[tuple[str, str]]:
     label, role = call.label(slot), roles.role(call, slot, tensor)
     yield from _of_layout(label, tensor)
+    if tensor.host and slot in optional_host_slots(call):
+        yield "on the CPU", f"{label} on the CPU"
     if tensor.placements:
         along = dims_worked_along(call) if number == 0 else set()
         yield from _of_placements(label, call.parameter(slot).name, tensor, along)

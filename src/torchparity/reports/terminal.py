@@ -106,12 +106,14 @@ class _Summary:
             self._labelled("CPU's faults", [f"{len(faults):,}, not charged to the target, such as {example}"])
 
     def no_lowering(self) -> None:
-        """The dtypes in which a compiler took none of an operator's calls."""
+        """The dtypes in which the target took none of an operator's calls, and what it said."""
         lines = []
         for op, counts in self._results.ops.items():
             lacking = [dtype for dtype in DTYPES if counts.dtypes.get(dtype, Counter()).keys() == {"unsupported"}]
-            if counts.not_checked[Reason.NO_LOWERING] and lacking:
-                lines.append(f"{op}: {', '.join(lacking) if counts.checked else 'any dtype'}")
+            reasons = (Reason.NO_LOWERING, *map(Reason.REFUSED_DTYPE.format, DTYPES))
+            if lacking and not counts.not_checked.keys().isdisjoint(reasons):
+                words = f" ({first})" if (first := counts.unsupported_message.partition("\n")[0]) else ""
+                lines.append(f"{op}: {', '.join(lacking) if counts.checked else 'any dtype'}{words}")
         if len(lines) > _MOST_REASONS:
             lines[_MOST_REASONS - 1 :] = [f"and {len(lines) - _MOST_REASONS + 1:,} more operators: see their `dtypes`"]
         self._labelled("Unsupported", lines)

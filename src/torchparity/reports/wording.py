@@ -95,6 +95,8 @@ def not_checked(results: Results, most: int | None = None) -> list[tuple[str, st
         else:
             operators["torchparity itself failed" if op in results.internal_errors else why_unchecked(counts)] += 1
     lines = []
+    if fell_back := [op for op, counts in results.ops.items() if counts.fell_back]:
+        lines.append((count(len(fell_back), "operator"), f"the target fell back to the CPU, as for {fell_back[0]}"))
     for noun, reasons in (("operator", operators), ("case", cases)):
         listed = reasons.most_common(most)
         if rest := reasons.total() - sum(number for _, number in listed):

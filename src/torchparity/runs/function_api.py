@@ -29,6 +29,7 @@ from torchparity.targets.names import OWN_DEVICES
 from torchparity.targets.user_function import with_itself_as_reference
 
 _DEFINITION = "torchparity_function"
+_JOB = "torchparity.runs.function_job:FunctionJob"
 _log = logging.getLogger("torchparity")
 
 
@@ -72,7 +73,7 @@ def check_function(
             settings = make_settings(f"{path}:Kernel", as_list(names), effort, seed, timeout, modules, False, None)
             path.write_text(_definition(function, reference, accepts, found, device, settings.dtypes))
             try:
-                with LocalExecutor((settings, str(path)), 1, "torchparity.runs.function_job:FunctionJob") as executor:
+                with LocalExecutor((settings, str(path)), 1, _JOB, keeps_fallbacks=True) as executor:
                     results = Results(label, executor.prepare(), seed, settings.effort.name.lower(), complete=True)
                     for result in executor.run(iter([found.calls])):
                         results.add(result)

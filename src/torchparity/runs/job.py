@@ -10,9 +10,10 @@ from collections.abc import Iterator
 import torch
 
 from torchparity.checks.fuzzing import Fuzzer
-from torchparity.checks.limits import Limits, ProgramAnswer, ProgramTask
-from torchparity.checks.operators import check_operator, preflight
-from torchparity.errors import TorchparityError
+from torchparity.checks.limits import ProgramAnswer, ProgramTask
+from torchparity.checks.operators import check_operator
+from torchparity.checks.preflight import preflight
+from torchparity.errors import StartFailure, TorchparityError
 from torchparity.results import OperatorResult
 from torchparity.runs.executor import Ready
 from torchparity.runs.tasks import OperatorTask
@@ -28,12 +29,9 @@ class Job:
 
     def prepare(self) -> Ready:
         given, code = self._sides.given_seeds(), self._sides.loaded_code()
-        # Of a compiler's preflight, programs need nothing: they have no lazy bits.
-        is_needed = self._sides.backend.facts.has_own_memory or not self._settings.is_fuzzing
-        limits, result = preflight(self._sides, self._settings.is_fuzzing) if is_needed else (Limits(), None)
-        self._is_used = result is not None
-        faults = result if result and (result.findings or result.internal_error) else None
-        return Ready(str(torch.__version__), limits, faults, given, code)
+        limits, faults = preflight(self._sides, self._settings.is_fuzzing)
+        self._is_used, facts = True, self._sides.backend.facts
+        return Ready(str(torch.__version__), limits, faults, given, code, facts.devices if facts.has_own_memory else 0)
 
     def check(self, task: OperatorTask | ProgramTask) -> Iterator[OperatorResult | ProgramAnswer]:
         """Each task starts in new workers, so that its results don't depend on which job ran what before it."""
@@ -43,9 +41,12 @@ class Job:
         if isinstance(task, ProgramTask):
             yield Fuzzer(task, self._sides, self._settings).run()
             return
-        for op, source in task.sources.items():
+        for done, (op, source) in enumerate(task.sources.items()):
             try:
                 yield check_operator(op, json.loads(source), self._sides, task.limits, self._settings)
+            except StartFailure as failure:
+                failure.unfinished = task._replace(sources=dict(list(task.sources.items())[done:]))
+                raise
             except TorchparityError:
                 raise
             except Exception:  # a bug of ours must not cost the other operators

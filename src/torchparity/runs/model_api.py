@@ -26,6 +26,7 @@ from torchparity.sources.user_modules import own_folders
 from torchparity.targets.interpreter import TargetsTorch
 from torchparity.targets.names import anchored_target, takes_a_world_size
 
+_JOB = "torchparity.runs.model_job:ModelJob"
 _log = logging.getLogger("torchparity")
 
 
@@ -59,7 +60,7 @@ def check_model(
             raise TorchparityError(f'`parallelize` needs target="dtensor", and the target is {target}.')
         TargetsTorch(target)  # says what is wrong with another interpreter
         threads = max(torch.get_num_threads(), 2)  # some faults are only in code that is generated for several
-        with LocalExecutor((settings, own_folders(), threads), 1, "torchparity.runs.model_job:ModelJob") as executor:
+        with LocalExecutor((settings, own_folders(), threads), 1, _JOB, keeps_fallbacks=True) as executor:
             task = ModelTask(call_of_model(model, args, kwargs, parallelize, dynamic), torch.is_grad_enabled())
             results = Results(target, executor.prepare(), settings.seed, "normal", complete=True, programs=Counts())
             ((by_operator, private_files),) = executor.run(iter([task]))

@@ -16,7 +16,8 @@ from torchparity.targets.names import device_of
 
 _RETRIES = 5
 _CONNECT_SECONDS = 5
-_GPUS = ("cuda", "xpu")
+# Ray counts each of these as "GPU".
+_GPUS = ("cuda", "mps", "xpu")
 # Ray's name for "listen on loopback only"; and no reports to its makers.
 _LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 

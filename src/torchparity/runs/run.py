@@ -22,9 +22,10 @@ from torchparity.runs.ray_executor import RayExecutor
 from torchparity.runs.resuming import finished_tasks
 from torchparity.runs.tasks import tasks_for
 from torchparity.settings import Effort, Settings
-from torchparity.targets.names import takes_a_world_size
+from torchparity.targets.names import BUILT_IN, takes_a_world_size
 
 _MOST_RANKS = 8
+_MOST_JOBS, _JOBS_A_DEVICE = 16, 4
 _PROGRAMS = {Effort.QUICK: 200, Effort.NORMAL: 1000, Effort.DEEP: 10_000}
 _MOST_PROGRAMS = 10**8
 
@@ -89,17 +90,21 @@ def for_fuzzing(settings: Settings, programs: int | None, minutes: float | None)
     return replace(settings, programs=programs or (None if minutes else _PROGRAMS[settings.effort]), minutes=minutes)
 
 
-def _default_jobs(settings: Settings) -> int:
-    """Each job takes about half a gigabyte, and with `large` about ten."""
+def _default_jobs(settings: Settings, devices: int = 0) -> int:
+    """Each job takes about half a gigabyte, and with `large` about ten. On an accelerator it also opens a context."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return 1 if settings.large else min(cores, 16)
+    return 1 if settings.large else min(cores, _JOBS_A_DEVICE * devices or _MOST_JOBS)
 
 
-def _executor(settings: Settings, jobs: int | None, tasks: int, ray: str | None) -> LocalExecutor | RayExecutor:
+def _executor(
+    settings: Settings, jobs: int | None, tasks: int, ray: str | None, listener: Listener
+) -> LocalExecutor | RayExecutor:
     if jobs is not None and jobs < 1:
         raise TorchparityError(f"The number of jobs must be at least 1, not {jobs}.")
     if ray is None:
-        return LocalExecutor(settings, min(jobs or _default_jobs(settings), tasks))
+        # Only a job can tell whether another target is an accelerator.
+        at_first = _default_jobs(settings, devices=0 if settings.target in BUILT_IN else 1)
+        return LocalExecutor(settings, min(jobs or at_first, tasks), announce=listener.note)
     return RayExecutor(ray, settings, jobs or (_default_jobs(settings) if ray == "local" else None))
 
 
@@ -120,7 +125,7 @@ def run_check(
     work = tasks_for(settings, patterns, listener.note)
     collector = None
     try:
-        with _executor(settings, jobs, work.most_at_first, ray) as executor:
+        with _executor(settings, jobs, work.most_at_first, ray, listener) as executor:
             ready = executor.prepare()
             work.split(ready.given)
             configuration = describe(settings, ready.torch, ready.code, work.tasks, part) | {
@@ -130,13 +135,14 @@ def run_check(
             finished = finished_tasks(folder.path, configuration) if folder else {}
             collector = Collector(configuration, folder, time.monotonic() - started)
             if ready.preflight:
-                collector.add(ready.preflight)
-                collector.checkpoint(PREFLIGHT, [ready.preflight])
+                for result in ready.preflight:
+                    collector.add(result)
+                collector.checkpoint(PREFLIGHT, ready.preflight)
             listener.start(size, work.unit)
             for result in collector.replay(finished.values()):
                 listener.advance(result)
             count, tasks = work.left(part, finished, ready.limits, collector.seconds)
-            executor.grow(min(jobs or _default_jobs(settings), count))
+            executor.grow(min(jobs or _default_jobs(settings, ready.devices), count))
             for result in work.gather(executor.run(tasks), collector):
                 listener.advance(result)
             collector.results.complete = True

@@ -20,6 +20,7 @@ from torchparity.findings.example import Example
 from torchparity.findings.oracle import Trial
 from torchparity.findings.wording import describe_answers
 from torchparity.judge.comparison import snapshot_at
+from torchparity.judge.observation import ErrorKind
 from torchparity.judge.verdict import Place
 from torchparity.judge.wording import unravel
 from torchparity.targets.script import Harness, ScriptParts, indented
@@ -27,6 +28,8 @@ from torchparity.targets.script import Harness, ScriptParts, indented
 # In place of ".py", for the file that holds a private call's values.
 PRIVATE_SUFFIX = ".private-values.pt"
 _MOST_LINES = 25
+# In characters: enough to know the error again, and too few to reach an address.
+_WORDS_OF_A_FAULT = 32
 _RETURNED = "the call returned"
 _IN_A_CHILD = [
     "import os, subprocess, sys",
@@ -113,6 +116,9 @@ def _parts(example: Example, harness: Harness, timeout: float) -> ScriptParts:
     else:
         probe, on_cpu = harness.finished_result, []
         on_target = ["try:", *indented(harness.in_context(run_on_target)), "except Exception as error:"]
+        if trial.actual.error_kind is ErrorKind.DEVICE_FAULT:
+            words = trial.actual.message.partition(": ")[2][:_WORDS_OF_A_FAULT]
+            on_target += [f"    if {words!a} in str(error):  # that is no refusal", "        raise"]
         on_target.append('    print("refused, as on the CPU:", error)')
         if difference.kind == "accepts":
             on_target += ["else:", '    raise SystemExit("accepted a call that the CPU refuses")']
@@ -138,8 +144,10 @@ def _setup(example: Example, timeout: float) -> list[str]:
         setup.append(f'private = torch.load(__file__.removesuffix(".py") + "{PRIVATE_SUFFIX}")')
     if example.trial.difference.kind == "hang":
         setup.append(f'__import__("faulthandler").dump_traceback_later({timeout:g}, exit=True)')
-    if example.needs_dirty_memory:
-        setup.append('__import__("ctypes").CDLL(None).mallopt(-6, 0xA5)  # glibc: fresh memory is not zeros')
+    if example.trial.expected.drew_random:
+        setup.append("torch.manual_seed(0)")
+    if example.needs_dirty_memory:  # only glibc can be told to fill fresh memory
+        setup.append('getattr(__import__("ctypes").CDLL(None), "mallopt", max)(-6, 0xA5)  # fresh memory is not zeros')
     return setup
 
 

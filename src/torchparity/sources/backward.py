@@ -1,4 +1,4 @@
-"""The calls that autograd makes for a forward call."""
+"""The calls that autograd makes for a forward call, and those that a program makes."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,3 +40,18 @@ def backward_calls(forward: Call, wanted: Callable[[str], bool]) -> list[Call]:
 
 def first_backward_call(wanted_stem: str, forward: Call) -> Call | None:
     return next(iter(backward_calls(forward, lambda op: stem(op) == wanted_stem)), None)
+
+
+def calls_made_by(program: Call) -> list[Call]:
+    """Those of a program's forward pass, with the values that they get."""
+    calls = []
+
+    def keep(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with suppress(NotPlainData):
+            calls.append(capture(str(operator), args, kwargs))
+        return operator(*args, **kwargs)
+
+    args, kwargs = build_arguments(program, build_tensors(program), torch.device("cpu"))
+    with suppress(Exception), Interceptor(keep):
+        program.signature.operator(*args, **kwargs)
+    return calls

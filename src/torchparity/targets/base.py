@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torchparity.calls import torch_internals
 from torchparity.calls.gradients import by_backward, gradients
 from torchparity.calls.torch_internals import Operator
 from torchparity.targets.script import Harness, Script
@@ -25,6 +26,12 @@ class Target:
     has_gradients: bool = True
     #: True if it promises the CPU's strides, which makes a difference an error instead of a warning.
     exact_strides: bool = False
+    #: False if its tensors have no strides, offsets or shared storage. Then `place` gets each argument whole.
+    has_layouts: bool = True
+    #: True if it promises the CPU's dtypes. Otherwise an operator that refuses every call in one doesn't support it.
+    has_every_dtype: bool = False
+    # How many devices the jobs of a run can be spread over.
+    _devices = 1
     _has_placements = False
     _compiles = False
     # Whether `run` takes a program in the place of an operator. If not, it is given each of the program's operators.
@@ -44,6 +51,14 @@ class Target:
     def place(self, storage: torch.Tensor) -> torch.Tensor:
         """Move a one-dimensional CPU tensor to the target. The case's arguments will be views of the result."""
         return storage
+
+    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The reverse of `place`: a plain CPU tensor with the same shape and elements."""
+        if not torch_internals.is_wrapper(tensor):
+            return tensor.cpu()
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype)
+        plain.copy_(tensor.detach())
+        return plain
 
     def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return what the operator would, after any queued work has finished."""

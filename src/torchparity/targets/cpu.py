@@ -22,7 +22,7 @@ class _ImportsLast(Harness):
 
 
 class Cpu(Target):
-    exact_strides = True
+    exact_strides = has_every_dtype = True
     _harness = _ImportsLast
 
     def script(self) -> Script:

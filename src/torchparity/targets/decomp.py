@@ -56,7 +56,7 @@ class _Harness(Harness):
 
 class Decomp(Target):
     has_gradients = False
-    _trains = True
+    has_every_dtype = _trains = True
     _harness = _Harness
 
     def __init__(self) -> None:

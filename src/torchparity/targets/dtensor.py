@@ -40,7 +40,7 @@ _DECLINES = re.compile(
 
 
 class Distributed(Target):
-    _has_placements = True
+    has_every_dtype = _has_placements = True
     _harness = RanksHarness
 
     def __init__(self) -> None:
@@ -89,6 +89,11 @@ def _in_torch(placement: Placement) -> Any:
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     return torch_internals.wait_for_collective(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
+
+
+def collectives_begun(mesh: Any) -> int:
+    """By this rank. Ranks that are in step have the same count."""
+    return sum(map(torch_internals.collectives_begun_in, {dist.group.WORLD, *mesh.get_all_groups()}))
 
 
 class _Distribute(torch.autograd.Function):

@@ -13,6 +13,7 @@ from torchparity.targets.script import Script
 
 class Fake(Target):
     has_data = False
+    has_every_dtype = True
     # Compilers generate code for the strides that fake tensors predict.
     exact_strides = True
 

@@ -44,16 +44,16 @@ class TargetFacts:
     trains: bool = True
     # For the backend that drives it.
     compiler: CompilerFacts | None = None
+    # Whether its inputs keep their strides, offsets and shared storages.
+    has_layouts: bool = True
+    has_every_dtype: bool = False
+    # How many devices the jobs of a run can be spread over.
+    devices: int = 1
 
     @property
     def has_own_memory(self) -> bool:
         """Whether tensors are copied to it and back, as for a GPU."""
         return self.device.partition(":")[0] not in ("cpu", "meta")
-
-    @property
-    def has_layouts(self) -> bool:
-        """Whether its inputs keep their strides, offsets and shared storages."""
-        return not self.has_placements and (self.compiler is None or self.compiler.has_layouts)
 
     @property
     def may_skip_roundings(self) -> bool:
@@ -80,17 +80,42 @@ def load_target(name: str, imports: tuple[str, ...] = (), threads: int = 1) -> t
         function="lambda *args, **kwargs: target.run(op, args, kwargs)",
         place="target.place",
         context="target.context()",
+        fetch="target.fetch" if type(target).place is not Target.place else None,
     )
-    script = replace(script, setup=tuple(dict.fromkeys(setup + script.setup)))
+    if target.has_layouts and target.has_data and not _has_views(target):
+        target.has_layouts = False
+    script = replace(script, setup=tuple(dict.fromkeys(setup + script.setup)), has_layouts=target.has_layouts)
     abilities = target.has_data, target.has_gradients, target.exact_strides
     facts = TargetFacts(name, target.device, *abilities, script, target._harness, target._has_placements)
-    facts = replace(facts, trains=target.has_gradients or target._trains)
+    facts = replace(
+        facts,
+        trains=target.has_gradients or target._trains,
+        has_layouts=target.has_layouts and not target._has_placements,
+        has_every_dtype=target.has_every_dtype,
+        devices=target._devices,
+    )
     if target._compiles:
         compiler = cast("Compiler", target)
-        compiler._threads = threads
-        about = compiler._facts(requirements.versions(name.partition(":")[0]), tuple(dict.fromkeys(setup + made)))
+        compiler._threads, needed = threads, () if compiler.load_exported else made
+        about = compiler._facts(requirements.versions(name.partition(":")[0]), tuple(dict.fromkeys(setup + needed)))
         facts = replace(facts, missing_dtypes=frozenset(compiler.missing_dtypes), compiler=about)
     return target, facts
+
+
+def _has_views(target: Target) -> bool:
+    """Whether a view of a wrapper shares its storage. If not, every view and every write would look like a fault."""
+    if type(target).place is Target.place or isinstance(target, Device) or target._compiles:
+        return True
+    try:
+        with target.context():
+            flat = target.place(torch.ones(2))
+    except Exception:  # each case will say so
+        return True
+    try:
+        identity = torch_internals.storage_identity
+        return not torch_internals.is_wrapper(flat) or identity(flat.as_strided((1,), (1,), 1)) == identity(flat)
+    except Exception:
+        return False
 
 
 def _resolve(name: str) -> tuple[Target, tuple[str, ...]]:

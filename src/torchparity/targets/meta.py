@@ -11,6 +11,7 @@ from torchparity.targets.script import Script
 class Meta(Target):
     device = "meta"
     has_data = False
+    has_every_dtype = True
 
     def __init__(self) -> None:
         torch_internals.load_lazy_modules()

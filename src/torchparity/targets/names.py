@@ -20,6 +20,8 @@ BUILT_IN = {
     "dtensor": ("torchparity.targets.dtensor:Distributed", "DTensor with each placement, over gloo ranks"),
 }
 DEVICES = ("cuda", "mps", "xpu")
+# Holds the number of the job that a process works for, which decides which of several devices it gets.
+JOB_VARIABLE = "TORCHPARITY_JOB"
 # Devices that come with torchparity, and the module that registers each.
 OWN_DEVICES = {"ocl": "torchparity.ocl"}
 

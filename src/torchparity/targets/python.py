@@ -26,6 +26,7 @@ class _TwoInterpreters(Harness):
 
 
 class OtherPython(Target):
+    has_every_dtype = True
     _harness = _TwoInterpreters
 
     def script(self) -> Script:

@@ -25,6 +25,9 @@ class OnTarget(TorchDispatchMode):
             result = NotImplemented
         return op(*args, **(kwargs or {{}})) if result is NotImplemented else result"""
 
+# Of a probe. Fetching a tensor would lose these.
+_LOOKS_AT_A_LAYOUT = re.compile("stride|storage")
+
 
 @dataclass(frozen=True)
 class Script:
@@ -38,6 +41,10 @@ class Script:
     place: str | None = None
     # A context manager to run in.
     context: str | None = None
+    # A function that brings a tensor back to the CPU, where `.cpu()` doesn't do it. It goes with `place`.
+    fetch: str | None = None
+    # As the target says. Without layouts, `place` gets whole tensors.
+    has_layouts: bool = True
 
 
 class ScriptParts(NamedTuple):
@@ -88,7 +95,9 @@ class Harness:
         self._script, self._device = script, device
         # What `run` takes after `op`: its name, and its value on either side.
         name, on_cpu, on_target = "", "", ""
-        if script.place:
+        if script.place and script.fetch:
+            name, on_cpu, on_target = ", place, fetch", 2 * ", lambda x: x", f", {script.place}, {script.fetch}"
+        elif script.place:
             name, on_cpu, on_target = ", place", ", lambda x: x", f", {script.place}"
         elif device != "cpu":
             name, on_cpu, on_target = ", device", ", 'cpu'", f", {device!r}"
@@ -113,6 +122,12 @@ class Harness:
         context = ", ".join(filter(None, [script.context, "OnTarget()"]))
         return type(self)(replace(script, setup=setup, function="op", context=context), self._device)
 
+    def with_float32(self, positions: tuple[int, ...]) -> "Harness":
+        """The harness for a script in which the target gets these arguments as float32."""
+        widened = f"(x.float() if n in {positions} else x for n, x in enumerate(args))"
+        function = f"lambda *args, **kwargs: ({self._script.function})(*{widened}, **kwargs)"
+        return type(self)(replace(self._script, function=function), self._device)
+
     def in_context(self, statement: str) -> list[str]:
         context = self._script.context
         return [f"with {context}:", f"    {statement}"] if context else [statement]
@@ -121,6 +136,9 @@ class Harness:
         call = parts.call
         statements = [*parts.joined(self._tensors(call)), f"result = {self._expression(call)}"]
         statements += [f"result = result, {source.gradients_expression(call)}"] if call.grad else []
+        if self._script.place and self._script.fetch and not _LOOKS_AT_A_LAYOUT.search(parts.probe):
+            names = ", ".join(["result", *source.tensor_names(call)])
+            statements.append(f"{names} = torch.utils._pytree.tree_map_only(torch.Tensor, fetch, ({names}))")
         return [
             "import torch",
             *parts.joined([*self._script.setup, *parts.setup]),
@@ -136,7 +154,8 @@ class Harness:
         ]
 
     def _tensors(self, call: Call) -> list[str]:
-        return source.tensor_statements(call, "device" if self._device != "cpu" else None, bool(self._script.place))
+        device, script = "device" if self._device != "cpu" else None, self._script
+        return source.tensor_statements(call, device, bool(script.place), places_flat=script.has_layouts)
 
     def _op(self, call: Call) -> list[str]:
         return source.op_statements(call, "'cpu'" if self._device == "cpu" else "x0.device")

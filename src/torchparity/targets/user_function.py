@@ -99,6 +99,7 @@ def function_target(
         set_custom_facts(op, facts)
 
     class Kernel(Device):
+        has_every_dtype = True  # of those that were asked for
         _harness = _Harness
 
         def __init__(self) -> None:

@@ -74,8 +74,9 @@ class Session:
         executor, ready = self._start()
         settings = self._settings
         results = Results(settings.target, ready.torch, settings.seed, settings.effort.name.lower())
-        if ready.preflight and (not self._can_check or op == ready.preflight.op):
-            results.add(ready.preflight)
+        for result in ready.preflight:
+            if not self._can_check or op == result.op:
+                results.add(result)
         try:
             for result in executor.run(iter([OperatorTask({op: self._catalogue.source(op)}, ready.limits)])):
                 results.add(result)

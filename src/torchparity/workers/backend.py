@@ -11,12 +11,12 @@ from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.errors import TorchparityError
-from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
+from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome, with_layouts_of
 from torchparity.targets.compilers.facts import Costs
 from torchparity.targets.script import Harness, Script
 from torchparity.variations import VARIATIONS, Axis
 from torchparity.variations.dtype import retype
-from torchparity.workers import worker
+from torchparity.workers import saved_statistics, worker
 from torchparity.workers.sandbox import Chore, Sandbox
 
 # While shrinking a hang, anything this slow is taken for the same hang. The result is confirmed with the real timeout.
@@ -25,7 +25,7 @@ _SHORT_TIMEOUT = 0.5
 _LOSSES_AT_FIRST, _LOSSES_LATER = 4, 32
 # A hang costs a whole timeout, so it counts as this many deaths.
 _HANG_WEIGHT = 4
-_FIRST_ANSWER_TIMEOUT = 10.0
+_FIRST_ANSWER_TIMEOUT, _PATIENCE_FOR_A_QUESTION = 10.0, 5.0
 _MOST_HISTORY_BYTES = 400 << 20
 _FREE = Costs(lowering=0, pack=0, member=0, most_graphs=1)
 
@@ -36,8 +36,7 @@ class Preflight(NamedTuple):
     backend: "Backend"
     calls: list[Call]
     missing_dtypes: frozenset[str] = frozenset()
-    # Another, which is run if these show nothing.
-    then: "Preflight | None" = None
+    is_about_lazy_bits: bool = False
 
 
 class Backend:
@@ -59,6 +58,10 @@ class Backend:
         #: What preparing calls costs now, and what has been spent on this operator. Both are nominal milliseconds.
         self.costs, self.spent = _FREE, 0
         self._losses, self._has_answered = 0, False
+        # Distributing a tensor sees to its layout.
+        self._takes_plain_tensors = not (self.facts.has_layouts or self.facts.has_placements)
+        # Whether the target saves this operator's statistics as float32.
+        self._widens_statistics = False
 
     @property
     def timeout(self) -> float:
@@ -82,10 +85,10 @@ class Backend:
         self.facts = replace(self.facts, name=device, device=device, exact_strides=False)
         self.harness = Harness(Script(), device)
 
-    def preflight(self) -> Preflight | None:
-        """Copies of each dtype and layout to a device and back."""
+    def preflight(self) -> list[Preflight]:
+        """Copies of each dtype and layout to a device and back. A later one runs only if the earlier show nothing."""
         if not self.facts.has_own_memory:
-            return None
+            return []
         source = TensorSpec.of([n - 10.25 for n in range(24)], "float32", (2, 3, 2, 2))
         destination, op = source.with_values([55]), "aten.copy_.default"
         copies = [
@@ -95,19 +98,31 @@ class Backend:
         answers = self._sandbox.observe([retype(copies[0], dtype) for dtype in DTYPES])
         missing = {dtype for dtype, answer in zip(DTYPES, answers) if not (answer.returned or answer.fatal)}
         calls = [retype(copy, dtype) for dtype in DTYPES if dtype not in missing for copy in copies]
-        layouts = [variation for variation in VARIATIONS if variation.axis is Axis.LAYOUT]
+        layouts = [variation for variation in VARIATIONS if variation.axis is Axis.LAYOUT and self.facts.has_layouts]
         calls += [call for variation in layouts for copy in copies for call in variation.rewrite(copy, Random(0))]
-        return Preflight(Backend(self._sandbox), calls, frozenset(missing))
+        return [Preflight(Backend(self._sandbox), calls, frozenset(missing))]
 
-    def start_operator(self) -> None:
+    def ask(self, call: Call) -> Observation:
+        """A question about the target, which is no case. If the call dies or hangs, that is not held against it."""
+        with self._sandbox.waiting(min(self.timeout, _PATIENCE_FOR_A_QUESTION)):
+            return self._sandbox.run_until_lost([call], USUAL)[0]  # type: ignore[no-any-return]
+
+    def start_operator(self, op: str = "") -> None:
         """Forget what was prepared and spent for the last operator."""
+        forwards = (saved_statistics.forward_of(op, dtype) for dtype in saved_statistics.HALVES)
+        answers = map(self.ask, filter(None, forwards)) if not self.facts.has_every_dtype else ()
+        self._widens_statistics = any(map(saved_statistics.are_float32, answers))
+
+    def harness_for(self, call: Call) -> Harness:
+        positions = saved_statistics.positions_to_widen(call) if self._widens_statistics else ()
+        return self.harness.with_float32(positions) if positions else self.harness
 
     def forget_hangs(self) -> None:
         """Calls of one operator are given up after a few hangs. Unrelated programs get a new chance."""
 
     def fit(self, call: Call) -> Call:
         """The call without what the target cannot express, such as layouts."""
-        return call
+        return call.map_tensors(TensorSpec.plain) if self._takes_plain_tensors else call
 
     def key(self, call: Call) -> object:
         """Equal for calls that are prepared as one."""
@@ -141,6 +156,7 @@ class Backend:
         return answers
 
     def _observe(self, calls: list[Call], conditions: Conditions, meanwhile: Chore = None) -> list[Observation]:
+        calls = list(map(saved_statistics.widened, calls)) if self._widens_statistics else calls
         return self._sandbox.run_until_lost(calls, conditions, meanwhile)
 
     def observe_each(self, calls: list[Call]) -> list[Observation]:
@@ -168,7 +184,7 @@ class Backend:
 
     def as_the_cpu_would_show_it(self, expected: Observation, actual: Observation) -> Observation:
         """The target's answer without the differences that it has declared it cannot avoid."""
-        return actual
+        return with_layouts_of(expected, actual) if self._takes_plain_tensors else actual
 
     @contextmanager
     def reproducing(self, call: Call, answer: Observation) -> Iterator[None]:

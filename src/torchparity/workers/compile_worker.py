@@ -26,9 +26,8 @@ from torchparity.targets.compilers.base import Compiler, Listing, TracingOnly
 from torchparity.targets.compilers.facts import Stage
 from torchparity.targets.compilers.merging import Function
 from torchparity.targets.compilers.model import Model, mode_of, model_for
-from torchparity.workers import process
+from torchparity.workers import devices, process
 from torchparity.workers.forked_runner import ForkedRunner
-from torchparity.workers.worker import device_works
 
 # Workers are killed and cannot tidy up. This waits until the last of them has closed the pipe.
 _CLEANER = 'read -r _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }'
@@ -130,10 +129,11 @@ class _WholeModel(Target):
 
 def _failure(error: Exception, compiler: Compiler) -> Reply:
     stderr = internals.stderr_so_far()
-    line = diagnostics.summary(error, stderr)
-    is_clean = diagnostics.lacks_a_lowering(error, line, compiler.no_lowering)
+    line = diagnostics.summary(error, stderr, compiler.reason_on_stderr)
+    log = process.tail(2) if compiler.reason_on_stderr else ""
+    is_clean = diagnostics.lacks_a_lowering(error, f"{line}\n{log}", compiler.no_lowering)
     stage = Stage.LOWERING if internals.is_backend_failure(error) else None
-    observation = Observation(Outcome.UNSUPPORTED if is_clean else Outcome.RAISED, line, stage=stage)
+    observation = Observation(Outcome.UNSUPPORTED if is_clean else Outcome.RAISED, line, log=log, stage=stage)
     return Reply(observation, tuple(merging.members_named(f"{stderr}\n{error}")))
 
 
@@ -222,10 +222,11 @@ class CompileWorker:
         return self.compiler._listing(self._units.pop(-1).product, lowered)
 
     def _ran_here(self, observation: Observation) -> Reply:
-        return Reply(observation, spoils_worker=not observation.returned and not device_works(self.compiler))
+        last = devices.last_answer(self.compiler, observation)
+        return Reply(last or observation, spoils_worker=last is not None)
 
     def _model(self, example: Call) -> Model:
-        return model_for(example, not self.compiler._has_layouts, self.compiler.device)
+        return model_for(example, not self.compiler.has_layouts, self.compiler.device)
 
     def _observe(self, number: int, call: Call, conditions: Conditions) -> Observation:
         target = _Compiled(self.compiler, self._units[number])

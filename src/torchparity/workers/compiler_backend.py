@@ -10,7 +10,7 @@ from typing import Any
 
 from torchparity.calls.call import Call
 from torchparity.calls.tensor_spec import TensorSpec
-from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome, with_layouts_of
+from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
 from torchparity.reasons import Reason
 from torchparity.targets.compilers import diagnostics
 from torchparity.targets.compilers.facts import Stage
@@ -51,7 +51,7 @@ class CompilerBackend(Backend):
         self._last_uncompiled: tuple[object, Observation] | None = None
         self.start_operator()
 
-    def start_operator(self) -> None:
+    def start_operator(self, op: str = "") -> None:
         self.spent = self._hangs = 0
         # Graphs go by number. Each has the call that it is compiled from.
         self._numbers: dict[Key, int] = {}
@@ -66,21 +66,19 @@ class CompilerBackend(Backend):
     def forget_hangs(self) -> None:
         self._hangs = 0
 
-    def preflight(self) -> Preflight | None:
+    def preflight(self) -> list[Preflight]:
         """A compiler that ignores the negative or conjugate bit would fail every operator for that one reason."""
         copies = super().preflight()
         if not self._compiler.has_layouts:
             return copies
         real, complex_ = TensorSpec.of([1], "float32"), TensorSpec.of([1j], "complex64")
         tensors = (real, real._replace(neg=True), complex_._replace(conj=True))
-        missing = copies.missing_dtypes if copies else frozenset()
+        missing = copies[0].missing_dtypes if copies else frozenset()
         clones = [Call.of("aten.clone.default", tensor) for tensor in tensors if tensor.dtype not in missing]
-        bits = Preflight(self, clones, missing)
-        return copies._replace(then=bits) if copies else bits
+        return [*copies, Preflight(self, clones, missing, is_about_lazy_bits=True)]
 
     def fit(self, call: Call) -> Call:
-        call = call._replace(grad=call.grad and self.facts.has_gradients_of(call))
-        return call if self._compiler.has_layouts else call.map_tensors(TensorSpec.plain)
+        return super().fit(call._replace(grad=call.grad and self.facts.has_gradients_of(call)))
 
     def key(self, call: Call) -> object:
         return graph_key(call)
@@ -170,7 +168,7 @@ class CompilerBackend(Backend):
             is_assertion = "SIGABRT" in actual.message and not any(word in actual.log for word in _HEAP_ERRORS)
             if is_assertion and actual.stage is None:
                 return Observation(Outcome.RAISED, actual.log)
-        return actual if self._compiler.has_layouts else with_layouts_of(expected, actual)
+        return super().as_the_cpu_would_show_it(expected, actual)
 
     @contextmanager
     def reproducing(self, call: Call, answer: Observation) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import gc
+import math
 import os
 import resource
 import select
@@ -10,6 +11,8 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -21,6 +24,8 @@ from torchparity.files import writing_temporary_files
 
 _LARGEST_LOG, _TAIL = 1 << 20, 2000
 _MOST_RESIDENT = 500 << 20
+# The status of a process that its watchdog ended. That one also counts the code which operators page in.
+OVER_ITS_MEMORY, _WATCHDOGS_MARGIN, _WATCHDOGS_PAUSE = 113, 512 << 20, 0.01
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
 
@@ -62,10 +67,33 @@ def fill_fresh_memory(byte: int) -> None:
 
 
 def limit_memory(extra: int) -> None:
-    """Let allocations fail once the process has grown by `extra` bytes. Linux only."""
-    with suppress(OSError, ValueError):
+    """Let allocations fail once the process has grown by `extra` bytes. Where they can't be made to, it ends."""
+    try:
         used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    except OSError:  # macOS, which ignores the limit too
+        _watchdog().limit = _peak_memory() + extra + _WATCHDOGS_MARGIN
+        return
+    with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (used + extra, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class _Watchdog(threading.Thread):
+    limit = math.inf
+
+    def run(self) -> None:
+        while _peak_memory() < self.limit:
+            time.sleep(_WATCHDOGS_PAUSE)
+        os._exit(OVER_ITS_MEMORY)
+
+
+@cache
+def _watchdog() -> _Watchdog:
+    (watchdog := _Watchdog(daemon=True)).start()
+    return watchdog
 
 
 @contextmanager

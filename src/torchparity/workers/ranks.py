@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,34 +18,45 @@ from torchparity.errors import TorchparityError, describe_exit
 from torchparity.files import require_temporary_space
 from torchparity.judge.observation import Conditions, Observation, Outcome, Snapshot
 from torchparity.judge.observe import observe
-from torchparity.targets.dtensor import OneRank, join_mesh
+from torchparity.targets.dtensor import OneRank, collectives_begun, join_mesh
 from torchparity.targets.dtensor_plan import PlannedRank
 from torchparity.workers import process
 
 # A rank has come through a step, and waits to be told to go on.
 _READY = "ready"
-# Seconds until those ranks that are done are ended, to see whether the others wait for them.
-_PATIENCE_AFTER_AN_ERROR, _PATIENCE = 0.3, 3.0
-_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Read error", "Write error")
+# How often a rank says how many collectives it has begun.
+_SECONDS_BETWEEN_COUNTS = 0.1
 
 
-def _serve(prepare: Callable[[], object], rank: int, shape: tuple[int, ...], store: str, channel: Connection) -> None:
+def _publish_count(mesh: Any, count: Any) -> None:
+    while True:
+        count.value = collectives_begun(mesh)
+        time.sleep(_SECONDS_BETWEEN_COUNTS)
+
+
+def _serve(
+    prepare: Callable[[], object], rank: int, shape: tuple[int, ...], store: str, channel: Connection, count: Any
+) -> None:
     process.become_disposable()
     prepare()
     mesh = join_mesh(rank, shape, store)
+    threading.Thread(target=_publish_count, args=(mesh, count), daemon=True).start()
+
+    def reply(message: object) -> None:
+        channel.send((message, collectives_begun(mesh)))
 
     def await_others() -> None:
-        channel.send(_READY)
+        reply(_READY)
         channel.recv()
 
-    channel.send(_READY)
+    reply(_READY)
     with suppress(EOFError):
         while True:
             call, conditions = channel.recv()
             process.fill_fresh_memory(conditions.garbage)
             target = _target_for(call, mesh, await_others)
             observation = observe(target, call, conditions)
-            channel.send(_with_claims(observation, target.claims))
+            reply(_with_claims(observation, target.claims))
 
 
 def _target_for(call: Call, mesh: Any, await_others: Callable[[], None]) -> OneRank | PlannedRank:
@@ -66,7 +78,7 @@ def _with_claims(observation: Observation, claims: list[tuple[Any, Any]]) -> Obs
 
 
 class _Lost(Exception):
-    """The ranks can take no other case. Carries the answer to this one, or None if they were ended too early."""
+    """The ranks can take no other case. Carries the answer to this one."""
 
 
 class _Group:
@@ -75,17 +87,18 @@ class _Group:
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
         self._channels: list[Connection] = []
         self._processes = []
+        self._counts = [context.RawValue("q") for _ in range(math.prod(shape))]
         require_temporary_space()  # ranks that cannot write their store would wait for each other for ever
         with tempfile.TemporaryDirectory(prefix="torchparity-") as folder:
             for rank in range(math.prod(shape)):
                 ours, theirs = context.Pipe()
                 arguments = (bool if forks else prepare, rank, shape, os.path.join(folder, "store"), theirs)
-                self._processes.append(context.Process(target=_serve, args=arguments))
+                self._processes.append(context.Process(target=_serve, args=(*arguments, self._counts[rank])))
                 self._processes[-1].start()
                 self._channels.append(ours)
                 theirs.close()
             try:
-                self._replies(math.inf)
+                self._replies()
             except _Lost as lost:
                 self.close()
                 raise TorchparityError(
@@ -98,12 +111,12 @@ class _Group:
             rank.join()
             channel.close()
 
-    def observe(self, call: Call, conditions: Conditions, patience: float) -> Observation:
+    def observe(self, call: Call, conditions: Conditions) -> Observation:
         self._tell((call, conditions))
-        replies = self._replies(patience)
+        replies = self._replies()
         if all(reply == _READY for reply in replies):
             self._tell(None)
-            replies = self._replies(patience)
+            replies = self._replies()
         if refusals := _refusals(replies):
             if replies.count(refusals[0]) < len(replies):
                 raise _Lost(refusals[0])  # those that got further may have begun a collective
@@ -117,20 +130,21 @@ class _Group:
             with suppress(OSError):  # `_replies` finds out how the rank died
                 channel.send(message)
 
-    def _replies(self, patience: float) -> list[Any]:
+    def _replies(self) -> list[Any]:
+        """A rank that has begun more collectives than one that is done will wait for ever. Others are only slow."""
         replies: dict[int, Any] = {}
-        deadline = math.inf
+        fewest = math.inf
         while len(replies) < len(self._channels):
-            if not (arrived := self._receive(replies, deadline - time.monotonic())):
-                raise _Lost(self._stranded(replies))
-            replies |= arrived
-            seconds = patience * (_PATIENCE_AFTER_AN_ERROR if _refusals(replies.values()) else _PATIENCE)
-            deadline = time.monotonic() + seconds
+            arrived = self._receive(replies)
+            for rank, (reply, count) in arrived.items():
+                replies[rank], fewest = reply, min(fewest, count)
+            if not arrived and any(count.value > fewest for count in self._counts):
+                raise _Lost(_stranded(replies))
         return [replies[rank] for rank in sorted(replies)]
 
-    def _receive(self, done: dict[int, Any], seconds: float) -> dict[int, Any]:
+    def _receive(self, done: dict[int, Any]) -> dict[int, Any]:
         pending = [channel for rank, channel in enumerate(self._channels) if rank not in done]
-        ready = wait(pending, None if seconds == math.inf else max(seconds, 0))
+        ready = wait(pending, _SECONDS_BETWEEN_COUNTS if done else None)
         arrived: dict[int, Any] = {}
         for rank, channel in enumerate(self._channels):
             try:
@@ -141,17 +155,10 @@ class _Group:
                 raise _Lost(Observation(Outcome.DIED, f"a rank {ending}", log=process.tail(2))) from None
         return arrived
 
-    def _stranded(self, done: dict[int, Any]) -> Observation | None:
-        """A rank that waits for another fails as soon as that one is gone. One that is only slow doesn't."""
-        for rank in done:
-            self._processes[rank].kill()
-        late = self._receive(done, math.inf)
-        if not any(words in reply.message for reply in _refusals(late.values()) for words in _LOST_PEER):
-            return None
-        cause = (
-            f"raised {errors[0].message.partition(chr(10))[0]}" if (errors := _refusals(done.values())) else "returned"
-        )
-        return Observation(Outcome.HUNG, f"a rank waits in a collective, while another {cause}")
+
+def _stranded(done: dict[int, Any]) -> Observation:
+    cause = f"raised {errors[0].message.partition(chr(10))[0]}" if (errors := _refusals(done.values())) else "returned"
+    return Observation(Outcome.HUNG, f"a rank waits in a collective, while another {cause}")
 
 
 def _refusals(replies: Any) -> list[Observation]:
@@ -165,15 +172,11 @@ class Ranks:
         self._groups: dict[tuple[int, ...], _Group] = {}
 
     def observe(self, call: Call, conditions: Conditions) -> Observation:
-        shape, patience = call.mesh or (2,), 1.0
-        while True:
-            if shape not in self._groups:
-                self._groups[shape] = _Group(shape, self._prepare)
-            try:
-                return self._groups[shape].observe(call, conditions, patience)
-            except _Lost as lost:
-                self._groups.pop(shape).close()
-                answer: Observation | None = lost.args[0]
-            if answer is not None:
-                return answer
-            patience *= 4
+        if (shape := call.mesh or (2,)) not in self._groups:
+            self._groups[shape] = _Group(shape, self._prepare)
+        try:
+            return self._groups[shape].observe(call, conditions)
+        except _Lost as lost:
+            self._groups.pop(shape).close()
+            answer: Observation = lost.args[0]
+            return answer

@@ -8,8 +8,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from torchparity.calls.call import Call
-from torchparity.errors import TorchparityError, describe_exit
-from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome
+from torchparity.errors import StartFailure, TorchparityError, describe_exit
+from torchparity.judge.observation import USUAL, Conditions, ErrorKind, Observation, Outcome
 from torchparity.targets.loading import TargetFacts
 from torchparity.workers import process
 from torchparity.workers.answers import take_answers
@@ -18,6 +18,7 @@ from torchparity.workers.worker import Recipe
 
 _POLL_SECONDS = 0.05
 _MANY_BYTES = 1 << 20
+_PAUSES_TO_RESTART = (0.5, 2.0)
 
 # What a worker does with each item: call a function on it, or observe it, a call, under these conditions.
 Work = Callable[[Any], Any] | Conditions
@@ -57,7 +58,7 @@ class Sandbox:
     def run_until_lost(self, items: list[Any], work: Work, meanwhile: Chore = None) -> list[Any]:
         """Like `run`, but all in one worker: the answers stop with the one that cost it."""
         if self._channel is None:
-            self._start()
+            self._restart()
         assert self._channel is not None
         self._used = True
         if self._remember and isinstance(work, Conditions):
@@ -105,6 +106,15 @@ class Sandbox:
         os.close(self._answers)
         os.close(self._log)
 
+    def _restart(self) -> None:
+        """A driver may need a moment to give back what the last worker held."""
+        for pause in _PAUSES_TO_RESTART:
+            with suppress(StartFailure):
+                self._start()
+                return
+            time.sleep(pause)
+        self._start()
+
     def _start(self) -> TargetFacts:
         self._channel, theirs = process.channel_pair()
         try:
@@ -116,8 +126,10 @@ class Sandbox:
             return reply
         self._stop()
         if isinstance(reply, TorchparityError):
-            raise reply
-        raise TorchparityError(f"The worker for {self._name} {reply.message} while loading it.\n{reply.log}".strip())
+            failure = StartFailure(str(reply))
+            failure.may_pass = isinstance(reply, StartFailure)
+            raise failure
+        raise StartFailure(f"The worker for {self._name} {reply.message} while loading it.\n{reply.log}".strip())
 
     def _stop(self) -> None:
         if self._channel is not None:
@@ -146,5 +158,9 @@ class Sandbox:
         deadline = time.monotonic() + 5
         while (status := self._launcher.status()) is None and time.monotonic() < deadline:
             time.sleep(0.0005)
+        if status == process.OVER_ITS_MEMORY:
+            return Observation(
+                Outcome.RAISED, "MemoryError: it grew past its limit", error_kind=ErrorKind.OUT_OF_MEMORY
+            )
         ending = "closed its channel" if status is None else describe_exit(status)
         return Observation(Outcome.DIED, ending, log=process.tail(self._log))

@@ -49,7 +49,9 @@ class Sides:
         if real_sizes:
             limits[True] = _MEMORY_FOR_LARGE_REAL_SIZES if settings.large else _MEMORY_FOR_REAL_SIZES, 10 * timeout
         # By whether they take real sizes. They go without the user's imports, which may replace CPU kernels.
-        self._references = {key: Sandbox(Recipe("cpu", (), memory), wait) for key, (memory, wait) in limits.items()}
+        self._references = {
+            key: Sandbox(Recipe("cpu", (), memory, sees_gpus=False), wait) for key, (memory, wait) in limits.items()
+        }
         self._definition = definition
         self._fake: Sandbox | None = None
         self._target = Sandbox(

@@ -13,12 +13,12 @@ import torch
 
 from torchparity.calls.call import Call
 from torchparity.calls.signature import signature
-from torchparity.errors import TorchparityError
-from torchparity.judge.observation import Conditions, Observation, Outcome
+from torchparity.errors import StartFailure, TorchparityError
+from torchparity.judge.observation import Conditions, Observation
 from torchparity.judge.observe import observe
 from torchparity.targets.base import Target
 from torchparity.targets.loading import TargetFacts, load_target
-from torchparity.workers import process
+from torchparity.workers import devices, process
 from torchparity.workers.answers import append_answer
 
 Loaded = tuple[Target, TargetFacts] | TorchparityError
@@ -40,11 +40,14 @@ class Recipe:
     memory: int | None = None
     # For a compiler's generated code. All else runs on one.
     threads: int = 1
+    sees_gpus: bool = True
 
 
 def load(recipe: Recipe) -> Loaded:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    if not recipe.sees_gpus:
+        devices.hide_gpus()
     try:
         target, facts = load_target(recipe.target, recipe.imports, recipe.threads)
         if facts.compiler:
@@ -52,7 +55,7 @@ def load(recipe: Recipe) -> Loaded:
 
             compile_worker.start(target, facts.name)
     except TorchparityError as error:
-        return TorchparityError(str(error))
+        return (StartFailure if isinstance(error, StartFailure) else TorchparityError)(str(error))
     return target, facts
 
 
@@ -60,16 +63,17 @@ class _LastAnswer(Exception):
     """Carries an answer after which the worker can serve no other call."""
 
 
-def _observe_here(call: Call, conditions: Conditions) -> Observation:
+def _observe_here(fallbacks: devices.Fallbacks, call: Call, conditions: Conditions) -> Observation:
     if conditions.freedom:
         from torchparity.judge.programs.sampling import observe_varied  # only programs need the whole judge here
 
         return observe_varied(call, conditions)
+    before = fallbacks.count()
     observation = observe(_target, call, conditions)
-    if _target.device not in ("cpu", "meta") and not observation.returned and not device_works(_target):
-        # After a device-side assert every later call fails too. The case counts as a refusal.
-        raise _LastAnswer(observation._replace(outcome=Outcome.RAISED))
-    return observation
+    if last := devices.last_answer(_target, observation):
+        raise _LastAnswer(last)
+    has_fallen_back = observation.returned and not call.callee and fallbacks.count() > before
+    return observation._replace(left_to_cpu=(call.op,)) if has_fallen_back else observation
 
 
 def _observer_on_ranks(recipe: Recipe) -> Callable[[Call, Conditions], Observation]:
@@ -84,14 +88,6 @@ def _observer_on_ranks(recipe: Recipe) -> Callable[[Call, Conditions], Observati
         return observation
 
     return observe_on_ranks
-
-
-def device_works(target: Target) -> bool:
-    try:
-        target.place(torch.ones(1)).cpu()
-    except Exception:
-        return False
-    return True
 
 
 def supports(op: str) -> bool:
@@ -115,7 +111,9 @@ def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: i
         os._exit(0)
     _target, facts = loaded
     channel.send(facts)
-    observer = _observer_on_ranks(recipe) if facts.has_placements else _observe_here
+    observer = (
+        _observer_on_ranks(recipe) if facts.has_placements else partial(_observe_here, devices.Fallbacks(_target))
+    )
     if recipe.memory:
         process.limit_memory(recipe.memory)
     was_large = False

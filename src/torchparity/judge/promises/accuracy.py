@@ -8,7 +8,6 @@ from torchparity.calls.dtypes import DTYPES, is_inexact
 from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison
 from torchparity.judge.observation import Observation
 from torchparity.judge.rounding import ULPS, WIDE, rounding_of, widened
-from torchparity.judge.verdict import Place
 
 # Well past where a tanh rounds to 1.
 _TANH_IS_ONE = 20
@@ -107,7 +106,12 @@ def is_training_in_float64(call: Call) -> bool:
 def mean_is_scaled_apart(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
     """The CPU computes `x * scale - mean * scale`, which for a constant channel leaves the rounding of each."""
     x, factors = comparison.argument("input"), comparison.expected.results[2].tensor()
-    if chunk.place != Place(False, 0) or x.dim() < 2 or not factors.numel() or x.shape[1] % factors.shape[-1]:
+    if (
+        chunk.place not in comparison.copies_of(0)
+        or x.dim() < 2
+        or not factors.numel()
+        or x.shape[1] % factors.shape[-1]
+    ):
         return torch.tensor(False)
     scale, weight = factors.repeat_interleave(x.shape[1] // factors.shape[-1], -1), comparison.argument("weight")
     scale = (scale if weight is None else scale * weight).view(*scale.shape, *[1] * (x.dim() - 2))

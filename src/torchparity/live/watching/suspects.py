@@ -63,7 +63,8 @@ class Examiner:
     def _ask(self, settings: Settings, suspect: Suspect) -> Ruling:
         if self._helper is None or self._helper[0] != settings:
             self.close()
-            self._helper = settings, os.getpid(), LocalExecutor((settings, sys.path), 1, WATCH_JOB).__enter__()
+            executor = LocalExecutor((settings, sys.path), 1, WATCH_JOB, keeps_fallbacks=True)
+            self._helper = settings, os.getpid(), executor.__enter__()
         rulings: list[Ruling] = list(self._helper[2].run(iter([suspect])))
         return rulings[0]
 

@@ -64,15 +64,18 @@ class _Sample(torch.nn.Module):
 class Compiler(Target):
     """A target that compiles graphs. A subclass needs only `compile`; packing, reuse and isolation come with it."""
 
-    has_gradients = False
+    has_gradients = has_layouts = False
     #: Dtypes that it cannot take or return.
     missing_dtypes: tuple[str, ...] = ()
     #: A regular expression for the errors by which it says that it has no lowering. NotImplementedError always does.
     no_lowering: str | None = None
+    #: If it prints its reasons and doesn't raise them: a regular expression whose first group is one.
+    reason_on_stderr: str | None = None
+    #: In place of `compile`, a static function from a `torch.export.ExportedProgram` to a function. Scripts hold its
+    #: source, and so need no torchparity. It must import for itself whatever it needs but torch.
+    load_exported: Callable[[Any], Function] | None = None
 
     _compiles = True
-    # Whether its tensors have strides, offsets and shared storage, and can be written to.
-    _has_layouts = False
     # Whether its functions can take and return Python numbers.
     _has_numbers = False
     _refuses_by_aborting = False
@@ -83,7 +86,9 @@ class Compiler(Target):
 
     def compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Function:
         """Like a `torch.compile` backend: return a function from inputs like these to the graph's outputs."""
-        raise NotImplementedError
+        if self.load_exported is None:
+            raise NotImplementedError
+        return self.load_exported(torch.export.export(graph, tuple(inputs)))
 
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
         """What to apply to each graph first, as `ExportedProgram.run_decompositions` takes it."""
@@ -106,12 +111,12 @@ class Compiler(Target):
         names = [parameter.name for parameter in signature(str(op)).parameters]
         given = dict(zip(names, args)) | kwargs
         tensors = torch_internals.tensors_in([given.get(name) for name in names])
-        if not self._has_layouts and not all(x.is_contiguous() and not (x.is_conj() or x.is_neg()) for x in tensors):
+        if not self.has_layouts and not all(x.is_contiguous() and not (x.is_conj() or x.is_neg()) for x in tensors):
             raise NotImplementedError("its tensors have no layouts")
-        if not self.supports(op) or (signature(str(op)).is_view and not self._has_layouts):
+        if not self.supports(op) or (signature(str(op)).is_view and not self.has_layouts):
             raise NotImplementedError("a graph cannot do this to its inputs")
         call = capture(str(op), (), torch_internals.map_tensors(torch.Tensor.cpu, given))
-        model = Model(call, not self._has_layouts, self.device)
+        model = Model(call, not self.has_layouts, self.device)
         inputs = model.inputs(self.place) if model.takes_numbers else [tensor.detach() for tensor in tensors]
         internals.forget_compiled()
         try:
@@ -120,7 +125,7 @@ class Compiler(Target):
             scope["program"] = eval(route.export, scope)
             return model.invoke(eval(route.compile, scope), inputs, self._has_numbers)
         except Exception as error:
-            line = diagnostics.summary(error, internals.stderr_so_far())
+            line = diagnostics.summary(error, internals.stderr_so_far(), self.reason_on_stderr)
             if diagnostics.lacks_a_lowering(error, line, self.no_lowering):
                 raise NotImplementedError(line) from error
             raise
@@ -173,6 +178,8 @@ class Compiler(Target):
         return Listing(".fx.txt", graph.module.print_readable(print_output=False))
 
     def _route(self, mode: Mode) -> Route:
+        if self.load_exported:
+            return exported(mode, source_of(self.load_exported), f"{self.load_exported.__name__}(program)")
         arguments = "program, example, True" if mode is Mode.SYMBOLIC else "program, example"
         return Route("", "model", f"target.compile_module({arguments})")
 
@@ -187,6 +194,9 @@ class Compiler(Target):
         """Load all that compiling needs, once, in the process that workers are forked from."""
         torch_internals.load_lazy_modules()
         torch.export.export(_Sample(), (torch.ones(3),)).run_decompositions({})
+        if self.load_exported:
+            internals.remember_composite_operators()
+            self.load_exported(torch.export.export(_Sample(), (torch.ones(3),)))
         self._lower(self._trace(_Sample(), [torch.ones(3)])[0])
 
     def _keep_files_in(self, folder: str) -> None:
@@ -200,7 +210,8 @@ class Compiler(Target):
             mode: r._replace(definitions="\n".join([*setup, r.definitions]).strip()) for mode, r in routes.items()
         }
         merges = type(self)._link is Compiler._link
-        abilities = self._has_layouts, self._has_numbers, self._has_packs, type(self)._route is Compiler._route
+        is_given_graphs = type(self)._route is Compiler._route and not self.load_exported
+        abilities = self.has_layouts, self._has_numbers, self._has_packs, is_given_graphs
         rewritten = internals.names_that_dynamo_rewrites()
         return CompilerFacts(*abilities, self._costs, merges, self._refuses_by_aborting, routes, versions, rewritten)
 

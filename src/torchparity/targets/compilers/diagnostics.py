@@ -20,17 +20,19 @@ def _chain(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def summary(error: BaseException, stderr: str) -> str:
+def summary(error: BaseException, stderr: str, reason_on_stderr: str | None = None) -> str:
     cause = _chain(error)[-1]
+    if reason_on_stderr and (reasons := re.findall(reason_on_stderr, stderr, re.MULTILINE)):
+        return f"{type(cause).__name__}: {reasons[0][:400]}"
     if reported := re.search(r"(?:^| )error: *(\S.*)", f"{stderr}\n{cause}", re.MULTILINE):
         return "error: " + _QUOTED.sub("", reported[1])[:300]
     first = str(cause).strip().partition("\n")[0]
     return f"{type(cause).__name__}: {first[:400]}"
 
 
-def lacks_a_lowering(error: BaseException, line: str, pattern: str | None) -> bool:
+def lacks_a_lowering(error: BaseException, words: str, pattern: str | None) -> bool:
     chain = _chain(error)
-    text = "\n".join([line, *(f"{type(link).__name__}: " for link in chain)])
+    text = "\n".join([words, *(f"{type(link).__name__}: " for link in chain)])
     declined = any(isinstance(link, NotImplementedError) for link in chain)
     return declined or bool(_CANNOT_TRACE.search(text) or (pattern and re.search(pattern, text, re.MULTILINE)))
 

@@ -28,6 +28,8 @@ class Inductor(Dynamo):
             hint = "For a device that a package registers, add --import PACKAGE."
             raise unknown("device", device, ("cpu", *DEVICES), hint) from None
         self._on_device = Device(device) if device != "cpu" else None
+        if self._on_device:  # whatever isn't fused runs the device's own kernels
+            self.has_every_dtype, self._devices = False, self._on_device._devices
         if not internals.inductor_has_backend(kind) or kind == "meta":
             raise TorchparityError(
                 f"Inductor has no code generator for {kind!r}. If a package registers one, name it with --import."

@@ -221,6 +221,20 @@ def make_iree_single_threaded() -> None:
     ctypes_dl._initializeGlobalCL("torchparity", "--mlir-disable-threading")
 
 
+def make_executorch_single_threaded() -> None:
+    """Its thread pool would rule out forking."""
+    from executorch.extension.pybindings import portable_lib
+
+    portable_lib._unsafe_reset_threadpool(1)
+
+
+def remember_composite_operators() -> None:
+    """`run_decompositions` lists them again for each namespace, which is more than half of its time."""
+    from torch._export import utils
+
+    utils._materialize_cpp_cia_ops = cache(utils._materialize_cpp_cia_ops)
+
+
 class OnnxExporter:
     """The steps of `torch.onnx.export` after tracing, with the tables that it builds for each call built once."""
 

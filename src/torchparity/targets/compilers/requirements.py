@@ -25,6 +25,7 @@ COMPILERS = {
     "onnxruntime": Requirements(
         f"{_HERE}.onnxruntime:OnnxRuntime", "torch.onnx on ONNX Runtime's CPU", ("onnxruntime", "onnxscript")
     ),
+    "executorch": Requirements(f"{_HERE}.executorch:ExecuTorch", "ExecuTorch's CPU kernels", ("executorch",)),
 }
 # Other builds of the same package.
 _VARIANTS = {"onnxruntime": ("onnxruntime-gpu", "onnxruntime-openvino")}

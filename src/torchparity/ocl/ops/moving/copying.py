@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchparity.ocl import tensors, torch_internals
 from torchparity.ocl.dry_run import dry_run, outputs, scalar_bytes
-from torchparity.ocl.dtypes import arithmetic
+from torchparity.ocl.dtypes import arithmetic, has_float64
 from torchparity.ocl.host import HostAccess
 from torchparity.ocl.launching.launch import CACHED_PLANS, groups_for
 from torchparity.ocl.launching.walk import STREAMED_FROM, Dim, Launch, element_count, in_memory_order
@@ -75,6 +75,9 @@ def copy_on_device(out: Tensor, source: Tensor) -> Tensor:
     conjugate = out.is_conj() != source.is_conj() and out.is_complex() and source.is_complex()
     if out.dtype == source.dtype and not (negate or conjugate):
         _plan_copy(layout_of(out), layout_of(source))(out, source)
+    elif not has_float64() and torch.float64 in (out.dtype.to_real(), source.dtype.to_real()):
+        with HostAccess() as host:  # such a tensor mostly comes from NumPy, and the next step is to narrow it
+            host.tensor(out).copy_(host.tensor(source))
     else:
         if negate or conjugate:  # the CPU can't resolve these bits in every dtype
             to, model = (torch.empty(min(out.numel(), 1), dtype=each.dtype, device=CPU) for each in (out, source))

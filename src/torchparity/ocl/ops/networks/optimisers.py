@@ -22,13 +22,13 @@ def _corrections(step: Value, log_beta1: Value, log_beta2: Value) -> tuple[Value
 
 
 def _adam(x: Value, mean: Value, square: Value, gradient: Value, *numbers: Any) -> tuple[Value, Value, Value]:
-    first, second, rate, share1, share2, eps, decay, maximises, decay_goes_to = numbers
+    first, second, rate, share1, beta2, share2, eps, decay, maximises, decay_goes_to = numbers
     gradient = -gradient if maximises else gradient
     if decay_goes_to == "weights":
         x = x * (1 - rate * decay)
     elif decay_goes_to == "gradient":
         gradient = gradient + decay * x
-    mean, square = lerp(mean, gradient, share1), square * (1 - share2) + share2 * gradient * gradient
+    mean, square = lerp(mean, gradient, share1), square * beta2 + share2 * gradient * gradient
     return x - rate / first * mean / (square.sqrt() / second + eps), mean, square
 
 
@@ -56,7 +56,7 @@ def adam(op: Operator, xs: list[Tensor], *lists: list[Tensor], **options: Any) -
 
     corrections = [Singles(each.unbind()) for each in torch.empty(2, len(xs), dtype=torch.float32, device=xs[0].device)]
     evaluate_lists(_corrections, [list(each) for each in corrections], steps, *(column(math.log(b)) for b in betas))
-    numbers = map(column, (float(options["lr"]), 1 - betas[0], 1 - betas[1], options["eps"], decay))
+    numbers = map(column, (float(options["lr"]), 1 - betas[0], betas[1], 1 - betas[1], options["eps"], decay))
     goes_to = "" if not decay else "weights" if "adamw" in op.__name__ else "gradient"
     constants = ([each] * len(xs) for each in (options["maximize"], goes_to))
     evaluate_lists(_adam, [xs, means, squares], xs, means, squares, gradients, *corrections, *numbers, *constants)
