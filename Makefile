@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run sweep setup test types catalogue bench
+.PHONY: run sweep setup test test-torches types catalogue bench
 
 # A few families, so that the first findings take seconds. `sweep` checks every operator.
 FIRST_LOOK := *_pad1d,*_scatter,huber_loss*,index_add,index_fill,pdist,view_copy,_scaled_dot_product_flash*
@@ -22,6 +22,11 @@ test: setup
 	$(MAKE) --no-print-directory --jobs 2 types catalogue
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# A short suite on other releases. They come from conda-forge if it has them, and otherwise from PyPI, with CUDA.
+TORCHES ?= 2.6.0 2.11.0 2.14.1
+test-torches: $(TORCHES:%=.torches/%/.installed)
+	set -e; for torch in $(TORCHES); do .torches/$$torch/bin/python -m pytest tests/any_torch.py; done
 
 types: setup
 	$(BIN)/mypy
@@ -46,3 +51,9 @@ $(BIN)/python:
 .venv/.installed-with-extras: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev,ocl-cpu,ray,inductor,torch-mlir,iree,onnxruntime,executorch]"
 	touch $@ .venv/.installed
+
+.torches/%/.installed: pyproject.toml
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge 'pytorch=$*=cpu*' 'python>=3.11' pip || \
+		{ $(PYTHON) -m venv $(@D) && $(@D)/bin/python -m pip install --quiet torch==$*; }
+	$(@D)/bin/python -m pip install --quiet --editable ".[onnxruntime]" pytest hypothesis
+	touch $@

@@ -171,6 +171,9 @@ EXAMPLES = {
         Status.SKIPPED,
         call("_unsafe_index_put", ROW, [T([3])], T([5.0])),
     ),
+    "integers that are summed as floats": Example(
+        call("cumsum", T([2**30, 3, -(2**30)]), 0, dtype=torch.float32), setting(2, 0), setting(2, 2**20)
+    ),
     "an integer division by zero": Example(
         call("remainder.Tensor", T([7, 7]), T([0, 2])),
         returning(T([-1, 1])),
@@ -430,6 +433,12 @@ def test_a_uint8_out_of_a_test_may_hold_what_a_boolean_one_would():
     asked = call("all.all_out", T([1.0, 0.5]), out=T(9, dtype=torch.uint8))
     verdicts = [judged(asked, lambda op, x, out, value=value: out.fill_(value)) for value in (1, 2)]
     assert [(bool(each.reference_fault), bool(each.difference)) for each in verdicts] == [(True, False), (False, True)]
+
+
+def test_a_gradient_on_which_only_the_cpu_overflows_must_be_right():
+    asked = call("elu_backward", T([1.797e308], dtype=torch.float64), 1, 2, 1, False, T([-1.0], dtype=torch.float64))
+    right = 1.797e308 * (2 / math.e)
+    assert [bool(judged(asked, setting(0, value)).difference) for value in (right, 0.99 * right)] == [False, True]
 
 
 def test_every_excuse_has_an_example():

@@ -150,8 +150,9 @@ APPROXIMATED: dict[str, tuple[str | int, ...]] = {
     "special_bessel_y1": ("bessely", 1),
 }
 
-# Products
+# Sums and products
 
+SUMS = _families("cumsum mean nansum sum")
 # With a `reduce` argument, only when that asks for a product.
 PRODUCTS = _families("prod cumprod scatter scatter_reduce index_reduce segment_reduce")
 SCALED_QUOTIENTS = _families("addcdiv _foreach_addcdiv")

@@ -14,7 +14,7 @@ from torchparity.sources.backward import calls_made_by
 from torchparity.variations.dtype import retype
 
 _FIRST_TENSOR, _RESULT = "first tensor", "result"
-_MOST_MODELS, _LARGEST_MODEL = 4, 10_000
+_MOST_MODELS, _MOST_SEEDS, _LARGEST_MODEL = 4, 8, 10_000
 
 
 class Use(NamedTuple):
@@ -33,12 +33,6 @@ def _uses(call: Call, expected: Observation) -> list[Use]:
     return uses + [Use(_RESULT, item.dtype, call.grad) for item in expected.results[:1] if type(item) is Snapshot]
 
 
-def _has_elements(call: Call, expected: Observation) -> bool:
-    """Kernels return early for an empty tensor, before they look at its dtype."""
-    results = (item for item in expected.results[:1] if type(item) is Snapshot)
-    return all(tensor.numel for _, tensor in call.tensors()) and all(item.numel for item in results)
-
-
 def is_plain_refusal(trial: Trial) -> bool:
     difference = trial.verdict.difference
     return difference is not None and difference.kind == "raises" and trial.actual.error_kind is None
@@ -49,7 +43,10 @@ class RefusedDtypes:
 
     def __init__(self, oracle: Oracle, seeds: list[Call]) -> None:
         self._oracle = oracle
-        self._seeds = [seed for seed in seeds if 1 < seed.numel <= _LARGEST_MODEL or not seed.tensors()][:_MOST_MODELS]
+        small = [seed for seed in seeds if seed.numel <= _LARGEST_MODEL]
+        self._seeds = small[:: len(small) // _MOST_SEEDS + 1]
+        # Some scratch arguments are always empty.
+        self._filled = {slot[0] for seed in seeds for slot, tensor in seed.tensors() if tensor.numel}
         self._tried: set[Use] = set()
         self._accepted: set[Use] = set()
         # Calls that the target ran, to try again in other dtypes.
@@ -60,10 +57,15 @@ class RefusedDtypes:
         """Takes every call that the target was given."""
         if expected.returned:
             self._tried.update(uses := _uses(call, expected))
-            if actual.returned and _has_elements(call, expected):
+            if actual.returned and self._has_elements(call, expected):
                 self._accepted.update(uses)
                 is_wanted = sum(model.grad == call.grad for model in self._models) < _MOST_MODELS
                 self._models += [call] if is_wanted and call.numel <= _LARGEST_MODEL else []
+
+    def _has_elements(self, call: Call, expected: Observation) -> bool:
+        """Kernels return early for an empty tensor, before they look at its dtype."""
+        inputs = (tensor.numel for slot, tensor in call.tensors() if slot[0] in self._filled)
+        return all(inputs) and all(item.numel for item in expected.results[:1] if type(item) is Snapshot)
 
     def may_explain(self, trial: Trial) -> bool:
         return is_plain_refusal(trial) and not self._accepted.issuperset(_uses(trial.call, trial.expected))

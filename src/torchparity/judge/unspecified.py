@@ -272,6 +272,13 @@ TABLE = (
         reason=Reason.ARGUMENTS_OUT_OF_RANGE,
     ),
     Unspecified(
+        "the rounding errors of integers that are summed as floats",
+        "They are cast first, and then have the errors of any sum of those floats.",
+        ops.SUMS,
+        casts.sums_integers_as_floats,
+        alternative=casts.cast_beforehand,
+    ),
+    Unspecified(
         "integers that are interpolated",
         "They are truncated or rounded floats, so the last bit of a weight can move each by one.",
         ops.INTERPOLATIONS | ops.SPACED_POINTS,

@@ -15,7 +15,9 @@ from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
 from torchparity.sharding.notation import REPLICATED, Placements, Rule, sharded_dim
 from torchparity.sharding.results import Method
+from torchparity.torch_versions import require_torch
 
+require_torch("sharding", "`torchparity sharding`")
 if not torch.distributed.is_available():
     raise TorchparityError(f"This build of torch {torch.__version__} has no torch.distributed, and so no DTensor.")
 

@@ -21,6 +21,7 @@ from torchparity.targets.interpreter import PREFIX
 from torchparity.targets.names import BUILT_IN, COMPILE, DEVICES, OWN_DEVICES, device_of, installed_targets
 from torchparity.targets.python import OtherPython
 from torchparity.targets.script import Harness, Script
+from torchparity.torch_versions import require_torch
 
 if TYPE_CHECKING:
     from torchparity.targets.compilers.base import Compiler
@@ -95,6 +96,8 @@ def load_target(name: str, imports: tuple[str, ...] = (), threads: int = 1) -> t
         devices=target._devices,
     )
     if target._compiles:
+        if not name.startswith(COMPILE):  # that one is reached only by torch's public route
+            require_torch("compilers", f"The target {name}")
         compiler = cast("Compiler", target)
         compiler._threads, needed = threads, () if compiler.load_exported else made
         about = compiler._facts(requirements.versions(name.partition(":")[0]), tuple(dict.fromkeys(setup + needed)))
@@ -146,6 +149,7 @@ def _resolve(name: str) -> tuple[Target, tuple[str, ...]]:
 
 
 def _compiler(name: str, *device: str) -> Target:
+    require_torch("compilers", f"The target {name}")
     requirements.require(name)
     try:
         compiler: Target = pkgutil.resolve_name(requirements.COMPILERS[name].location)(*device)

@@ -3,8 +3,11 @@
 import torch
 
 from torchparity.calls import operators, roles
+from torchparity.calls.build import build_tensor
 from torchparity.calls.call import Call
-from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.capture import capture_tensor
+from torchparity.calls.dtypes import DTYPES, FLOATS
+from torchparity.calls.elements import torch_dtype
 from torchparity.calls.roles import Role
 from torchparity.calls.signature import Symbol
 from torchparity.judge.comparison import Chunk, Comparison
@@ -35,6 +38,19 @@ def cast_out_of_range(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
         comparison.memo[key] = Dependents(comparison, masks)
     dependents: Dependents = comparison.memo[key]
     return dependents.among(chunk)
+
+
+def sums_integers_as_floats(call: Call) -> bool:
+    return getattr(call.get("self"), "kind", None) == "int" and _result_dtype(call) in FLOATS
+
+
+def _result_dtype(call: Call) -> str:
+    named, out = call.get("dtype"), call.get("out")
+    return str(named.name if named else out.dtype if out else "")
+
+
+def cast_beforehand(call: Call) -> Call:
+    return call.set(self=capture_tensor(build_tensor(call.get("self")).to(torch_dtype(_result_dtype(call)))))
 
 
 def interpolated_integer(comparison: Comparison, chunk: Chunk) -> torch.Tensor:

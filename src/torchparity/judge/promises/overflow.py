@@ -8,13 +8,16 @@ from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
 from torchparity.calls.capture import capture_tensor
 from torchparity.calls.dtypes import DTYPES, DType, is_inexact
+from torchparity.calls.elements import torch_dtype
 from torchparity.judge.comparison import Chunk, Comparison, finite_magnitude, once_per_comparison
 from torchparity.judge.dependence import Dependents, inputs_where, with_replaced
 from torchparity.judge.observation import Observation, Snapshot
-from torchparity.judge.rounding import WIDE, rounding_of, widened, with_floats_changed, within
+from torchparity.judge.rounding import ULPS, WIDE, rounding_of, widened, with_floats_changed, within
 
 # A root high enough that no product of roots leaves float64's range.
 _ROOT = 2**24
+# What a gradient is divided by, to stay far from the largest number.
+_SCALE = 1024
 
 
 @once_per_comparison
@@ -117,10 +120,20 @@ def _reached_by_the_largest_gradients(comparison: Comparison) -> Dependents:
 
 
 def gradient_is_at_the_limit(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
-    overflowed = ~chunk.actual.isfinite() & chunk.expected.isfinite()
-    if not overflowed.any() or comparison.moves_data():
+    differs = chunk.actual.isfinite() != chunk.expected.isfinite()
+    if not differs.any() or comparison.moves_data():
         return torch.tensor(False)
-    return overflowed & _reached_by_the_largest_gradients(comparison).among(chunk)
+    reached = differs & _reached_by_the_largest_gradients(comparison).among(chunk)
+    return reached & (~chunk.actual.isfinite() | _is_as_for_smaller_gradients(comparison, chunk))
+
+
+def _is_as_for_smaller_gradients(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    """For where only the CPU overflows. A backward kernel is linear in its gradient."""
+    gradient, facts = comparison.call.get("grad_output"), DTYPES[chunk.want.dtype]
+    smaller = capture_tensor((comparison.argument("grad_output") / _SCALE).to(torch_dtype(gradient.dtype)))
+    if (scaled := chunk.of(comparison.run(comparison.plain_call.set(grad_output=smaller)))) is None:
+        return torch.tensor(False)
+    return (chunk.actual / _SCALE - scaled).abs() <= ULPS * facts.eps * scaled.abs()
 
 
 def is_a_product(call: Call) -> bool:

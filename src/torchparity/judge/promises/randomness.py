@@ -10,6 +10,7 @@ from torchparity.calls.dtypes import DTYPES
 from torchparity.judge.comparison import Chunk, Comparison, same, snapshot_at
 from torchparity.judge.observation import Conditions, Snapshot
 from torchparity.judge.promises.overflow import is_huge
+from torchparity.judge.promises.overlap import overlaps
 from torchparity.judge.rounding import Rounding, within
 from torchparity.judge.verdict import Difference, Place
 from torchparity.reasons import Reason
@@ -196,7 +197,8 @@ def numbers_are_plausible(comparison: Comparison) -> Difference | None:
     pairs = list(comparison.pairs())
     for place, _, _ in pairs:
         comparison.settle(place, True, Reason.RANDOM)
-    if (largest := max(want.numel for _, want, _ in pairs)) > _LARGEST:
+    # A parameter that is overwritten on the way leaves the distribution open.
+    if (largest := max(want.numel for _, want, _ in pairs)) > _LARGEST or overlaps(comparison.call):
         return None
     seeds = range(1, 1 + max(1, min(_DRAWS, _MOST_DRAWN // largest)))
     runs = [comparison.run(comparison.call, Conditions(random_seed=seed)) for seed in seeds]

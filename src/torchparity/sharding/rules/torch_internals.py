@@ -12,7 +12,9 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torchparity.calls.signature import signature
 from torchparity.calls.torch_internals import Operator
 from torchparity.errors import TorchparityError
+from torchparity.torch_versions import require_torch
 
+require_torch("sharding", "torchparity.sharding.rules")
 try:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
     from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
