@@ -1,4 +1,4 @@
-"""A short suite for other releases of torch: `make test-torches`. Each part works, or says that it needs a newer one."""
+"""A short suite for other releases of torch: `make test-torches`. Each part works, or asks for a newer one."""
 
 import json
 import subprocess
@@ -37,8 +37,13 @@ def test_the_core_checker(check, target):
     assert all(counts["passed"] > 10 for counts in run.results["ops"].values())
 
 
-def test_a_fault_is_found_at_the_default_effort_and_its_script_fails(check, backend):
-    run = check(backend(WRONG_CUMSUM), "--op", "aten.cumsum.default")
+def test_the_default_effort(check):
+    run = check("cpu", "--op", "aten.flip.default")
+    assert run.status == 0 and run.results["ops"]["aten.flip.default"]["checked_pairs"] > 100, run.output
+
+
+def test_a_fault_is_found_and_its_script_fails(check, backend):
+    run = check(backend(WRONG_CUMSUM), "--op", "aten.cumsum.default", *QUICK)
     assert {finding["op"] for finding in run.findings} == {"aten.cumsum.default"}
     assert set(script_statuses([str(run.script(finding)) for finding in run.findings]).values()) == {1}
 

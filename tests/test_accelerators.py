@@ -1,8 +1,10 @@
 """What a first run on a GPU or a Mac meets, through stand-ins on the CPU."""
 
+import itertools
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from conftest import BACKENDS, script_statuses, torchparity
 from inline_backend import check_calls
 
 from torchparity.calls.capture import capture
+from torchparity.runs.ray_executor import RayExecutor
 from torchparity.runs.run import _default_jobs
 from torchparity.settings import Settings
 
@@ -137,6 +140,20 @@ def test_a_worker_that_fails_to_start_does_not_end_the_run(tmp_path, failing):
 def test_a_device_gets_few_jobs(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     assert [_default_jobs(Settings("cuda"), devices) for devices in (0, 1, 2)] == [16, 4, 8]
+
+
+@pytest.mark.parametrize("target", ["mps", "inductor:mps", "cuda"])
+def test_a_task_on_ray_asks_for_a_gpu(target):
+    executor = RayExecutor("auto", Settings(target), None)
+    executor._ray = SimpleNamespace(cluster_resources=lambda: {"CPU": 8, "GPU": 1})
+    assert executor._accelerator() == {"num_gpus": 1}
+
+
+def test_a_result_that_varies_is_not_put_down_to_uninitialised_memory():
+    errors = itertools.count(1)
+    call = capture("aten.neg.default", (torch.ones(3),), {})
+    (finding,) = check_calls([call], lambda: lambda op, x: op(x) + next(errors)).findings
+    assert "uninitialised" not in finding.trigger and "mallopt" not in finding.script
 
 
 # macOS has no /proc and ignores limits on memory. A worker loads this through PYTHONPATH.

@@ -1,4 +1,4 @@
-"""The four real compilers. The bugs are those of the releases in constraints.txt."""
+"""The real compilers. The bugs are those of the releases in constraints.txt."""
 
 import os
 import re
@@ -23,6 +23,7 @@ EXPECTED = {
     "torch-mlir": ("index_put.default,ceil.float", None, ("index_put.default", "crash"), "torch.aten.index_put"),
     "iree": ("remainder.Tensor,add.int", None, ("remainder.Tensor", "value"), "linalg.generic"),
     "onnxruntime": ("nonzero.default,constant_pad_nd.default", "float32", ("nonzero.default", "shape"), "NonZero"),
+    "executorch": ("amax.default,abs.default", "float32", ("amax.default", "crash"), "aten.amax"),
 }
 
 
@@ -49,6 +50,22 @@ def test_a_real_bug_is_found_and_its_script_fails(target, check, tmp_path):
         time.sleep(0.1)
     assert left == []
     assert all(script_statuses([run.script(finding)]).values())
+
+
+def test_a_reason_that_a_compiler_only_prints_is_in_its_refusal(check):
+    options = (
+        "--op",
+        "aten.sort.default",
+        "--dtype",
+        "int8",
+        "--effort",
+        "quick",
+        "--import",
+        BACKENDS / "fewer_graphs.py",
+    )
+    run = check("executorch", *options, env={"FEWER_GRAPHS_OF": "executorch"})
+    assert (run.status, run.findings) == (2, [])
+    assert "aten::sort.values" in run.results["ops"]["aten.sort.default"]["unsupported_message"]
 
 
 def test_a_result_that_tracing_makes_constant_comes_back(check):

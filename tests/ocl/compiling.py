@@ -109,3 +109,13 @@ def test_offsets_past_two_to_the_31():
     ends.copy_(values := torch.arange(40).view(2, 20))
     expected = (values.T + 1).tolist()
     assert torch.compile(lambda x: (x.T + 1).contiguous())(ends).tolist() == (ends.T + 1).tolist() == expected
+
+
+@pytest.mark.parametrize(("mode", "has_last"), [("sum", False), ("mean", True), ("max", True)])
+def test_an_embedding_bag_trains_although_it_falls_back(mode, has_last, monkeypatch):
+    monkeypatch.setenv("TORCHPARITY_OCL_FALLBACK", "warn")
+    on_cpu = nn.EmbeddingBag(6, 3, mode=mode, include_last_offset=has_last)
+    on_ocl, inputs = copy.deepcopy(on_cpu).to("ocl"), (torch.tensor([1, 4, 1, 5, 0]), torch.tensor([0, 2, 2, 5]))
+    on_cpu(*inputs).square().sum().backward()
+    torch.compile(on_ocl, fullgraph=True)(*(x.to("ocl") for x in inputs)).square().sum().backward()
+    torch.testing.assert_close(on_ocl.weight.grad.cpu(), on_cpu.weight.grad)

@@ -203,3 +203,11 @@ def test_the_stand_in_stages_maps_and_refuses_their_misuse():
             misuse()
     block.close(mapped)
     assert (list(contents), x.tolist()) == ([0, 0], [7, 7])
+
+
+def test_a_device_without_float64_can_still_narrow_it(monkeypatch):
+    device = torchparity.ocl.runtime.runtime()
+    monkeypatch.setattr(device, "extensions", device.extensions - {"cl_khr_fp64"})
+    x = torch.randn(3, 7, dtype=torch.float64)
+    assert torch.equal(x.to("ocl").T.float().cpu(), x.T.float())
+    assert torch.equal(x.float().to("ocl").double().cpu(), x.float().double())

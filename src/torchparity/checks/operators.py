@@ -64,7 +64,7 @@ def _check(
     facts, seeds = sides.backend.facts, own or samples
     with_gradients = with_and_without_gradients(seeds) if custom_facts(op).gradients and facts.has_gradients else seeds
     varied = Planner(op, with_gradients, settings, small, not facts.has_placements).batches() if seeds else ()
-    if facts.has_own_memory and not facts.compiler:
+    if facts.takes_cpu_tensors:
         varied = itertools.chain(varied, _with_cpu_tensors(seeds, small, settings))
     check = OperatorCheck(op, samples + own, sides.backend, roomy, limits, settings)
     result = check.run(varied, recorded.batches(roomy))

@@ -15,7 +15,7 @@ from torchparity.cli._shared import WithProjectDefaults
     dtype="Only cases that compute with this dtype.",
     effort="How many cases.",
     seed="Chooses the combinations of variations.",
-    jobs="Operators checked at once.  [default: one a core, at most 16]",
+    jobs="Operators checked at once.  [default: one a core, at most 16, or 4 a device]",
     large="Add tensors of more than 2^31 elements. Needs about 16 GB.",
     calls="Check the calls that `record` saved, and their variations.",
 )

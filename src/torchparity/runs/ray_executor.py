@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from importlib.metadata import version
 from typing import Any, NamedTuple, Self
 
-from torchparity.errors import TorchparityError
+from torchparity.errors import StartFailure, TorchparityError
 from torchparity.runs.executor import LocalExecutor
 from torchparity.settings import Settings
 from torchparity.targets.names import device_of
@@ -54,8 +54,10 @@ def _run_on_node(order: _Order, task: Any) -> Any:
             os.environ.update(order.environment)
             _warm[key] = _job.enter_context(LocalExecutor(order.settings, 1))
         return _warm[key].prepare() if task is None else list(_warm[key].run(iter([task])))
-    except BaseException:
+    except BaseException as error:
         _stop_job()
+        if isinstance(error, StartFailure) and task is None and not error.may_pass:
+            raise TorchparityError(str(error)) from None  # or Ray would try it again
         raise
 
 
@@ -126,7 +128,8 @@ class RayExecutor:
             is_ours = isinstance(error, TorchparityError)
             raise error if is_ours else TorchparityError(f"Cannot use Ray at {self._address}: {error}") from None
         # Ray would otherwise end a worker, and with it the warm job, after each task that has a GPU.
-        self._remote = self._ray.remote(num_cpus=1, max_retries=_RETRIES, max_calls=0, **options)(_run_on_node)
+        retries = {"max_retries": _RETRIES, "retry_exceptions": [StartFailure]}
+        self._remote = self._ray.remote(num_cpus=1, max_calls=0, **retries, **options)(_run_on_node)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -23,9 +23,7 @@ from torchparity.errors import TorchparityError
 from torchparity.targets.base import Target
 from torchparity.targets.dtensor_script import RanksHarness
 from torchparity.targets.script import Script
-from torchparity.torch_versions import require_torch
 
-require_torch("dtensor", "The target dtensor")
 if not (dist.is_available() and dist.is_gloo_available()):
     raise TorchparityError(f"This build of torch {torch.__version__} has no torch.distributed with gloo.")
 

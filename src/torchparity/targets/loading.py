@@ -21,7 +21,7 @@ from torchparity.targets.interpreter import PREFIX
 from torchparity.targets.names import BUILT_IN, COMPILE, DEVICES, OWN_DEVICES, device_of, installed_targets
 from torchparity.targets.python import OtherPython
 from torchparity.targets.script import Harness, Script
-from torchparity.torch_versions import require_torch
+from torchparity.torch_versions import OLDEST, require_torch
 
 if TYPE_CHECKING:
     from torchparity.targets.compilers.base import Compiler
@@ -55,6 +55,11 @@ class TargetFacts:
     def has_own_memory(self) -> bool:
         """Whether tensors are copied to it and back, as for a GPU."""
         return self.device.partition(":")[0] not in ("cpu", "meta")
+
+    @property
+    def takes_cpu_tensors(self) -> bool:
+        """Whether some of a call's tensors can stay on the CPU while the others are elsewhere."""
+        return self.has_own_memory and self.compiler is None
 
     @property
     def may_skip_roundings(self) -> bool:
@@ -123,6 +128,7 @@ def _has_views(target: Target) -> bool:
 
 def _resolve(name: str) -> tuple[Target, tuple[str, ...]]:
     if name in BUILT_IN:
+        require_torch(name if name in OLDEST else "core", f"The target {name}")
         return pkgutil.resolve_name(BUILT_IN[name][0])(), ()
     if name.startswith(PREFIX):  # by now this process is that interpreter
         return OtherPython(), ()

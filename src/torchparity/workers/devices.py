@@ -24,6 +24,12 @@ def hide_gpus() -> None:
     os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
 
 
+def start_autograd() -> None:
+    """For a worker that must see the GPUs: before its memory is limited, and while it has time to start."""
+    if torch.version.cuda or torch.version.hip:
+        torch.ones(1, requires_grad=True).backward()
+
+
 def _error_of_a_copy(target: Target) -> str:
     try:
         target.fetch(target.place(torch.ones(1)))

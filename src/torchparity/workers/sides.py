@@ -8,6 +8,8 @@ import torch
 from torchparity.settings import Effort, Settings
 from torchparity.sources.catalogue import GivenSeeds
 from torchparity.sources.given import declare, describe_if_defined, given_seeds
+from torchparity.targets.compilers.requirements import COMPILERS
+from torchparity.targets.names import BUILT_IN
 from torchparity.workers.backend import Backend
 from torchparity.workers.loaded_code import LoadedCode, loaded_code
 from torchparity.workers.sandbox import Sandbox
@@ -54,9 +56,9 @@ class Sides:
         }
         self._definition = definition
         self._fake: Sandbox | None = None
-        self._target = Sandbox(
-            Recipe(settings.target, settings.imports, None, users_threads or 1), timeout, remember=True
-        )
+        may_need_gpus = bool(settings.imports) or settings.target not in (*BUILT_IN, *COMPILERS)
+        recipe = Recipe(settings.target, settings.imports, None, users_threads or 1, may_need_gpus)
+        self._target = Sandbox(recipe, timeout, remember=True)
         self.backend = _backend_for(self._target, settings, as_users_do=users_threads is not None)
         # A target that has no data is itself a check of the fake kernel.
         self._checks_fake_kernels = with_fake_kernels and self.backend.facts.has_data

@@ -110,6 +110,8 @@ def serve(recipe: Recipe, loaded: Loaded | None, channel: Connection, answers: i
         channel.send(loaded)
         os._exit(0)
     _target, facts = loaded
+    if recipe.memory and recipe.sees_gpus:
+        devices.start_autograd()
     channel.send(facts)
     observer = (
         _observer_on_ranks(recipe) if facts.has_placements else partial(_observe_here, devices.Fallbacks(_target))
