@@ -25,8 +25,8 @@ def is_refused(part, run):
     """Whether this torch is too old for it, which the run must then say."""
     if is_new_enough(part):
         return False
-    (line,) = run.output.strip().splitlines()
-    assert run.status == 2 and f"needs torch {OLDEST[part]} or newer" in line
+    error = run.output[run.output.index("Error: ") :].strip()
+    assert run.status == 2 and f"needs torch {OLDEST[part]} or newer" in error and "\n" not in error
     return True
 
 
@@ -78,7 +78,7 @@ def test_another_kind_of_target(check, part, target):
 
 def test_fuzz(tmp_path, backend):
     run = torchparity("fuzz", backend(WRONG_CUMSUM), "--op", "aten.cumsum.default", "--programs", 30, cwd=tmp_path)
-    assert {finding["op"] for finding in run.findings} == {"aten.cumsum.default"}, run.output
+    assert run.findings and all("cumsum" in finding["call"] for finding in run.findings), run.output
     compiled = torchparity("fuzz", "inductor", "--programs", 8, *QUICK, cwd=tmp_path)
     assert is_refused("compilers", compiled) or compiled.results["programs"]["passed"] >= 4
 

@@ -213,3 +213,9 @@ def test_random_numbers_repeat_with_a_seed_and_have_their_moments():
     assert sorted(order := torch.randperm(300, device="ocl").tolist()) == list(range(300)) != order
     chosen = torch.tensor([0.0, 1, 3]).to("ocl").expand(10_000, 3).multinomial(1)
     assert (chosen.cpu().flatten().bincount() / 10_000).tolist() == pytest.approx([0, 0.25, 0.75], abs=0.02)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_extreme_is_found_before_it_is_cast_to_its_output():
+    x, out = torch.tensor([-1, 1]).to("ocl"), torch.empty((), dtype=torch.uint8, device="ocl")
+    assert (torch.max(x, out=out).item(), torch.min(x, out=out).item()) == (1, 255)

@@ -64,8 +64,10 @@ def _call(
         require_dtypes(tensor.dtype for tensor in given)
         require_dtypes([given[0].dtype], dtypes)
         require(not any(isinstance(value, complex) for value in inputs.values()))
-    if check is dry_run_at_real_sizes:  # some of these kernels write past an output of other strides
-        require(all(named[name].is_contiguous() for name in about.outs))
+    if check is dry_run_at_real_sizes:
+        # Some of these kernels write past an output of other strides, and the meta device takes any dtype for it.
+        usual = given[0].dtype, torch.int64
+        require(all(named[name].is_contiguous() and named[name].dtype in usual for name in about.outs))
     checked_args, checked_kwargs = about.split(named | {name: _as_sizes(named[name]) for name in sizes})
     layouts: tuple[Layout | None, ...] = check(op, *checked_args, **checked_kwargs)
     if dtypes:

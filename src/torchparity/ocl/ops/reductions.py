@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -140,14 +141,20 @@ def mean(out: Tensor, x: Tensor, dim: Dims, *_: Any) -> None:
     _fold(out, x, dim, "sum", finish=_divided, number=Number(_terms_per_result(out, x), out.dtype))
 
 
-def _register_fold(fold: str, whole: Sequence[str], along: Sequence[str]) -> None:
-    computes(*whole)(lambda out, x, *_: _fold(out, x, None, fold))
-    computes(*along)(lambda out, x, dim, *_: _fold(out, x, dim, fold))
+def _extreme(fold: str, out: Tensor, x: Tensor) -> None:
+    """A cast need not keep the order, so it comes last."""
+    if out.dtype == x.dtype:
+        _fold(out, x, None, fold)
+    else:
+        out.copy_(_fold(tensors.empty((), x.dtype), x, None, fold))
 
 
-_register_fold("prod", ["prod"], ["prod.dim_int"])
-_register_fold("max", ["max"], ["amax"])
-_register_fold("min", ["min"], ["amin"])
+computes("prod")(lambda out, x, *_: _fold(out, x, None, "prod"))
+computes("prod.dim_int")(lambda out, x, dim, *_: _fold(out, x, dim, "prod"))
+computes("max")(partial(_extreme, "max"))
+computes("min")(partial(_extreme, "min"))
+computes("amax")(lambda out, x, dim, *_: _fold(out, x, dim, "max"))
+computes("amin")(lambda out, x, dim, *_: _fold(out, x, dim, "min"))
 
 
 @computes("aminmax")
