@@ -441,6 +441,32 @@ def test_a_gradient_on_which_only_the_cpu_overflows_must_be_right():
     assert [bool(judged(asked, setting(0, value)).difference) for value in (right, 0.99 * right)] == [False, True]
 
 
+def test_a_negative_size_that_the_cpu_lets_through_may_be_refused():
+    assert judged(call("resize_", ROW, [-1, 0]), refusing).status is Status.SKIPPED
+
+
+def test_running_statistics_are_results_even_where_the_cpu_leaves_them_as_they_were():
+    def writing(value):
+        return lambda op, *args: (op(*args), args[3].fill_(value))[0]
+
+    asked = [
+        call("native_batch_norm", T([[-size], [size], [size]]), None, None, T([1.0]), T([1.0]), True, 0.0, 1.0)
+        for size in (3e38, 3.0)
+    ]
+    assert [bool(judged(each, writing(NAN)).difference) for each in asked] == [False, True]
+
+
+def test_a_batch_norm_may_sum_a_whole_channel_in_turn():
+    def in_turn(op, x, *args):
+        mean = op(x, *args)[1]
+        squares = torch.from_numpy((x - mean).square().numpy().cumsum(dtype="float32"))[-1:]
+        return (x - mean) * (scale := (squares / x.numel() + 1).rsqrt()), mean, scale
+
+    x = T([0.1, 7.3, 2.9]).repeat(9000).view(30, 1, 30, 30)
+    asked = call("native_batch_norm", x, None, None, None, None, True, 0.1, 1.0)
+    assert [bool(judged(asked, each).difference) for each in (in_turn, adding(0, 0.05, 0))] == [False, True]
+
+
 def test_every_excuse_has_an_example():
     assert {entry_for(words).what for words in EXAMPLES} == {entry.what for entry in unspecified.TABLE}
 

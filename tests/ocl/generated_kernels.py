@@ -219,3 +219,10 @@ def test_random_numbers_repeat_with_a_seed_and_have_their_moments():
 def test_an_extreme_is_found_before_it_is_cast_to_its_output():
     x, out = torch.tensor([-1, 1]).to("ocl"), torch.empty((), dtype=torch.uint8, device="ocl")
     assert (torch.max(x, out=out).item(), torch.min(x, out=out).item()) == (1, 255)
+
+
+def test_a_repeated_call_writes_to_its_output_wherever_an_empty_input_beside_it_starts():
+    for start in (0, 3):
+        flat = torch.full((6,), 5.0, device="ocl")
+        torch.mm(flat.as_strided((1, 0), (1, 1), start), torch.ones(0, 1, device="ocl"), out=flat[1:2].view(1, 1))
+        assert flat.tolist() == [5, 0, 5, 5, 5, 5]

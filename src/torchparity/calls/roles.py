@@ -150,3 +150,9 @@ def has_bad_index(call: Call) -> bool:
     """Whether any index is negative or past its bound."""
     indices = with_role(call, Role.INDEX)
     return any(not 0 <= value < (index_bound(call, slot) or 0) for slot, tensor in indices for value in tensor.values)
+
+
+def updates_statistics(call: Call) -> bool:
+    """For a normalisation that has running statistics."""
+    trains = call.get("training") or call.get("use_input_stats") or operators.is_in(call.op, operators.ALWAYS_TRAINING)
+    return bool(trains) and not operators.is_backward(call.op)

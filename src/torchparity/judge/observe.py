@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
-from torchparity.calls import build, elements, torch_internals
+from torchparity.calls import build, elements, roles, torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.dtypes import DTYPES
 from torchparity.calls.gradients import as_inputs, by_backward, differentiable, gradients, has_strided_incoming, strided
+from torchparity.calls.operators import RUNNING_STATISTICS
+from torchparity.calls.signature import Parameter
 from torchparity.calls.tensor_spec import Shape, TensorSpec, contiguous_strides
 from torchparity.calls.torch_internals import Interceptor, Operator
 from torchparity.judge.contents import WHOLE_UP_TO, Contents, contents_of, differing_positions, read_memory
@@ -217,7 +219,7 @@ class _Case:
             has_changed = after != before
             for position in group:
                 (slot, spec), tensor = self.slots[position], self.tensors[position]
-                may_have_changed = parameters[slot[0]].written or _was_moved(spec, tensor)
+                may_have_changed = _is_written(self.call, parameters[slot[0]]) or _was_moved(spec, tensor)
                 if may_have_changed or (has_changed and _differs_within(spec, before, after)):
                     inputs[position] = self.returned.get(id(tensor)) or self.snapshot(tensor, position)
             if has_changed and stray is None:
@@ -266,7 +268,7 @@ class _CaseWithoutLayouts(_Case):
         for number, ((slot, spec), tensor) in enumerate(zip(self.slots, self.tensors)):
             after = self.snapshot(tensor, number)
             is_same = after.shape == spec.shape and after.data in (None, contents_of(build.build_tensor(spec)))
-            inputs.append(None if is_same and not self.call.parameter(slot).written else after)
+            inputs.append(None if is_same and not _is_written(self.call, self.call.parameter(slot)) else after)
         return tuple(inputs), None
 
 
@@ -289,6 +291,15 @@ def _differs_within(spec: TensorSpec, before: Contents, after: Contents) -> bool
     size = DTYPES[spec.dtype].size
     inside = covered([spec], len(before) // size)
     return any(inside[changed].any() for changed in differing_positions(before, after, size))
+
+
+def _is_written(call: Call, parameter: Parameter) -> bool:
+    """A batch norm's schema may not say so, and with a momentum of 0 its running statistics don't show it."""
+    return parameter.written or (parameter.name in RUNNING_STATISTICS and _writes_statistics(call))
+
+
+def _writes_statistics(call: Call) -> bool:
+    return call.op.startswith("aten.") and "_functional" not in call.op and roles.updates_statistics(call)
 
 
 def _was_moved(spec: TensorSpec, tensor: torch.Tensor) -> bool:

@@ -85,6 +85,9 @@ def judge_refusal(comparison: Comparison, has_data: bool) -> Verdict:
     call, actual = comparison.call, comparison.actual
     if call.signature.outs and (comparison.ignored or comparison.may_be_float32):
         return skipped(Reason.SCRATCH_OUTPUTS)
+    sizes = [size for item in comparison.expected.results if isinstance(item, Snapshot) for size in item.shape]
+    if min(sizes, default=0) < 0:
+        return skipped(Reason.CPU_ACCEPTS_BY_ACCIDENT)
     if _is_only_unchecked(call, comparison.reference) or _is_lax_about_out(call, comparison.reference):
         return skipped(Reason.CPU_ACCEPTS_BY_ACCIDENT)
     needs_data = call.signature.tags & {"dynamic_output_shape", "data_dependent_output"}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchparity.calls import roles
+from torchparity.calls import operators, roles
 from torchparity.calls.build import build_tensor
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.capture import capture_tensor
@@ -174,7 +174,10 @@ class Rounding:
         shapes = [tensor.shape for _, tensor in self._call.tensors() if tensor.shape]
         if self._pointwise or not shapes or (max(map(math.prod, shapes)) > 256 and self._only_copies()):
             return lambda results: 1
-        return lambda results: max(max(*shape, math.prod(shape) // max(results, 1)) for shape in shapes)
+        # Each element of a normalisation depends on a statistic, which is its second result.
+        is_norm = operators.is_in(self._call.op, operators.NORMS_WITH_STATISTICS)
+        fewest = (is_norm and self._comparison.expected.results[1].numel) or self._call.numel
+        return lambda results: max(max(*shape, math.prod(shape) // max(min(results, fewest), 1)) for shape in shapes)
 
     def _only_copies(self) -> bool:
         """Whether this call only selects elements, as `topk` does. Then its long dimensions are not summed."""

@@ -130,7 +130,7 @@ class _WholeModel(Target):
 def _failure(error: Exception, compiler: Compiler) -> Reply:
     stderr = internals.stderr_so_far()
     line = diagnostics.summary(error, stderr, compiler.reason_on_stderr)
-    log = process.tail(2) if compiler.reason_on_stderr else ""
+    log = "\n".join(match[0][:400] for match in diagnostics.printed_reasons(stderr, compiler.reason_on_stderr))
     is_clean = diagnostics.lacks_a_lowering(error, f"{line}\n{log}", compiler.no_lowering)
     stage = Stage.LOWERING if internals.is_backend_failure(error) else None
     observation = Observation(Outcome.UNSUPPORTED if is_clean else Outcome.RAISED, line, log=log, stage=stage)

@@ -84,12 +84,17 @@ def _describe(values: Any, key: list[Any], tensors: list[Any], numbers: list[flo
             key.append(repr(value))  # or -0.0 would equal 0.0, and True 1
 
 
+def _start(tensor: Tensor) -> int:
+    """In bytes. An empty tensor's `data_ptr` is 0, wherever it starts."""
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
 def _aliasing(tensors: list[Tensor], handles: list[Any]) -> Iterator[tuple[int, int, bool]]:
     """For each tensor, the first on the same memory, how far apart the two start, and whether they are one."""
     firsts: dict[int, int] = {}
     for slot, (tensor, handle) in enumerate(zip(tensors, handles)):
         other = tensors[first := firsts.setdefault(id(handle), slot)]
-        yield first, tensor.data_ptr() - other.data_ptr(), tensor is other
+        yield first, _start(tensor) - _start(other), tensor is other
 
 
 def _with_free_numbers(value: Any, positions: Iterator[int]) -> Any:

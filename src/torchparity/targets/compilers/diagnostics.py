@@ -10,6 +10,7 @@ _CANNOT_TRACE = re.compile(
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|out of memory|MemoryError|can't allocate|Failed to allocate|RESOURCE_EXHAUSTED")
 # The instruction that an MLIR error quotes, which changes from case to case.
 _QUOTED = re.compile(r':? (%\S+ = )?"[\w.]+"\(.*')
+_MOST_REASONS = 6
 
 
 def _chain(error: BaseException) -> list[BaseException]:
@@ -20,10 +21,14 @@ def _chain(error: BaseException) -> list[BaseException]:
     return chain
 
 
+def printed_reasons(stderr: str, pattern: str | None) -> list[re.Match[str]]:
+    return list(re.finditer(pattern, stderr, re.MULTILINE))[:_MOST_REASONS] if pattern else []
+
+
 def summary(error: BaseException, stderr: str, reason_on_stderr: str | None = None) -> str:
     cause = _chain(error)[-1]
-    if reason_on_stderr and (reasons := re.findall(reason_on_stderr, stderr, re.MULTILINE)):
-        return f"{type(cause).__name__}: {reasons[0][:400]}"
+    if reasons := printed_reasons(stderr, reason_on_stderr):
+        return f"{type(cause).__name__}: {reasons[0][reasons[0].lastindex or 0][:400]}"
     if reported := re.search(r"(?:^| )error: *(\S.*)", f"{stderr}\n{cause}", re.MULTILINE):
         return "error: " + _QUOTED.sub("", reported[1])[:300]
     first = str(cause).strip().partition("\n")[0]

@@ -20,23 +20,14 @@ def load_on_executorch(program: Any) -> Any:
 
 class ExecuTorch(Compiler):
     load_exported = staticmethod(load_on_executorch)
-    # The Edge dialect has these for next to no operator.
-    missing_dtypes = (
-        "complex32",
-        "complex64",
-        "complex128",
-        "float8_e4m3fn",
-        "float8_e5m2",
-        "uint16",
-        "uint32",
-        "uint64",
-    )
+    # The Edge dialect's table of dtypes has none of these.
+    missing_dtypes = ("complex32", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2", "uint32", "uint64")
     no_lowering = (
         r"not in Core ATen opset|mismatched dtypes|Missing out variants|Missing operator|[Uu]nhandled dtype"
         r"|[Uu]nsupported|not (yet )?(supported|implemented)"
     )
-    # Its exceptions hold only a code.
-    reason_on_stderr = r"^\[(?!cpuinfo|threadpool|method\.cpp:\d+\] (?!Missing))\S+\] (.+)"
+    # Its exceptions hold only a code. The lines that are left out list a kernel's arguments, or the processor's cores.
+    reason_on_stderr = r"^\[(?!cpuinfo|threadpool)\S+\] (?!arg \d|dtype: )([A-Za-z].+)"
 
     def __init__(self) -> None:
         internals.make_executorch_single_threaded()

@@ -20,8 +20,6 @@ from torchparity.targets.compilers.facts import Mode
 Key = tuple[Any, ...]
 
 _NUMBERS = (bool, int, float, complex)
-# Batch norm updates these, although its schema calls them read-only.
-_RUNNING = ("running_mean", "running_var")
 _OTHER_SIZES = (6, 7, 11, 13, 14, 19, 23, 29, 31, 37, 41, 43)
 
 
@@ -64,11 +62,6 @@ def at_other_sizes(call: Call) -> Call:
     return neutral(call).map_tensors(lambda t: t.with_shape(tuple(other.get(size, size) for size in t.shape)))
 
 
-def _updates_statistics(call: Call) -> bool:
-    trains = call.get("training") or call.get("use_input_stats") or operators.is_in(call.op, operators.ALWAYS_TRAINING)
-    return bool(trains) and not operators.is_backward(call.op)
-
-
 class Model:
     """With `pure`, `forward` writes to copies of its inputs and returns those too."""
 
@@ -90,8 +83,12 @@ class Model:
             [n for n, asked in enumerate(mask) if asked] if len(mask) == self._count and not all(mask) else None
         )
         declared = [n for n, slot in enumerate(slots) if call.parameter(slot).written]
-        hidden = [n for n, slot in enumerate(slots) if call.parameter(slot).name in _RUNNING and n not in declared]
-        self._written = sorted(declared + (hidden if _updates_statistics(call) else [])) if pure else []
+        hidden = [
+            n
+            for n, slot in enumerate(slots)
+            if call.parameter(slot).name in operators.RUNNING_STATISTICS and n not in declared
+        ]
+        self._written = sorted(declared + (hidden if roles.updates_statistics(call) else [])) if pure else []
         results = internals.arguments_returned(call.signature.operator)
         # The inputs that come back as results, with their place among them, and those that are returned after them.
         self._as_results = {n: results[slots[n][0]] for n in self._written if slots[n][0] in results}
