@@ -20,7 +20,7 @@ def load_on_executorch(program: Any) -> Any:
 
 class ExecuTorch(Compiler):
     load_exported = staticmethod(load_on_executorch)
-    # The Edge dialect's table of dtypes has none of these.
+    # The Edge dialect takes none of these, apart from complex numbers in a few copies.
     missing_dtypes = ("complex32", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2", "uint32", "uint64")
     no_lowering = (
         r"not in Core ATen opset|mismatched dtypes|Missing out variants|Missing operator|[Uu]nhandled dtype"
