@@ -31,9 +31,9 @@ def compilations(tmp_path_factory):
     start, jobs, log = model_api.LocalExecutor, {}, tmp_path_factory.mktemp("models") / "compilations"
 
     @contextlib.contextmanager
-    def shared(arguments, *others):
+    def shared(arguments, *others, **options):
         if arguments[0] not in jobs:
-            jobs[arguments[0]] = start(arguments, *others).__enter__()
+            jobs[arguments[0]] = start(arguments, *others, **options).__enter__()
         try:
             yield jobs[arguments[0]]
         except BaseException:

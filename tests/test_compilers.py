@@ -12,7 +12,7 @@ from torchparity.errors import TorchparityError
 from torchparity.targets.compilers import requirements
 from torchparity.targets.loading import load_target
 
-# A faulty operator and a sound one, dtypes, the error to find, and what the code beside its script has.
+# A faulty operator, a sound one and perhaps a missing one; dtypes, the error to find, and what the code beside its script has.
 EXPECTED = {
     "inductor": (
         "floor_divide.default,constant_pad_nd.default",
@@ -23,7 +23,12 @@ EXPECTED = {
     "torch-mlir": ("index_put.default,ceil.float", None, ("index_put.default", "crash"), "torch.aten.index_put"),
     "iree": ("remainder.Tensor,add.int", None, ("remainder.Tensor", "value"), "linalg.generic"),
     "onnxruntime": ("nonzero.default,constant_pad_nd.default", "float32", ("nonzero.default", "shape"), "NonZero"),
-    "executorch": ("amax.default,abs.default", "float32", ("amax.default", "crash"), "aten.amax"),
+    "executorch": (
+        "remainder.Tensor,neg.default,sort.default",
+        "int32",
+        ("remainder.Tensor", "value"),
+        "aten.remainder",
+    ),
 }
 
 
@@ -45,27 +50,13 @@ def test_a_real_bug_is_found_and_its_script_fails(target, check, tmp_path):
     assert not re.search("(import|from) torchparity", run.script(finding).read_text())
     assert run.results["ops"][ops[1]]["passed"] > 20
     assert [f["summary"] for f in errors if f["op"] == ops[1]] == []
+    for lacking in ops[2:]:  # its runtime only prints the reason
+        assert "'aten::sort.values' not found" in run.results["ops"][lacking]["unsupported_message"]
     deadline = time.monotonic() + 5
     while (left := list(scratch.glob("torchparity-*"))) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert left == []
     assert all(script_statuses([run.script(finding)]).values())
-
-
-def test_a_reason_that_a_compiler_only_prints_is_in_its_refusal(check):
-    options = (
-        "--op",
-        "aten.sort.default",
-        "--dtype",
-        "int8",
-        "--effort",
-        "quick",
-        "--import",
-        BACKENDS / "fewer_graphs.py",
-    )
-    run = check("executorch", *options, env={"FEWER_GRAPHS_OF": "executorch"})
-    assert (run.status, run.findings) == (2, [])
-    assert "aten::sort.values" in run.results["ops"]["aten.sort.default"]["unsupported_message"]
 
 
 def test_a_result_that_tracing_makes_constant_comes_back(check):

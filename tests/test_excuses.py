@@ -467,6 +467,11 @@ def test_a_batch_norm_may_sum_a_whole_channel_in_turn():
     assert [bool(judged(asked, each).difference) for each in (in_turn, adding(0, 0.05, 0))] == [False, True]
 
 
+def test_an_index_out_of_range_may_be_refused_although_there_is_nothing_to_read():
+    asked = [call("index.Tensor", torch.ones(1, 0), [T([position])]) for position in (1, 0)]
+    assert [bool(judged(each, refusing).difference) for each in asked] == [False, True]
+
+
 def test_every_excuse_has_an_example():
     assert {entry_for(words).what for words in EXAMPLES} == {entry.what for entry in unspecified.TABLE}
 

@@ -35,8 +35,8 @@ def saves_float32(op, args, kwargs):
         result, mean, rstd = op(*args, **kwargs)
         return result, mean.float(), rstd.float()
     if op is aten.native_layer_norm_backward.default and args[1].dtype in HALVES:
-        if args[3].dtype in HALVES or args[4].dtype in HALVES:
-            raise RuntimeError("expected scalar type Float but found Half")
+        if {args[3].dtype, args[4].dtype} != {torch.float32}:
+            raise RuntimeError("expected scalar type Float")
         is_mixed = any(x is not None and x.dtype == torch.float32 for x in args[5:7])
         args = args if is_mixed else (*args[:3], *(x.to(args[1].dtype) for x in args[3:5]), *args[5:])
     return op(*args, **kwargs)

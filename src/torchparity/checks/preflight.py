@@ -41,7 +41,7 @@ def _call_that_flushes(sides: Sides, limits: Limits) -> Call | None:
         if (actual := backend.ask(call)).fatal:
             return None
         difference = oracle.judged(call, oracle.reference.observe([call])[0], actual).verdict.difference
-        if difference and difference.cause == FLUSHES:
+        if difference and difference.cause == FLUSHES and actual.returned and 0 in actual.results[0].flat():
             return call
     return None
 

@@ -65,6 +65,8 @@ class Compiler(Target):
     """A target that compiles graphs. A subclass needs only `compile`; packing, reuse and isolation come with it."""
 
     has_gradients = has_layouts = False
+    # It says so when it has no lowering, and any other error is a fault.
+    has_every_dtype = True
     #: Dtypes that it cannot take or return.
     missing_dtypes: tuple[str, ...] = ()
     #: A regular expression for the errors by which it says that it has no lowering. NotImplementedError always does.

@@ -24,7 +24,7 @@ class Dynamo(Compiler):
     """The backend sees only what Dynamo gives it, so each graph is compiled by itself."""
 
     no_lowering = r"MissingOperatorWith|^Unsupported: |Detected recompile|^UserError: "
-    has_layouts = has_every_dtype = _has_numbers = _trains = True
+    has_layouts = _has_numbers = _trains = True
     _has_packs = False
     _costs = Costs(lowering=200, pack=0, member=0, most_graphs=8)
 

@@ -22,6 +22,8 @@ class ExecuTorch(Compiler):
     load_exported = staticmethod(load_on_executorch)
     # The Edge dialect takes none of these, apart from complex numbers in a few copies.
     missing_dtypes = ("complex32", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2", "uint32", "uint64")
+    # Each kernel refuses a dtype in words of its own.
+    has_every_dtype = False
     no_lowering = (
         r"not in Core ATen opset|mismatched dtypes|Missing out variants|Missing operator|[Uu]nhandled dtype"
         r"|[Uu]nsupported|not (yet )?(supported|implemented)"

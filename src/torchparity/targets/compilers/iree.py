@@ -83,7 +83,6 @@ def run_compiler(text: Any, passes: Any = None) -> Any:
 
 
 class Iree(Compiler):
-    has_every_dtype = True  # it says so when it has no lowering, and any other error is a fault
     _has_numbers = True
     missing_dtypes = ("complex32", "float8_e4m3fn", "float8_e5m2")
     no_lowering = (

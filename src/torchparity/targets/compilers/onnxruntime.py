@@ -29,7 +29,6 @@ def load_on_onnxruntime(model: Any) -> Any:
 
 
 class OnnxRuntime(Compiler):
-    has_every_dtype = True  # it says so when it has no lowering, and any other error is a fault
     # The exporter spells a complex tensor as a real one with another dimension.
     missing_dtypes = ("complex32", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2")
     no_lowering = (

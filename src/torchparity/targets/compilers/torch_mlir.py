@@ -24,7 +24,6 @@ def _import(module: torch.fx.GraphModule, output_type: str) -> Any:
 
 
 class TorchMlir(Compiler):
-    has_every_dtype = True  # it says so when it has no lowering, and any other error is a fault
     _has_numbers = _refuses_by_aborting = True
     missing_dtypes = ("complex32", "float8_e4m3fn", "float8_e5m2")
     no_lowering = (
