@@ -52,6 +52,8 @@ class Run(NamedTuple):
 
 def torchparity(*arguments, cwd, env=None, expect_our_bug=False):
     command = [sys.executable, "-m", "torchparity", *map(str, arguments)]
+    if arguments[0] in ("check", "fuzz") and {"--jobs", "--ray", "--help"}.isdisjoint(command):
+        command += ["--jobs", "1"]  # the tests keep every core busy, and each job imports torch
     process = subprocess.run(
         command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=900
     )

@@ -12,7 +12,7 @@ from torchparity.errors import TorchparityError
 from torchparity.targets.compilers import requirements
 from torchparity.targets.loading import load_target
 
-# A faulty operator, a sound one and perhaps a missing one; dtypes, the error to find, and what the code beside its script has.
+# A faulty operator, a sound one and perhaps a missing one; dtypes; the error to find; and words of the generated code.
 EXPECTED = {
     "inductor": (
         "floor_divide.default,constant_pad_nd.default",

@@ -17,7 +17,9 @@ from torchparity.reasons import Reason
 
 _DRAWS = 12
 # How many numbers the CPU draws for one test at most, and the largest result that is tested.
-_MOST_DRAWN, _LARGEST = 2**22, 2**27
+_MOST_DRAWN, _LARGEST = 2**19, 2**27
+# A distribution is tested on so many elements. With more, the margin for coarse floats would decide anyway.
+_MOST_TESTED = 2**16
 # Two samples of one distribution are this far apart, in units of sqrt(1/n + 1/m), less than once in 10^10.
 _KOLMOGOROV = 3.5
 # With fewer numbers than this, the test rejects nothing.
@@ -142,7 +144,10 @@ def _beyond_its_limits(comparison: Comparison, want: Snapshot, actual: torch.Ten
 
 def _implausible(place: Place, actual: torch.Tensor, draws: torch.Tensor, eps: float) -> Difference | None:
     """The Kolmogorov-Smirnov test against the CPU's draws. The margin is for coarse floats."""
-    pooled, ordered = draws.flatten().sort().values, actual.sort().values
+    if len(actual) > _MOST_TESTED:
+        chosen = torch.randint(len(actual), (_MOST_TESTED,), generator=torch.Generator().manual_seed(0))
+        actual, draws = actual[chosen], draws[:, chosen]
+    pooled, ordered = draws[: _MOST_TESTED // len(actual)].flatten().sort().values, actual.sort().values
     points = torch.cat([pooled[:: max(1, len(pooled) // 512)], ordered[:: max(1, len(ordered) // 512)]])
     share = torch.searchsorted(ordered, points, right=True) / len(ordered)
     # A value that many elements share, as after a dropout, may be rounded the other way.
@@ -164,10 +169,10 @@ def _unwritten(comparison: Comparison, place: Place, actual: torch.Tensor, draws
     call = comparison.call
     if not place.is_input or (spec := call.tensors()[place.number][1]).numel != len(actual) or len(actual) < 6:
         return None
-    if len(draws.unique()) < draws.numel() / 2 or DTYPES[spec.dtype].eps > 1e-6:
+    if DTYPES[spec.dtype].eps > 1e-6:
         return None
     before = _real(comparison.argument(call.parameter(call.tensors()[place.number][0]).name).flatten())
-    if (kept := (actual == before) & ~(draws == before).any(0)).sum() < 3:
+    if (kept := (actual == before) & ~(draws == before).any(0)).sum() < 3 or len(draws.unique()) < draws.numel() / 2:
         return None
     at = int(kept.nonzero()[0])
     return _flaw(place, "unwritten", "new numbers", "the old contents", f"actual[{at}] != {float(before[at])}")
