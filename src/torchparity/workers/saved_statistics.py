@@ -34,7 +34,7 @@ def positions_to_widen(call: Call) -> tuple[int, ...]:
     """Those of the statistics that the CPU saved as halves."""
     if not operators.is_in(call.op, operators.NORM_BACKWARDS) or roles.main_dtype(call) not in HALVES:
         return ()
-    halves = (slot for slot, tensor in call.tensors() if tensor.dtype in HALVES)
+    halves = (slot for slot, tensor in call.tensors() if tensor.dtype == roles.main_dtype(call))
     return tuple(slot[0] for slot in halves if call.parameter(slot).name in operators.SAVED_STATISTICS)
 
 
