@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# pip would use one core for this. Some packages ship files that are not valid Python, which it ignores too.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 
 .PHONY: run sweep setup test test-torches types catalogue bench
 
@@ -46,10 +48,12 @@ $(BIN)/python:
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .
+	$(COMPILE)
 	touch $@
 
 .venv/.installed-with-extras: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev,ocl-cpu,ray,inductor,torch-mlir,iree,onnxruntime,executorch]"
+	$(COMPILE)
 	touch $@ .venv/.installed
 
 .torches/%/.installed: pyproject.toml
