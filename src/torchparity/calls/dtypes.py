@@ -42,7 +42,8 @@ REAL_PART = {"complex64": "float32", "complex128": "float64", "complex32": "floa
 COMPLEX_OF = {real: name for name, real in REAL_PART.items()}
 DTYPES |= {name: DTYPES[real]._replace(kind="complex", size=2 * DTYPES[real].size) for name, real in REAL_PART.items()}
 
-FLOATS = ("float32", "float64", "float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
+FLOATS = ("float32", "float64", *HALVES)
 INTEGERS = ("int64", "int32", "int16", "int8", "uint8")
 COMPLEXES = ("complex64", "complex128")
 # Simplest first: the shrinker prefers the earlier ones.

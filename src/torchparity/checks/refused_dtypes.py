@@ -118,7 +118,9 @@ class RefusedInPrograms:
             if expected.returned and not actual.returned:
                 if actual.fatal or not (seeds := self._seeds_of(call.op)):
                     return None
-                operator = self._by_op.setdefault(call.op, RefusedDtypes(self._oracle, seeds))
+                if call.op not in self._by_op:
+                    self._by_op[call.op] = RefusedDtypes(self._oracle, seeds)
+                operator = self._by_op[call.op]
                 operator.add(call, expected, actual)
                 return operator.lacking(call, expected)
         return None

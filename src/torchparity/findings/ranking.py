@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from torchparity.calls.dtypes import is_inexact
+from torchparity.calls.dtypes import HALVES, is_inexact
 from torchparity.findings.trigger import NOT_SHRUNK
 from torchparity.results import KINDS, Counts, Finding
 
@@ -60,7 +60,7 @@ def is_slight(finding: Finding) -> bool:
     """Whether most of its wrong values keep their leading digits."""
     sizes = Counter({float(size): calls for size, calls in finding.error_sizes.items()})
     errors = sorted(size for size in sizes.elements() if size < math.inf)
-    is_half = {"float16", "bfloat16"}.issuperset(finding.failing_dtypes)
+    is_half = set(HALVES).issuperset(finding.failing_dtypes)
     is_float = any(is_inexact(name) for name in finding.failing_dtypes)
     if not (is_float and errors and finding.off_by):  # without that, its example gives NaN or infinity
         return False

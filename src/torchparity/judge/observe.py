@@ -227,7 +227,7 @@ class _Case:
         return tuple(inputs), stray
 
     def _stored(self, flat: torch.Tensor) -> Contents:
-        return _raw_bytes(flat) if _is_readable(flat) else _contents(flat, self.target)
+        return _raw_bytes(flat) if _is_readable(flat) else contents_of(_fetch(flat, self.target))
 
     def _stray(self, group: list[int], before: Contents, after: Contents) -> tuple[int, int] | None:
         specs = [self.specs[position] for position in group]

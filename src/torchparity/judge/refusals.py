@@ -12,7 +12,7 @@ from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.comparison import Comparison
 from torchparity.judge.observation import ErrorKind, Observation, Runner, Snapshot
-from torchparity.judge.second_opinions import grown, second_opinions_of
+from torchparity.judge.second_opinions import empty_inputs, grown, second_opinions_of
 from torchparity.judge.verdict import Difference, Status, Verdict, failed, skipped
 from torchparity.judge.wording import describe_outcome
 from torchparity.reasons import Reason
@@ -60,13 +60,12 @@ def _is_out_of_range(index: TensorSpec, bound: int | None) -> bool:
 
 def _is_only_unchecked(call: Call, reference: Runner) -> bool:
     """Whether the CPU returned before its checks because a tensor is empty, and refuses the same call otherwise."""
-    empty = [(slot, t) for slot, t in call.tensors() if not t.numel and not call.parameter(slot).is_out]
-    if not empty:
+    if not empty_inputs(call):
         return False
     if any(_is_out_of_range(index, roles.index_bound(call, slot)) for slot, index in roles.with_role(call, Role.INDEX)):
         return True
     sizes = {1, 2, *(size for _, tensor in call.tensors() for size in tensor.shape if 0 < size < 128)}
-    twins = [call.replace_all({slot: grown(tensor, size) for slot, tensor in empty}) for size in sorted(sizes)]
+    twins = [grown(call, size) for size in sorted(sizes)]
     twins = [twin.replace_all({s: t.with_values([0]) for s, t in roles.with_role(twin, Role.INDEX)}) for twin in twins]
     if any(roles.is_size_list(parameter, value) and 0 in value for _, parameter, value in call.named()):
         return False  # the twins contradict their own sizes

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from torchparity.calls import operators, roles
-from torchparity.calls.call import Call
+from torchparity.calls.call import Call, Slot
 from torchparity.calls.capture import capture_tensor
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec, dense_strides
@@ -28,9 +28,14 @@ def reads_storage(call: Call) -> bool:
     return operators.is_in(call.op, operators.STORAGE_READERS) or call.signature.is_view
 
 
-def grown(tensor: TensorSpec, size: int) -> TensorSpec:
-    """With that size for each 0."""
-    return tensor.with_shape(tuple(length or size for length in tensor.shape))
+def empty_inputs(call: Call) -> list[tuple[Slot, TensorSpec]]:
+    return [(slot, tensor) for slot, tensor in call.tensors() if not tensor.numel and not call.parameter(slot).is_out]
+
+
+def grown(call: Call, size: int) -> Call:
+    """With that size for each 0 in the shapes of its inputs."""
+    empty = empty_inputs(call)
+    return call.replace_all({slot: t.with_shape(tuple(length or size for length in t.shape)) for slot, t in empty})
 
 
 def is_elementwise(call: Call) -> bool:
@@ -107,10 +112,9 @@ class SecondOpinions:
     def changes_its_mind_when_empty(self, place: Place) -> bool:
         """Whether the target's shape and dtype are the CPU's at any other length of what is empty, as they must be."""
         call, got = self._call, snapshot_at(self._comparison.actual, place)
-        empty = [(slot, t) for slot, t in call.tensors() if not t.numel and not call.parameter(slot).is_out]
-        if not (got and empty) or "dynamic_output_shape" in call.signature.tags:
+        if not (got and empty_inputs(call)) or "dynamic_output_shape" in call.signature.tags:
             return False
-        twins = [call.replace_all({slot: grown(tensor, size) for slot, tensor in empty}) for size in (2, 3)]
+        twins = [grown(call, size) for size in (2, 3)]
         first, second = (snapshot_at(answer, place) for answer in self._comparison.reference.observe(twins))
         if not (first and second and first.dtype == got.dtype and len(first.shape) == len(second.shape)):
             return False

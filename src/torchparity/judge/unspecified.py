@@ -10,6 +10,7 @@ from torchparity.calls import operators as ops
 from torchparity.calls import roles
 from torchparity.calls.call import Call
 from torchparity.calls.custom import FUNCTION, is_custom
+from torchparity.calls.dtypes import HALVES
 from torchparity.judge.comparison import Allowed, Chunk, Comparison
 from torchparity.judge.promises import (
     accuracy,
@@ -229,7 +230,7 @@ TABLE = (
         "the dtype of a normalisation's saved statistics in half precision",
         "They are scratch for the backward kernel: half on the CPU, and float32 on CUDA.",
         ops.NORMS_WITH_STATISTICS,
-        lambda call: not roles.dtypes_of(call).isdisjoint(("float16", "bfloat16")),
+        lambda call: not roles.dtypes_of(call).isdisjoint(HALVES),
         prepare=_statistics_may_be_float32,
     ),
     Unspecified(

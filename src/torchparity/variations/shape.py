@@ -6,7 +6,7 @@ from random import Random
 
 from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
-from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.dtypes import DTYPES, HALVES
 from torchparity.calls.roles import Role
 from torchparity.settings import Effort
 from torchparity.variations.arguments import CHOICES, FIXED
@@ -220,7 +220,7 @@ def _register_long_sum(dtype: str, length: int, value: int) -> None:
 
 for _dtype, _value in (("bool", 1), ("uint8", 3), ("int8", 3), ("int16", 100), ("int32", 2**23)):
     _register_long_sum(_dtype, 523, _value)
-for _dtype in ("float16", "bfloat16"):
+for _dtype in HALVES:
     _register_long_sum(_dtype, 4099, 1)
 
 

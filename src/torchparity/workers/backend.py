@@ -8,7 +8,7 @@ from random import Random
 from typing import NamedTuple
 
 from torchparity.calls.call import Call
-from torchparity.calls.dtypes import DTYPES
+from torchparity.calls.dtypes import DTYPES, HALVES
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.errors import TorchparityError
 from torchparity.judge.observation import USUAL, Conditions, Observation, Outcome, with_layouts_of
@@ -109,7 +109,7 @@ class Backend:
 
     def start_operator(self, op: str = "") -> None:
         """Forget what was prepared and spent for the last operator."""
-        forwards = (saved_statistics.forward_of(op, dtype) for dtype in saved_statistics.HALVES)
+        forwards = (saved_statistics.forward_of(op, dtype) for dtype in HALVES)
         answers = map(self.ask, filter(None, forwards)) if not self.facts.has_every_dtype else ()
         self._widens_statistics = any(map(saved_statistics.are_float32, answers))
 

@@ -6,11 +6,10 @@ own forward kernel says which dtype its backward kernel gets. The values stay th
 
 from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
+from torchparity.calls.dtypes import HALVES
 from torchparity.calls.signature import signature
 from torchparity.calls.tensor_spec import TensorSpec
 from torchparity.judge.observation import Observation, Snapshot
-
-HALVES = ("float16", "bfloat16")
 
 
 def forward_of(op: str, dtype: str) -> Call | None:

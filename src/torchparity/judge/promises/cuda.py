@@ -2,7 +2,7 @@
 
 from torchparity.calls import operators, roles
 from torchparity.calls.call import Call
-from torchparity.calls.dtypes import is_inexact
+from torchparity.calls.dtypes import HALVES, is_inexact
 from torchparity.calls.tensor_spec import TensorSpec
 
 
@@ -32,4 +32,4 @@ def is_too_small_for_tensor_cores(call: Call) -> bool:
 def has_float32_statistics(call: Call) -> bool:
     """Beside a half-precision input."""
     saved = [tensor.dtype for name in operators.SAVED_STATISTICS if (tensor := call.get(name))]
-    return roles.main_dtype(call) in ("float16", "bfloat16") and "float32" in saved
+    return roles.main_dtype(call) in HALVES and "float32" in saved
