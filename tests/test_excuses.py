@@ -1,6 +1,5 @@
 """For each entry of `judge.unspecified.TABLE`: a legal difference that needs it, and a wrong result beside it."""
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,8 +20,6 @@ from torchparity.targets.user_function import function_target
 
 NAN, INF = math.nan, math.inf
 T = torch.tensor
-# Numbers that no freed memory holds yet.
-FRESH = itertools.count(9001)
 
 
 class Example(NamedTuple):
@@ -208,8 +205,9 @@ EXAMPLES = {
     "uninitialised memory": Example(
         call("empty_like", ROW), returning(torch.full_like(ROW, -math.inf)), returning(ROW[:3])
     ),
+    # It grows into its spare storage, since fresh memory in this process holds anything.
     "that a resize adds": Example(
-        call("resize_", ROW, [6]), changed(lambda y: y.index_fill_(0, T(5), next(FRESH))), setting(3, 9)
+        call("resize_", ROW, [6]).map_tensors(lambda row: row._replace(spare=2)), setting(5, 9001), setting(3, 9)
     ),
     "whether the result is a view": Example(
         call("reshape", ROW, [2, 2]), changed(torch.clone), changed(lambda y: y.t().contiguous())
