@@ -1,10 +1,13 @@
 import json
+import math
 
 import pytest
+import torch
 
 from torchparity.errors import TorchparityError
 from torchparity.sources import catalogue as cache
 from torchparity.sources.patterns import select_ops
+from torchparity.sources.tracer import Trace
 
 
 @pytest.mark.parametrize(
@@ -47,6 +50,22 @@ def test_operators_with_side_effects_say_why_they_are_left_out(catalogue):
 def test_backward_seeds_know_their_forward(catalogue):
     seeds = json.loads(catalogue.seeds("aten.embedding_dense_backward.default"))
     assert {seed["origin"]["op"] for seed in seeds} == {"aten.embedding.default"}
+
+
+@pytest.mark.parametrize(
+    "program",
+    [lambda: torch.empty(3, 2).fill_(2), lambda: torch.nn.functional.pad(torch.ones(1, 2, 3), (1, 1), mode="circular")],
+)
+def test_no_seed_holds_uninitialised_memory(program):
+    trace = Trace()
+    torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+    try:
+        trace.run("program", program, inference=False)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    tensors = [tensor for calls in trace.calls.values() for call in calls for _, tensor in call.tensors()]
+    assert tensors
+    assert not any(math.isnan(value) for tensor in tensors for value in tensor.values)
 
 
 @pytest.mark.parametrize(

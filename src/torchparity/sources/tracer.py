@@ -16,7 +16,7 @@ from torchparity.calls import torch_internals
 from torchparity.calls.call import Call
 from torchparity.calls.capture import NotPlainData, capture
 from torchparity.calls.codec import to_json
-from torchparity.calls.operators import family_of, is_backward, why_never_run
+from torchparity.calls.operators import UNINITIALISED, family_of, is_backward, is_in, why_never_run
 from torchparity.calls.roles import has_unchecked_preconditions
 from torchparity.calls.signature import signature
 from torchparity.sources import siblings
@@ -56,7 +56,8 @@ class Trace:
                 if outline not in self._seen and _largest(args) <= _LARGEST_SEED:
                     with suppress(NotPlainData):
                         calls.append((outline, capture(op, args, kwargs)))
-            return operator(*args, **kwargs)
+            result = operator(*args, **kwargs)
+            return _initialised(result) if is_in(op, UNINITIALISED) else result
 
         try:
             with torch.inference_mode(inference), torch_internals.Interceptor(listen):
@@ -67,6 +68,14 @@ class Trace:
         for outline, call in calls:
             self._seen.add(outline)
             self.calls[call.op].append(call)
+
+
+def _initialised(tensor: torch.Tensor) -> torch.Tensor:
+    """Later calls capture a fresh tensor's values. What the memory last held would make each trace different."""
+    if tensor.layout == torch.strided:
+        storage = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+        storage.copy_(torch.arange(len(storage)) % 7 * 0.75 + 1)
+    return tensor
 
 
 def _outline(value: Any) -> Any:
@@ -179,6 +188,8 @@ def main(path: Path) -> None:
     torch.set_num_threads(1)
     trace = _trace_everything()
     seeds = {op: select(calls) for op, calls in sorted(trace.calls.items()) if not signature(op).is_scalar}
+    # From here on torch fills new memory, such as the padding of a workspace that a forward kernel saves.
+    torch.use_deterministic_algorithms(True, warn_only=True)
     backward_of = _with_backward(seeds)
     _with_siblings(seeds)
     names = {
