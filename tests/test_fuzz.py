@@ -5,7 +5,7 @@ from conftest import BACKENDS, script_statuses, torchparity
 
 pytestmark = pytest.mark.xdist_group("fuzz")
 REWRITING = f"{BACKENDS}/rewriting.py:Rewriting"
-# Each program holds a logarithm, and with this seed one takes it of a negative number and then `exp`.
+# Each program holds a logarithm. About one in ten takes it of a negative number and then `exp`, whatever the seed.
 OPTIONS = (
     REWRITING,
     "--programs",

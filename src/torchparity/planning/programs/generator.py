@@ -91,6 +91,8 @@ def _grown(recipe: Recipe, number: int, rng: Random) -> Call | None:
         if required and not any(step.op == required for step in draft.steps):
             if not (draft.apply(required, draft.latest, is_picky=False) or draft.add_seed(required)):
                 return None
+            if rng.random() < 0.5:  # whoever asks for an operator is testing the rewrites around it
+                moves.follow_up(draft)
     call = with_outputs(call_of(draft.program, draft.inputs), _outputs(draft))
     ops = program_of(call).ops
     return call if len(ops) > 1 and (required is None or required in ops) else None

@@ -91,10 +91,23 @@ def inverses(draft: Draft) -> None:
     if any("2d" in name for name in (op, second)) and draft.values[operand].dim() < 3:
         operand = _new_images(draft) or operand
     if first := draft.apply(op, operand, also=operand if rng.random() < 0.15 else None, is_picky=False):
-        others = [value for value in draft.values if value.step == first.step != INPUT and value != first]
-        others = others or draft.steps[first.step].operands
-        also = rng.choice(others) if others and rng.random() < 0.6 else None
-        draft.apply(second, first, also, is_picky=False)
+        _undo(draft, first, second)
+
+
+def _undo(draft: Draft, first: Value, op: str) -> None:
+    others = [value for value in draft.values if value.step == first.step != INPUT and value != first]
+    others = others or draft.steps[first.step].operands
+    also = draft.rng.choice(others) if others and draft.rng.random() < 0.6 else None
+    draft.apply(op, first, also, is_picky=False)
+
+
+def follow_up(draft: Draft) -> None:
+    """After the latest step, one that a compiler may fold with it: its inverse if it has one, or its twin."""
+    step = draft.producer(draft.latest)
+    if step and step.op in words.INVERSES and draft.rng.random() < 0.6:
+        _undo(draft, draft.latest, draft.rng.choice(words.INVERSES[step.op]))
+    else:
+        twin(draft)
 
 
 def constant(draft: Draft) -> None:
