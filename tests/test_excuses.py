@@ -264,6 +264,11 @@ EXAMPLES = {
     "whether a sum overflows": Example(
         call("sum.dim_IntList", T([[3e38, -3e38, 3e38], [1, 2, 3]]), [1]), setting(0, INF), setting(1, INF)
     ),
+    "whether interpolation overflows": Example(
+        call("upsample_linear1d", T([[[3e38, -3e38, 1, 2, 3]]]), [9], True),
+        setting((0, 0, 0), NAN),
+        setting((0, 0, 4), NAN),
+    ),
     "whether squares overflow": Example(
         call("std.correction", T([[1e-30, 3e-30], [2, 2]]), [1]), setting(0, 0), setting(0, 1e-3)
     ),

@@ -180,6 +180,7 @@ INTERPOLATIONS = _families("""
     upsample_bicubic2d upsample_bicubic2d_backward upsample_bilinear2d upsample_bilinear2d_backward upsample_linear1d
     upsample_linear1d_backward upsample_trilinear3d upsample_trilinear3d_backward
 """)
+LINEAR_INTERPOLATIONS = _families("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
 GRID_SAMPLERS = _families("""
     grid_sampler grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
 """)

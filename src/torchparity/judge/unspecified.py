@@ -344,6 +344,13 @@ TABLE = (
         frees=overflow.sum_overflows,
     ),
     Unspecified(
+        "whether interpolation overflows between neighbours that differ by more than the range",
+        "It may be computed as a + (b - a) * weight. Results beside such a pair may be infinite or NaN; a finite one "
+        "must be right.",
+        ops.LINEAR_INTERPOLATIONS,
+        frees=overflow.step_overflows,
+    ),
+    Unspecified(
         "whether squares overflow or underflow",
         "That depends on the scaling. Elements that depend on such inputs may be what an infinite or a zero sum of "
         "squares gives; others must be right.",

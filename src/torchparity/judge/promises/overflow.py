@@ -75,6 +75,27 @@ def sum_overflows(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
 
 
 @once_per_comparison
+def _interpolated_steps(comparison: Comparison) -> Observation:
+    """The call on an image that is 1 where two neighbours differ by more than the range, and 0 elsewhere."""
+    call = comparison.plain_call
+    slot, spec = call.tensors()[0]
+    image = comparison.floats[slot].nan_to_num(0, 0, 0)
+    volume = image.reshape(*image.shape, *[1] * (5 - image.dim()))
+    highest, negated_lowest = (torch.max_pool3d(side, 3, stride=1, padding=1) for side in (volume, -volume))
+    overflows = (highest + negated_lowest > accumulator(comparison).highest).reshape(image.shape)
+    return comparison.run(call.replace(slot, capture_tensor(overflows.to(torch_dtype(spec.dtype)))))
+
+
+def step_overflows(comparison: Comparison, chunk: Chunk) -> torch.Tensor:
+    if DTYPES[chunk.want.dtype].kind != "float" or comparison.is_gradient(chunk.place):
+        return torch.tensor(False)
+    if comparison.largest_input < accumulator(comparison).highest / 2:
+        return torch.tensor(False)
+    reached = chunk.of(_interpolated_steps(comparison))
+    return torch.tensor(False) if reached is None else (reached > 0) & ~chunk.actual.isfinite()
+
+
+@once_per_comparison
 def reached_by_huge(comparison: Comparison) -> Dependents:
     masks = inputs_where(comparison, lambda values: is_huge(comparison, values))
     names = {slot: comparison.call.parameter(slot).name for slot in masks}
