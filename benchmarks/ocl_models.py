@@ -1,8 +1,11 @@
 """A training step on ocl beside the CPU's, eager and compiled. Run it alone on the machine.
 
 python benchmarks/ocl_models.py [gpt] [resnet]
+
+If tinygrad is installed, it is timed too, on the same OpenCL runtime.
 """
 
+import importlib.util
 import os
 import statistics
 import sys
@@ -26,6 +29,8 @@ ROUNDS, STEPS = 4, 6
 
 
 class DecoderLayer(nn.Module):
+    heads = HEADS
+
     def __init__(self) -> None:
         super().__init__()
         self.project = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
@@ -35,7 +40,7 @@ class DecoderLayer(nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        heads = [part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in self.project(x).chunk(3, 2)]
+        heads = [part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.project(x).chunk(3, 2)]
         x = x + self.merge(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.mix(x)
 
@@ -76,14 +81,20 @@ def resnet18() -> nn.Module:
     return nn.Sequential(*stem, *map(Residual, widths, widths[1:]), *head)
 
 
-def training_step(name: str, device: str, is_compiled: bool) -> Callable[[], float]:
-    """The GPT has a batch of 4, AdamW and clipping. The ResNet has 8 images of 64 by 64, and SGD with momentum."""
+def workload(name: str) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
+    """The GPT has a batch of 4, and the ResNet 8 images of 64 by 64."""
     torch.manual_seed(0)
     if name == "gpt":
-        model, inputs, labels = Decoder(), torch.randint(WORDS, (4, CONTEXT)), torch.randint(WORDS, (4 * CONTEXT,))
+        return Decoder(), torch.randint(WORDS, (4, CONTEXT)), torch.randint(WORDS, (4 * CONTEXT,))
+    return resnet18(), torch.randn(8, 3, 64, 64), torch.randint(10, (8,))
+
+
+def training_step(name: str, device: str, is_compiled: bool) -> Callable[[], float]:
+    """The GPT has AdamW and clipping, and the ResNet SGD with momentum."""
+    model, inputs, labels = workload(name)
+    if name == "gpt":
         optimizer = torch.optim.AdamW(model.to(device).parameters())
     else:
-        model, inputs, labels = resnet18(), torch.randn(8, 3, 64, 64), torch.randint(10, (8,))
         optimizer = torch.optim.SGD(model.to(device).parameters(), 0.01, momentum=0.9, weight_decay=1e-4)
     inputs, labels, forward = inputs.to(device), labels.to(device), torch.compile(model) if is_compiled else model
 
@@ -104,6 +115,10 @@ def compare(name: str) -> None:
         for device in ("cpu", "ocl")
         for is_compiled in (False, True)
     }
+    if importlib.util.find_spec("tinygrad"):
+        import tinygrad_peer
+
+        steps["tinygrad"] = tinygrad_peer.training_step(name, *workload(name))
     losses = {label: [step(), step()] for label, step in steps.items()}
     for each in losses.values():
         torch.testing.assert_close(each, losses["cpu eager"], rtol=2e-3, atol=0)
