@@ -33,7 +33,9 @@ INLINE Tile tile_at(global const Plan *plan, Tile tile, long number) {
 #if LANES == 1
 // A tile's panels of b, each DEPTH by COLUMNS, are copied to where they stay in the cache. ROWS by COLUMNS of c at a time
 // are kept in registers. With A_ALONG_K, a's rows are contiguous and are read where they are.
-#define DEPTH 256
+// With one vector of columns, as on AVX2, a step along k is short. Longer runs of steps then pay for what lies between them.
+#define DEPTH (VECTORS == 1 && A_ALONG_K ? 512 : 256)
+#define UNROLLED (VECTORS == 1 ? 16 : 8)
 #define STRIP 48
 
 // Four rounds of parting the even elements from the odd ones transpose 16 by 16.
@@ -172,8 +174,8 @@ INLINE void multiply_tile(global const Plan *plan, Call call, Tile tile) {
 #pragma unroll
             for (int r = 0; r < ROWS; r++) a[r] = first + min(r, rows - 1) * a_row;
             next_a = CURSOR(first + ROWS * a_row, depth, a_row, ROWS);
-// If the compiler knew that a_k is 1, it would load vectors and shuffle them, on the ports that should multiply.
-#define A_AT(r, k) a[r][(k) * a_k]
+// With wide registers, a compiler that knows a_k to be 1 loads vectors and shuffles them, on the ports that should multiply.
+#define A_AT(r, k) a[r][VECTORS == 1 ? (k) : (k) * a_k]
 #else
             if (row % STRIP == 0) {
                 pack_strip(strip, first, a_row, a_k, min((long)STRIP, tile.rows - row), depth);
@@ -193,10 +195,10 @@ INLINE void multiply_tile(global const Plan *plan, Call call, Tile tile) {
                 const REAL16 *b = panels[column / COLUMNS];
                 long k = 0;
 #pragma nounroll
-                for (; k + 8 <= depth; k += 8, b += 8 * VECTORS) {
+                for (; k + UNROLLED <= depth; k += UNROLLED, b += UNROLLED * VECTORS) {
                     fetch_next(&next_a, 4), fetch_next(&next_b, 2);
 #pragma unroll
-                    for (long i = 0; i < 8; i++) {
+                    for (long i = 0; i < UNROLLED; i++) {
                         EACH_SUM(r, v) sums[r][v] = fma((REAL16)A_AT(r, k + i), b[i * VECTORS + v], sums[r][v]);
                     }
                 }
