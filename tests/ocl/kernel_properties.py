@@ -154,8 +154,10 @@ def test_results_that_are_streamed_past_the_cache():
     agree(lambda x: (x[1:].flip(0), x[3:].clone(), torch.full_like(x, 2)), x)
     rows = x[:3_300_000].view(-1, 48)
     agree(lambda x, i, j: (x[i], x[:, j]), rows, torch.randperm(len(rows)), torch.randperm(48))
-    odd = x[:3_300_000].view(-1, 75)
-    agree(lambda x, i, j: (x[i], x[:, j]), odd, torch.randperm(len(odd)), torch.randperm(75))
+    for width in (75, 255):  # the second is the longest row that is collected
+        odd = x[: len(x) // width * width].view(-1, width)
+        agree(lambda x, i, j: (x[i], x[:, j]), odd, torch.randperm(len(odd)), torch.randperm(width))
+    agree(lambda x, y: (x.flip(1), y.flip(1)), rows, x[:3_299_296].view(-1, 1001))
 
 
 @pytest.mark.parametrize("width", [1, 40])

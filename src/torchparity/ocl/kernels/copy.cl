@@ -5,11 +5,5 @@
 KERNEL copy(COMMON_PARAMETERS, global Element *out, global const Element *in) {
     out += call.s0, in += call.s1 + plan->values[1];
     bool stream = plan->values[0];
-    FOR_EACH_RUN(run) {
-#if LANES == 1
-        // A processor doesn't foresee rows that are each read backwards.
-        if (stream && run.inner.b == -1) fetch_row(in + run.b + 4 * run.outer.b - run.length + 1, run.length);
-#endif
-        copy_run(out + run.a, run.inner.a, in + run.b, run.inner.b, run.length, stream);
-    }
+    FOR_EACH_RUN(run) copy_run(out + run.a, run.inner.a, in + run.b, run.inner.b, run.length, stream);
 }

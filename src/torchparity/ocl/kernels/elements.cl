@@ -91,10 +91,19 @@ INLINE void fill_run(global Element *out, long step, Element value, long length,
     }
 }
 
+// Writes from the end, so that row after row is read upwards, which a processor foresees.
+INLINE void stream_reversed(global Element *out, global const Element *in, long length) {
+    long head = elements_before_line(out), i = length - 1;
+    for (; (i + 1 - head) % PER_LINE; i--) out[i] = in[-i];
+    for (; i >= head; i -= PER_LINE) store_line(out + i + 1 - PER_LINE, reversed(load_line(in - i)), true);
+    for (; i >= 0; i--) out[i] = in[-i];
+}
+
 INLINE void copy_run(global Element *out, long step, global const Element *in, long in_step, long length, bool stream) {
     bool in_lines = LANES == 1 && step == 1 && length >= PER_LINE;
     if (in_lines && in_step == 1) WRITE_LINES(out, length, stream, in[i], load_line(in + i));
-    else if (in_lines && in_step == -1) WRITE_LINES(out, length, stream, in[-i], reversed(load_line(in - i - PER_LINE + 1)));
+    else if (in_lines && in_step == -1 && stream && suits_streaming(out, length)) stream_reversed(out, in, length);
+    else if (in_lines && in_step == -1) WRITE_LINES(out, length, false, in[-i], reversed(load_line(in - i - PER_LINE + 1)));
     else if (in_lines && in_step == 0) fill_run(out, 1, *in, length, stream);
     else for (long i = 0; i < length; i++) out[i * step] = in[i * in_step];
 }

@@ -13,9 +13,10 @@ INLINE Element element_at(Axis axis, global const Element *table, long index) {
 
 #if LANES == 1
 // Rows that are too short and odd to be streamed one by one are collected in the cache, and streamed together.
-#define COLLECTED (32 * PER_LINE)
+// A few lines at a time keep loads and stores in flight together. There is room for one more row, of under 16 lines.
+#define COLLECTED (8 * PER_LINE)
 typedef struct __attribute__((packed)) { uint16 bits; } CollectedLine;
-typedef struct { global Element *out; long count; Element items[2 * COLLECTED]; } Collector;
+typedef struct { global Element *out; long count; Element items[COLLECTED + 17 * PER_LINE]; } Collector;
 
 INLINE bool suits_collecting(bool stream, Dim inner) {
     return stream && inner.a == 1 && inner.size >= PER_LINE && inner.size < 16 * PER_LINE && inner.size % PER_LINE;
