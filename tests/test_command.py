@@ -83,6 +83,7 @@ def test_the_example_finds_its_bug(check, name):
     run = check(f"{EXAMPLE}:{name}", "--op", "aten.cumsum.default", "--effort", "quick")
     (error,) = [finding for finding in run.findings if finding["kind"] == "value"]
     assert "33 elements" in error["trigger"]
+    assert error["off_by"] == "144 (99%)"
     assert script_statuses([str(run.script(error))]).popitem()[1] == 1
 
 

@@ -115,5 +115,6 @@ def off_by(trial: Trial) -> str:
         relative = "" if not size or error > 100 * size else f"{float(f'{100 * error / size:.2g}'):g}%"
     if trial.call.private:
         return relative
-    absolute = f"{error:.2g}" if facts.eps else f"{error:,}"
+    rounded = f"{error:,.0f}" if 10 <= error < 1e6 else f"{error:.2g}"
+    absolute = rounded if facts.eps else f"{error:,}"
     return f"{absolute} ({relative})" if relative and facts.eps else absolute
