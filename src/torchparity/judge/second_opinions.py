@@ -10,10 +10,10 @@ from torchparity.calls.call import Call, Slot
 from torchparity.calls.capture import capture_tensor
 from torchparity.calls.roles import Role
 from torchparity.calls.tensor_spec import TensorSpec, dense_strides
+from torchparity.judge.call_tensors import covered
 from torchparity.judge.comparison import Chunk, Comparison, once_per_comparison, same, snapshot_at
 from torchparity.judge.contents import CHUNK, Contents, contents_of
 from torchparity.judge.observation import Conditions, Observation, Snapshot
-from torchparity.judge.observe import covered
 from torchparity.judge.verdict import Difference, Place
 from torchparity.sources.siblings import adapt, functional_form
 

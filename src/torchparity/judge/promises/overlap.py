@@ -6,10 +6,10 @@ import torch
 
 from torchparity.calls.call import Call, Slot
 from torchparity.calls.tensor_spec import TensorSpec
+from torchparity.judge.call_tensors import covered
 from torchparity.judge.comparison import Chunk, Comparison, once_per_comparison
 from torchparity.judge.contents import contents_of
 from torchparity.judge.dependence import Dependents, Masks
-from torchparity.judge.observe import covered
 from torchparity.judge.second_opinions import is_elementwise
 from torchparity.judge.verdict import Place
 from torchparity.reasons import Reason
