@@ -135,6 +135,11 @@ def test_inline_functions_are_within_two_ulps(function):
     )
 
 
+def test_a_huge_angle_leaves_its_neighbours_alone():
+    x = torch.tensor([9e15, 1e-3, float("inf"), -0.5, 1.2e-38, float("nan"), 100.0])
+    torch.testing.assert_close(x.to("ocl").sin().cpu(), x.sin(), rtol=1e-6, atol=0, equal_nan=True)
+
+
 def test_the_edges_of_division():
     floats = torch.tensor([1.0, -1.0, 0.1, -0.0, 5.5, INF, -INF, NAN])
     integers = torch.tensor([-(2**63), -7, -2, 1, 3, 2**53 + 1, 2**63 - 1])

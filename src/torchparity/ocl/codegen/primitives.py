@@ -133,12 +133,13 @@ def _tanh(x: "Value") -> "Value":
     return (size < 0.625).select((series * square).fma(size, size), far).copysign(x)
 
 
-_LIBRARY = "acos acosh asin asinh atan atanh cos cosh erf erfc exp2 expm1 lgamma log log10 log1p log2 sin sinh sqrt tan"
+_LIBRARY = "acos acosh asin asinh atan atanh cosh erf erfc exp2 expm1 lgamma log log10 log1p log2 sinh sqrt"
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"}
 
 PRIMITIVES: dict[str, Primitive] = {
     **{name: Primitive(f"{name}({{0}})") for name in _LIBRARY.split()},
+    **{name: Primitive(f"PERIODIC{{width}}({name}, {{0}})") for name in ("sin", "cos", "tan")},
     **{name: Primitive(f"{name}({{0}}, {{1}})") for name in ("atan2", "copysign", "hypot", "nextafter")},
     **{name: Primitive(f"{name}({{0}})", "{0}") for name in ("ceil", "floor", "trunc")},
     **{name: _both(f"{{0}} {sign} {{1}}")._replace(is_test=True) for name, sign in _COMPARISONS.items()},

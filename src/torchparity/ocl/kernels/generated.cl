@@ -84,3 +84,9 @@ EXCHANGE_IN_WORD(uchar) EXCHANGE_IN_WORD(ushort)
     return result; \
 }
 POWER(power, ulong) POWER(power16, ulong16)
+
+// sin, cos or tan. PoCL reduces all lanes as it does a huge angle if one of them is huge, which is wrong for the small ones.
+#define PERIODIC(function, x) function(x)
+#define IS_SMALL_ANGLE(x) (fabs(x) < 0x1p23f)
+#define PERIODIC16(function, x) \
+    (IS_SMALL_ANGLE(x) ? function(IS_SMALL_ANGLE(x) ? (x) : 0) : all(IS_SMALL_ANGLE(x)) ? (x) : function(x))
