@@ -10,34 +10,48 @@ from conftest import BACKENDS, script_statuses, torchparity
 pytestmark = pytest.mark.xdist_group("faults")
 
 
-# Quick effort finds the others, in a twentieth of the time.
-NEEDING_PAIRS = """
-_softmax.default sum.dim_IntList bmm.default index_select.default avg_pool2d.default maximum.default addmv.default
-bitwise_xor.Tensor mul.Tensor amax.default div.Tensor_mode index.Tensor addmm.default exp.out sub.out mul_.Scalar
-_log_softmax_backward_data.default matmul.default tanh.default copysign.Tensor scaled_dot_product_attention.default
-""".split()
-EFFORTS = {op: "normal" if op.removeprefix("aten.") in NEEDING_PAIRS else "quick" for op in FAULTS}
+# Quick effort finds the others, in a twentieth of the time. Every dtype gets the same pairs, so a few show these.
+NEEDING_PAIRS = {
+    ("float32", "float16", "int64"): """
+        _softmax.default sum.dim_IntList bmm.default index_select.default avg_pool2d.default maximum.default mul.Tensor
+        amax.default div.Tensor_mode index.Tensor addmm.default exp.out sub.out mul_.Scalar matmul.default tanh.default
+        _log_softmax_backward_data.default copysign.Tensor scaled_dot_product_attention.default
+    """,
+    ("complex64", "uint8"): "addmv.default bitwise_xor.Tensor",
+}
+# For each operator, the dtypes of its run at normal effort. With none, it has quick effort.
+DTYPES = dict.fromkeys(FAULTS, ()) | {f"aten.{op}": key for key, ops in NEEDING_PAIRS.items() for op in ops.split()}
+RUNS = [(), *NEEDING_PAIRS]
+
+
+def ops_of(dtypes):
+    return [op for op in FAULTS if DTYPES[op] == dtypes]
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    def check(effort):
-        folder, ops = tmp_path_factory.mktemp("faults"), ",".join(op for op in FAULTS if EFFORTS[op] == effort)
+    def check(dtypes):
+        folder = tmp_path_factory.mktemp("faults")
         shutil.copy(BACKENDS / "faulty.py", folder / "planted.py")
-        options = "--op", ops, "--effort", effort
+        options = "--op", ",".join(ops_of(dtypes)), *([f"--dtype={name}" for name in dtypes] or ["--effort=quick"])
         return torchparity("check", "planted.py:run", *options, cwd=folder, env={"PYTHONDONTWRITEBYTECODE": "1"})
 
-    return {effort: check(effort) for effort in ("quick", "normal")}
+    return {dtypes: check(dtypes) for dtypes in RUNS}
 
 
-@pytest.fixture(params=["quick", "normal"])
-def run(runs, request):
-    return runs[request.param]
+@pytest.fixture(params=RUNS, ids=lambda dtypes: "-".join(dtypes) or "quick")
+def dtypes(request):
+    return request.param
+
+
+@pytest.fixture
+def run(runs, dtypes):
+    return runs[dtypes]
 
 
 @pytest.mark.parametrize("op", FAULTS)
 def test_each_fault_is_one_or_two_findings(runs, op):
-    kinds = [finding["kind"] for finding in runs[EFFORTS[op]].findings if finding["op"] == op]
+    kinds = [finding["kind"] for finding in runs[DTYPES[op]].findings if finding["op"] == op]
     assert KINDS[op] in kinds
     assert len(kinds) <= 2
 
@@ -47,11 +61,11 @@ def test_no_two_faults_share_a_cause(run):
     assert [cause for cause in run.results["causes"] if len({ops[found] for found in cause["findings"]}) > 1] == []
 
 
-def test_results_keep_the_contract(run):
+def test_results_keep_the_contract(run, dtypes):
     results = run.results
     assert run.status == 1
     assert (results["format"], results["target"], results["seed"]) == (1, "planted.py:run", 0)
-    assert results["ops"].keys() == {op for op in FAULTS if EFFORTS[op] == results["effort"]}
+    assert results["ops"].keys() == set(ops_of(dtypes))
     for counts in results["ops"].values():
         assert counts["cases"] == sum(counts[key] for key in ("passed", "failed", "unsupported", "skipped"))
     for finding in run.findings:

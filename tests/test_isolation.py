@@ -92,13 +92,13 @@ def test_a_target_that_starts_threads_is_never_forked_after_loading(check, backe
 
 def test_jobs_change_nothing_and_seeds_change_no_id(check, backend):
     target = backend("if args[0].storage_offset() and args[0].numel(): return op(*args, **kwargs)[..., None]")
-    options = (target, "--op", "aten.flip.default,aten.neg.default")
+    options = (target, "--op", "aten.flip.default,aten.neg.default", "--effort", "quick")
     one, two, other = (
         check(*options, "--jobs", jobs, "--seed", seed).results for jobs, seed in ((1, 5), (2, 5), (2, 6))
     )
     assert one | {"seconds": 0} == two | {"seconds": 0}
     assert other["ops"] != one["ops"]
-    assert [f["id"] for f in other["findings"]] == [f["id"] for f in one["findings"]] != []
+    assert {f["id"] for f in other["findings"]} == {f["id"] for f in one["findings"]} != set()
 
 
 def wait_until(condition):

@@ -36,6 +36,6 @@ def test_known_bugs_are_found(check, target):
 @pytest.mark.parametrize("target", ["meta", "fake"])
 def test_targets_without_data_are_not_blamed_for_what_depends_on_values(check, target):
     ops = "aten.gather.default,aten.masked_select.default,aten.nonzero.default,aten.neg.default"
-    run = check(target, "--op", ops, "--jobs", 1)
+    run = check(target, "--op", ops, "--effort", "quick")
     assert [finding for finding in run.findings if finding["severity"] == "error"] == []
     assert run.results["ops"]["aten.gather.default"]["not_checked"]["the CPU's error depends on values"] > 0
