@@ -70,6 +70,12 @@ def function(name, x):
     return capture(FUNCTION, (x, name), {})
 
 
+def flip_into_a_short_out(offset):
+    """The input is at elements 1 to 4 of the same storage, and the output grows from one element to four."""
+    x = TensorSpec.of([1, 2, 3, 4], "float32", (4,))._replace(storage=1, offset=1, spare=5)
+    return Call.of("aten.flip.out", x, (0,), out=TensorSpec.of([7], "float32", (1,))._replace(storage=1, offset=offset))
+
+
 def changed(change, number=None):
     """A target that passes the CPU's result, or one item of it, through `change`."""
 
@@ -263,6 +269,13 @@ EXAMPLES = {
     ),
     "whether a sum overflows": Example(
         call("sum.dim_IntList", T([[3e38, -3e38, 3e38], [1, 2, 3]]), [1]), setting(0, INF), setting(1, INF)
+    ),
+    "once it has been resized": Example(
+        flip_into_a_short_out(offset=0),
+        setting(1, 99),
+        setting(1, 99),
+        Status.SKIPPED,
+        nearest_call=flip_into_a_short_out(offset=5),
     ),
     "whether interpolation overflows": Example(
         call("upsample_linear1d", T([[[3e38, -3e38, 1, 2, 3]]]), [9], True),

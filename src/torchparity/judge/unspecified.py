@@ -92,6 +92,13 @@ TABLE = (
         reason=Reason.OUTPUT_OVERLAPS,
     ),
     Unspecified(
+        "an out= tensor that overlaps an input once it has been resized",
+        "The result depends on the order of the writes. One that stays clear of the inputs is compared.",
+        when=overlap.has_an_out_beside_an_input,
+        prepare=overlap.resized_out_may_overlap,
+        reason=Reason.OUTPUT_OVERLAPS,
+    ),
+    Unspecified(
         "a gathered tensor's strides, aliasing and signs of zero, and whether partial sums are infinite or NaN",
         "Gathering copies and adds. Each rank rounds its part to the dtype, and (a + b) / 0 is not a / 0 + b / 0.",
         when=lambda call: call.mesh,

@@ -63,6 +63,22 @@ def overwritten_inputs_may_change(comparison: Comparison) -> None:
     comparison.expected = comparison.expected._replace(inputs=tuple(inputs))
 
 
+def has_an_out_beside_an_input(call: Call) -> bool:
+    return bool(call.signature.outs) and any(_neighbours(call))
+
+
+def resized_out_may_overlap(comparison: Comparison) -> None:
+    """An `out=` of another shape becomes dense from where it starts."""
+    call = comparison.call
+    resized = {
+        slot: spec._replace(shape=after.shape, strides=None)
+        for (slot, spec), after in zip(call.tensors(), comparison.expected.inputs)
+        if after and after.shape != spec.shape
+    }
+    if resized and _overwritten(call.replace_all(resized)):
+        comparison.unchecked = Reason.OUTPUT_OVERLAPS
+
+
 @once_per_comparison
 def _readers(comparison: Comparison) -> Dependents:
     return Dependents(comparison, _overwritten(comparison.call))
