@@ -98,7 +98,7 @@ def test_jobs_change_nothing_and_seeds_change_no_id(check, backend):
     )
     assert one | {"seconds": 0} == two | {"seconds": 0}
     assert other["ops"] != one["ops"]
-    assert {f["id"] for f in other["findings"]} == {f["id"] for f in one["findings"]} != set()
+    assert sorted(f["id"] for f in other["findings"]) == sorted(f["id"] for f in one["findings"]) != []
 
 
 def wait_until(condition):
